@@ -1,0 +1,59 @@
+"""A run's learning curves, as one picture."""
+
+import math
+from pathlib import Path
+
+from rlpipe.files import atomic
+from rlpipe.training.hook import Hook
+from rlpipe.training.logs import read_metrics
+from rlpipe.training.trainer import Trainer
+
+
+class DrawCurves(Hook):
+    def __init__(self, metrics: Path, picture: Path, *, title: str, every: int) -> None:
+        self.metrics = metrics
+        self.picture = picture
+        self.title = title
+        self.every = every
+
+    def after_updates(self, trainer: Trainer) -> None:
+        if not trainer.interrupted:
+            draw_curves(self.metrics, self.picture, self.title)
+
+
+def draw_curves(metrics: Path, picture: Path, title: str) -> None:
+    """Draw the score and each loss against updates."""
+    # Half a second that loading data or a policy should not pay.
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
+    lines = read_metrics(metrics)
+    logged = dict.fromkeys(name for line in lines for name in line)
+    score = "eval/normalized_score" if "eval/normalized_score" in logged else "eval/return_mean"
+    names = [name for name in (score, "eval/success_rate") if name in logged]
+    names += [name for name in logged if name.startswith("loss")]
+    if not names:
+        return
+
+    columns = min(len(names), 2)
+    rows = math.ceil(len(names) / columns)
+    figure = Figure(figsize=(5.5 * columns, 3.2 * rows + 0.4), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    for number, name in enumerate(names, start=1):
+        points = [line for line in lines if line.get(name) is not None]
+        axes = figure.add_subplot(rows, columns, number)
+        axes.plot(
+            [line["step"] for line in points],
+            [line[name] for line in points],
+            color="C1" if name.startswith("eval/") else "C0",
+            marker="o" if len(points) < 30 else None,
+            markersize=4,
+        )
+        axes.set_title(name.removeprefix("eval/").replace("_", " "), parse_math=False)
+        axes.set_xlabel("updates")
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.grid(alpha=0.3)
+    with atomic(picture) as partial:
+        figure.savefig(partial, format="png", dpi=100)

@@ -1,0 +1,96 @@
+"""The replay buffer that `rlpipe.load` returns."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torchrl.data import Bounded, Categorical, Composite, TensorDictReplayBuffer, TensorStorage, Unbounded
+from torchrl.data.replay_buffers import ImmutableDatasetWriter, PrioritizedSampler
+from torchrl.data.replay_buffers.utils import pin_memory_output
+
+from rlpipe import schema
+from rlpipe.buffers.table import PaddedEpisodes, Table
+from rlpipe.errors import DataError
+
+# What TorchRL's samplers look at to find episodes.
+_BOUNDARY_KEYS = (schema.EPISODE, schema.DONE, schema.TERMINATED, schema.TRUNCATED)
+
+
+class OfflineBuffer(TensorDictReplayBuffer):
+    """A read-only buffer over a table.
+
+    Indexing reaches every row. The sampler is shown only the rows that may be drawn, so that none of TorchRL's
+    samplers can return a row without a TD target. A sample's `index` holds row numbers all the same.
+    """
+
+    def __init__(
+        self, table: Table, *, all_rows: bool = False, padded: bool = False, pin_memory: bool = False, **options: Any
+    ) -> None:
+        self._table = table
+        self._all_rows = all_rows or padded or schema.REWARD not in table.columns
+        super().__init__(
+            storage=PaddedEpisodes(table) if padded else table,
+            writer=ImmutableDatasetWriter(),
+            pin_memory=pin_memory and torch.cuda.is_available(),
+            **options,
+        )
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What the source holds beside its rows, as nested dicts."""
+        return self._table.metadata
+
+    @cached_property
+    def specs(self) -> Composite:
+        """TorchRL specs of one row. The action's bounds are the extremes of the data."""
+        specs = Composite()
+        for key, value in self._table.get(0).items(include_nested=True, leaves_only=True):
+            flag = value.dtype == torch.bool
+            specs[key] = Categorical(2, value.shape, dtype=torch.bool) if flag else Unbounded(value.shape, dtype=value.dtype)
+        low, high = self._table.columns[schema.ACTION].aminmax(dim=0)
+        if low.is_floating_point() or low < 0:
+            specs[schema.ACTION] = Bounded(low, high, low.shape, dtype=low.dtype)
+        else:
+            specs[schema.ACTION] = Categorical(int(high) + 1)
+        return specs
+
+    def update_priority(self, index: Any, priority: Any) -> None:
+        index = torch.as_tensor(index).reshape(-1).contiguous()
+        priority = torch.as_tensor(priority).reshape(-1).expand(len(index))
+        position = torch.searchsorted(self._drawable, index).clamp_(max=len(self._drawable) - 1)
+        drawable = self._drawable[position] == index
+        super().update_priority(position[drawable], priority[drawable])
+
+    @cached_property
+    def _drawable(self) -> Tensor:
+        rows = torch.arange(len(self._storage)) if self._all_rows else self._table.td_rows()
+        if not len(rows):
+            raise DataError(f"{self._table.source}: no row is terminal or has a successor. Load it with all_rows=True")
+        return rows
+
+    @cached_property
+    def _candidates(self) -> TensorStorage:
+        if self._storage is not self._table:
+            return TensorStorage(self._drawable)
+        return TensorStorage(TensorDict(self._table.gather(self._drawable, _BOUNDARY_KEYS), self._drawable.shape))
+
+    def _initialize_prioritized_sampler(self) -> None:
+        if isinstance(self._sampler, PrioritizedSampler):
+            self._sampler.update_priority(torch.arange(len(self._drawable)), self._sampler.default_priority)
+
+    @pin_memory_output
+    def _sample(self, batch_size: int) -> tuple[TensorDict, dict[str, Any]]:
+        with self._replay_lock:
+            self._candidates._rng = self._rng
+            position, info = self._sampler.sample(self._candidates, batch_size)
+        info["index"] = self._drawable[position]
+        sample = self._storage.get(info["index"])
+        return (self._transform(sample) if len(self._transform) else sample), info
+
+
+def table_behind(buffer: TensorDictReplayBuffer) -> Table:
+    if not isinstance(buffer, OfflineBuffer):
+        raise TypeError(f"expected a buffer from rlpipe.load, not a {type(buffer).__name__}")
+    return buffer._table

@@ -1,0 +1,105 @@
+"""`D4RLExperienceReplay`, with the options that TorchRL's class had in 2023."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+from torchrl.data.replay_buffers import Sampler
+from torchrl.envs import Transform
+
+from rlpipe.buffers.buffer import OfflineBuffer
+from rlpipe.buffers.checks import checked
+from rlpipe.buffers.sources import Source, read, table_of
+from rlpipe.errors import DataError
+from rlpipe.schema import Recording
+from rlpipe.tasks import LOCOMOTION_STEP_LIMIT
+
+log = logging.getLogger(__name__)
+
+
+class D4RLExperienceReplay(OfflineBuffer):
+    """A D4RL data set as a read-only replay buffer. The d4rl package is not needed.
+
+    Args:
+        name_or_path: A task's name, an HDF5 file, or the dict that d4rl's `get_dataset()` returns.
+        batch_size: The number of rows in a sample, or of episodes under `split_trajs`.
+        split_trajs: Hold whole episodes, padded with zeros to the longest, with a `mask` of the recorded steps.
+        from_env: True gives the rows of `rlpipe.load`. False gives exactly the transitions of
+            `d4rl.qlearning_dataset`, faults included, for reproducing papers.
+        terminate_on_end: The option of `qlearning_dataset`, which keeps the rows at time limits.
+            With `from_env=True` they are always kept.
+        use_timeout_as_done: Whether `done` is `terminal or timeout`, or `terminal` alone.
+        time_limit: The environment's step limit, for data without `timeouts` whose task is not known.
+        all_rows, sampler, transform, prefetch, pin_memory: As in `rlpipe.load`.
+    """
+
+    def __init__(
+        self,
+        name_or_path: Source,
+        batch_size: int | None = 256,
+        *,
+        split_trajs: bool = False,
+        from_env: bool = True,
+        terminate_on_end: bool = False,
+        use_timeout_as_done: bool = True,
+        all_rows: bool = False,
+        time_limit: int | None = None,
+        sampler: Sampler | None = None,
+        transform: Transform | None = None,
+        prefetch: int | None = None,
+        pin_memory: bool = False,
+    ) -> None:
+        recording, task = read(name_or_path)
+        if not from_env:
+            recording = qlearning_rows(recording, time_limit or (task.step_limit if task else None), terminate_on_end)
+        super().__init__(
+            table_of(recording, task, use_timeout_as_done=use_timeout_as_done, time_limit=time_limit),
+            padded=split_trajs,
+            batch_size=batch_size,
+            all_rows=all_rows,
+            sampler=sampler,
+            transform=transform,
+            prefetch=prefetch,
+            pin_memory=pin_memory,
+        )
+
+
+def qlearning_rows(recording: Recording, step_limit: int | None, terminate_on_end: bool) -> Recording:
+    """Keep the transitions that `d4rl.qlearning_dataset` keeps, each with the following row as its successor."""
+    recording = checked(recording)
+    if recording.rewards is None or recording.terminals is None:
+        raise DataError(f"{recording.source}: from_env=False needs rewards and terminals")
+    final = recording.timeouts
+    if final is None:
+        if step_limit is None:
+            step_limit = LOCOMOTION_STEP_LIMIT
+            log.warning("%s has no timeouts: assuming time_limit=%d, as in locomotion", recording.source, step_limit)
+        final = _counted_finals(recording.terminals, step_limit, terminate_on_end)
+    kept = np.flatnonzero(terminate_on_end | ~final[:-1])
+    if not kept.size:
+        raise DataError(f"{recording.source}: qlearning_dataset keeps none of its {len(final)} rows")
+    infos = recording.infos
+    return replace(
+        recording,
+        observations=recording.observations[kept],
+        actions=recording.actions[kept],
+        rewards=recording.rewards[kept],
+        terminals=recording.terminals[kept],
+        timeouts=final[kept],
+        next_observations=recording.observations[kept + 1],
+        infos={name: array[kept] for name, array in infos.items()} if isinstance(infos, dict) else infos[kept],
+    )
+
+
+def _counted_finals(terminals: np.ndarray, step_limit: int, terminate_on_end: bool) -> np.ndarray:
+    """Mark the rows where d4rl's step counter reaches the limit."""
+    final = np.zeros(len(terminals), bool)
+    counter = 0
+    for row, terminal in enumerate(terminals.tolist()):
+        if counter == step_limit - 1:
+            final[row] = True
+            # After any row that it keeps, d4rl restarts at 1, and so ends the next episode a row early.
+            counter = 1 if terminate_on_end else 0
+        else:
+            counter = 1 if terminal else counter + 1
+    return final

@@ -1,0 +1,1 @@
+"""Making environments, and evaluating policies in them."""

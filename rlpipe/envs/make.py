@@ -1,0 +1,46 @@
+"""Make Gymnasium environments."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rlpipe.envs.renderer import choose_renderer
+from rlpipe.errors import RlpipeError, import_extra
+
+# Families that their own package registers: the start of the id, the package and its extra.
+_FAMILIES = {"AdroitHand": ("gymnasium_robotics", "adroit")}
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    id: str
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    pad_observation: int = 0
+    """The number of zeros to append to each observation."""
+
+
+def make_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = False) -> gymnasium.Env:
+    """Make an environment. `max_steps` replaces its own time limit."""
+    if "MUJOCO_GL" in os.environ:
+        choose_renderer()  # `import mujoco` fails if the variable names a renderer that is missing
+    for prefix, (package, extra) in _FAMILIES.items():
+        if spec.id.startswith(prefix):
+            import_extra(package, extra)
+    options = {"max_episode_steps": max_steps, **spec.kwargs, **({"render_mode": "rgb_array"} if render else {})}
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*is out of date")
+            env = gymnasium.make(spec.id, **options)
+    except (gymnasium.error.Error, ImportError, TypeError, OSError) as error:
+        raise RlpipeError(f"cannot make the environment {spec.id!r}: {error}") from error
+    if spec.pad_observation:
+        padding = np.zeros(spec.pad_observation)
+        width = gymnasium.spaces.flatdim(env.observation_space) + len(padding)
+        space = gymnasium.spaces.Box(-np.inf, np.inf, (width,), np.float64)
+        env = gymnasium.wrappers.TransformObservation(env, lambda values: np.concatenate([values, padding]), space)
+    return env

@@ -1,0 +1,29 @@
+"""Find an OpenGL back end that MuJoCo can render with."""
+
+import functools
+import os
+import subprocess
+import sys
+
+ADVICE = (
+    "MuJoCo found no working renderer. On Debian or Ubuntu: apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri "
+    "libgl1 (or libosmesa6), and leave MUJOCO_GL unset"
+)
+
+_PROBE = "import mujoco; renderer = mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'), 8, 8); renderer.close()"
+
+
+@functools.cache
+def choose_renderer() -> bool:
+    """Set `MUJOCO_GL` to a back end that works, or turn rendering off. A back end already named there is the only try.
+
+    Each is tried in a child process, because a missing one can abort the process that asks for it.
+    """
+    usual = ["egl", "osmesa", "glfw"] if sys.platform == "linux" else ["glfw"]
+    for backend in [named] if (named := os.environ.get("MUJOCO_GL")) else usual:
+        variables = os.environ | {"MUJOCO_GL": backend}
+        if subprocess.run([sys.executable, "-c", _PROBE], env=variables, capture_output=True).returncode == 0:
+            os.environ["MUJOCO_GL"] = backend
+            return True
+    os.environ["MUJOCO_GL"] = "disable"
+    return False

@@ -1,0 +1,66 @@
+"""Film an episode as an H.264 video that plays in real time."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import gymnasium
+import numpy as np
+
+from rlpipe.envs.make import EnvSpec, make_env
+from rlpipe.envs.renderer import ADVICE, choose_renderer
+from rlpipe.errors import RlpipeError
+from rlpipe.files import atomic
+
+_FRAMES_PER_SECOND = 25
+
+
+def make_filmed_env(spec: EnvSpec, max_steps: int | None) -> gymnasium.Env:
+    """Make an environment that is known to render, or raise an error that says what to install."""
+    # A closed MuJoCo environment that is collected later turns the frames of live ones black.
+    gc.collect()
+    env = make_env(spec, max_steps=max_steps, render=True)
+    if hasattr(env.unwrapped, "mujoco_renderer"):
+        if not choose_renderer():
+            raise RlpipeError(ADVICE)
+        # Without a GPU, these effects take most of a frame's time.
+        model = env.unwrapped.model  # type: ignore[attr-defined]
+        model.light_castshadow[:] = model.mat_reflectance[:] = model.vis.quality.offsamples = 0
+    try:
+        env.reset(seed=0)
+        if not isinstance(env.render(), np.ndarray):
+            raise NotImplementedError("it gives no frames")
+    except (gymnasium.error.Error, ImportError, NotImplementedError) as error:
+        raise RlpipeError(f"{spec.id} cannot render: {error}") from error
+    return env
+
+
+class Camera:
+    """Encodes frames as they come, and renders only the steps that the video shows."""
+
+    def __init__(self, env: gymnasium.Env, container: av.container.OutputContainer) -> None:
+        steps_per_second = round(env.metadata.get("render_fps") or _FRAMES_PER_SECOND)
+        self.env = env
+        self.container = container
+        self.stride = max(1, steps_per_second // _FRAMES_PER_SECOND)
+        self.stream = container.add_stream("libx264", rate=Fraction(steps_per_second, self.stride))
+
+    def shoot(self, step: int) -> None:
+        if step % self.stride:
+            return
+        pixels = np.ascontiguousarray(self.env.render())
+        if step == 0:
+            self.stream.height, self.stream.width = (side // 2 * 2 for side in pixels.shape[:2])  # H.264 needs even
+        self.container.mux(self.stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+
+
+@contextmanager
+def film(env: gymnasium.Env, path: Path) -> Iterator[Camera]:
+    path.parent.mkdir(exist_ok=True)
+    with atomic(path) as partial, av.open(partial, "w", format="mp4") as container:
+        camera = Camera(env, container)
+        yield camera
+        container.mux(camera.stream.encode())

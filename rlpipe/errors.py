@@ -1,0 +1,30 @@
+"""Errors that a user can put right. Commands print them without a traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class RlpipeError(Exception):
+    """A mistake in the settings or the surroundings, or a run that cannot go on."""
+
+
+class DataError(RlpipeError, ValueError):
+    """Data that cannot be used. The message names the file, the key or episode, and the cause."""
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
+    """Say that `name` is unknown, and which known names come nearest."""
+    nearest = difflib.get_close_matches(name.lower(), list(known), n=4, cutoff=0)
+    return f"unknown {kind} {name!r}. Nearest: {', '.join(nearest)}"
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise RlpipeError(
+            f"{module} is needed, and comes with rlpipe's `{extra}` extra: pip install '.[{extra}]' in a clone ({error})"
+        ) from error

@@ -1,0 +1,29 @@
+"""Evaluate a run's policy, and write eval.json into its folder.
+
+usage: python -m rlpipe.eval run=FOLDER [eval.checkpoint=last|best|STEP] [eval.KEY=VALUE] [env.id=NAME]
+                             [device=auto|cpu|cuda] [amp=false|true|bf16|fp16]
+
+Settings that are not given are those of the run.
+"""
+
+import sys
+
+from rlpipe.experiments import config
+from rlpipe.experiments.command import as_command
+from rlpipe.experiments.scoring import evaluate_run
+from rlpipe.training.evaluation import describe_results
+
+__all__: list[str] = []
+
+
+def _main() -> None:
+    if {"-h", "--help"}.intersection(sys.argv):
+        print(__doc__)
+        return
+    with as_command():
+        report = evaluate_run(config.parse(config.quote_paths(sys.argv[1:])))
+        print(f"{report['env']}, step {report['step']:,}: {describe_results(report)}")
+
+
+if __name__ == "__main__":
+    _main()

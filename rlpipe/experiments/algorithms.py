@@ -1,0 +1,47 @@
+"""Build an objective from its settings."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ConfigDict, validate_call
+from torchrl.data import TensorDictReplayBuffer
+
+from rlpipe.buffers.buffer import table_behind
+from rlpipe.errors import RlpipeError
+from rlpipe.experiments import config
+from rlpipe.experiments.profiling import profile_of
+from rlpipe.experiments.settings import explained
+from rlpipe.objectives import Objective
+from rlpipe.policies.profile import Profile
+
+TARGET = "_target_"
+
+
+def make_objective(algo: str, buffer: TensorDictReplayBuffer, **changes: Any) -> Objective:
+    """Build an algorithm for the data in `buffer`, to use in a loop of your own.
+
+    Args:
+        algo: The algorithm's name, as on the command line.
+        buffer: What `rlpipe.load` returned. It gives the shapes, the normaliser and the action bounds.
+        changes: Settings that replace the algorithm's defaults.
+    """
+    settings = config.compose([f"task={config.CUSTOM}", f"algo={algo}"])
+    return build_objective(settings.algo | changes, profile_of(table_behind(buffer)))
+
+
+def build_objective(algo: Mapping[str, Any], profile: Profile) -> Objective:
+    """Call the class that `_target_` names with the other settings, checked against its annotations."""
+    target = str(algo.get(TARGET))
+    module, _, name = target.rpartition(".")
+    try:
+        objective_class = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise RlpipeError(f"cannot import algo.{TARGET}={target}: {error}") from error
+    if not (isinstance(objective_class, type) and issubclass(objective_class, Objective)):
+        raise RlpipeError(f"algo.{TARGET}={target} is not a subclass of rlpipe.objectives.Objective")
+    objective = objective_class.__new__(objective_class)
+    checks = validate_call(config=ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False))
+    with explained("algo."):
+        checks(objective_class.__init__)(objective, profile, **{key: algo[key] for key in algo if key != TARGET})
+    return objective

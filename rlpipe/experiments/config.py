@@ -1,0 +1,118 @@
+"""Compose settings from `configs/`, the table of tasks and a command line."""
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rlpipe.errors import RlpipeError, unknown_name
+from rlpipe.experiments.settings import Settings, validated
+from rlpipe.tasks import TASKS
+
+CUSTOM = "custom"
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the configs inside the package; a checkout has them beside it.
+CONFIG_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+ALGORITHMS = sorted(path.stem for path in (CONFIG_FOLDER / "algo").glob("*.yaml"))
+
+_PATH_OVERRIDE = re.compile(r"(data\.path|out|resume|init|run)=(?!null$|['\"])(.+)", re.DOTALL)
+
+
+@functools.cache
+def register() -> None:
+    """Offer each named task, and each preset under the tasks that it matches, to Hydra."""
+    store = ConfigStore.instance()
+    store.store(CUSTOM, {"task": CUSTOM}, group="task", package="_global_")
+    for task in TASKS.values():
+        node: dict[str, Any] = {"defaults": ["_self_", {"override /algo": task.algo}], "task": task.name}
+        if task.env is not None:
+            node |= {"env": asdict(task.env), "eval": {"max_steps": task.step_limit}}
+        store.store(task.name, node, group="task", package="_global_")
+    presets = _plain(OmegaConf.load(CONFIG_FOLDER / "presets.yaml"))
+    for algo in ALGORITHMS:
+        entries = [entry for pattern in presets if fnmatchcase(algo, pattern) for entry in presets[pattern].items()]
+        for name in TASKS:
+            if changes := [change for pattern, change in entries if fnmatchcase(name, pattern)]:
+                store.store(name, OmegaConf.merge(*changes), group=f"preset/{algo}", package="_global_")
+
+
+def quote_paths(arguments: Sequence[str]) -> list[str]:
+    """Keep Hydra from reading accents, commas or brackets in a path as its own syntax."""
+    return [
+        f"{match[1]}={QuotedString(match[2], Quote.single).with_quotes()}"
+        if (match := _PATH_OVERRIDE.fullmatch(argument))
+        else argument
+        for argument in arguments
+    ]
+
+
+def parse(overrides: Sequence[str]) -> dict[str, Any]:
+    """Return the value of each overridden key."""
+    with _short_errors():
+        return {item.key_or_group: item.value() for item in OverridesParser.create().parse_overrides(list(overrides))}
+
+
+def compose(overrides: Sequence[str]) -> Settings:
+    register()
+    # The caller may be a Hydra application itself.
+    outer, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+    try:
+        with _short_errors(overrides), hydra.initialize_config_dir(str(CONFIG_FOLDER), version_base="1.3"):
+            config = hydra.compose("train", list(overrides), return_hydra_config=True)
+    finally:
+        GlobalHydra.instance().hydra = outer
+    return settings_of(config, config.hydra.runtime.choices.algo)
+
+
+def settings_of(config: DictConfig, algo_name: str) -> Settings:
+    with _short_errors():
+        values = _plain(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
+    return validated(values | {"algo_name": algo_name})
+
+
+def explain(error: Exception, overrides: Sequence[str]) -> RlpipeError:
+    """Shorten an error of Hydra's. Where it found no such task, algorithm or key, name the nearest."""
+    text = str(error)
+    if missing := re.search(r"Could not find '(task|algo)/(.*)'", text):
+        known = ALGORITHMS if missing[1] == "algo" else [*TASKS, CUSTOM]
+        return RlpipeError(unknown_name("algorithm" if missing[1] == "algo" else "task", missing[2], known))
+    if missing := re.match(r"Could not override '([\w.]+)'", text):
+        others = [override for override in overrides if override.startswith(("task=", "algo="))]
+        known = list(dotted(compose(others).model_dump(exclude={"algo_name"})))
+        hint = f". To add it, write +{missing[1]}=VALUE" if missing[1].startswith("env.kwargs.") else ""
+        return RlpipeError(unknown_name("setting", missing[1], known) + hint)
+    return RlpipeError(text.partition("\nSee https")[0].partition("\nConfig search path")[0].strip())
+
+
+def dotted(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flatten nested settings to the keys of a command line."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
+    return flat
+
+
+@contextmanager
+def _short_errors(overrides: Sequence[str] = ()) -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise explain(error, overrides) from error
+
+
+def _plain(config: Any) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))

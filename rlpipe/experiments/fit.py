@@ -1,0 +1,214 @@
+"""Put a run together from its settings, train it, and write its summary."""
+
+import logging
+import random
+import secrets
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torchrl.data import TensorDictReplayBuffer
+
+from rlpipe.analysis.curves import DrawCurves
+from rlpipe.buffers.batches import Batches
+from rlpipe.envs.make import make_env
+from rlpipe.errors import RlpipeError
+from rlpipe.experiments import config, starts
+from rlpipe.experiments.algorithms import build_objective
+from rlpipe.experiments.dataset import Dataset, open_dataset
+from rlpipe.experiments.folder import RunFolder
+from rlpipe.experiments.profiling import profile_of
+from rlpipe.experiments.scoring import make_evaluator, why_no_score
+from rlpipe.experiments.settings import Settings
+from rlpipe.objectives import Objective
+from rlpipe.policies.profile import Profile
+from rlpipe.training.checkpoints import SaveCheckpoints
+from rlpipe.training.compiler import WORTH_COMPILING, has_compiler
+from rlpipe.training.evaluation import Evaluate
+from rlpipe.training.hook import Hook
+from rlpipe.training.logs import ForwardMetrics, LogMetrics
+from rlpipe.training.meter import Diverged
+from rlpipe.training.precision import Precision, choose_device
+from rlpipe.training.trainer import Trainer
+from rlpipe.training.updater import Tuning
+
+log = logging.getLogger(__name__)
+
+ObjectiveFactory = Callable[[Profile], Objective]
+
+
+def fit(
+    *overrides: str,
+    data: TensorDictReplayBuffer | None = None,
+    objective: ObjectiveFactory | None = None,
+    hooks: Sequence[Hook] = (),
+) -> dict[str, Any]:
+    """Train as `python -m rlpipe.train` does, and return the run's summary.
+
+    Args:
+        overrides: As on the command line, such as `"task=walker2d-demo", "train.steps=1000"`.
+        data: A buffer from `rlpipe.load`, in place of the task's data.
+        objective: Makes an objective from the data's `Profile`, in place of `algo`.
+        hooks: Your own hooks.
+
+    To resume, pass the same `data`, `objective` and `hooks` again. After SIGTERM or Ctrl-C the run is saved, and
+    the signal then takes its usual course.
+    """
+    overrides = tuple(config.quote_paths(overrides))
+    given = config.parse(overrides)
+    if given.get("resume") is not None:
+        return run(starts.resumed_settings(given), data, objective, hooks)
+    if data is not None and "task" not in given:
+        overrides = (f"task={config.CUSTOM}", *overrides)
+    return run(config.compose(overrides), data, objective, hooks)
+
+
+def run(
+    settings: Settings,
+    data: TensorDictReplayBuffer | None = None,
+    factory: ObjectiveFactory | None = None,
+    hooks: Sequence[Hook] = (),
+) -> dict[str, Any]:
+    # Whatever can be refused is refused before the folder is made, so that the corrected command can use it.
+    settings = _with_absolute_paths(settings)
+    if settings.out is not None and not settings.resume:
+        RunFolder(settings.out).require_unused()
+    precision = Precision(choose_device(settings.device), settings.amp)
+    settings.compile = _choose_compile(settings)
+    dataset = open_dataset(settings, data)
+    objective = _make_objective(settings, dataset, factory)
+    batches = Batches(dataset.table, objective.in_keys, size=settings.train.batch_size, seed=settings.seed)
+    fingerprint = dataset.table.fingerprint()
+
+    with ExitStack() as stack:
+        folder = RunFolder(settings.out or _new_folder(settings))
+        evaluate = None
+        if evaluator := make_evaluator(settings):
+            stack.enter_context(closing(evaluator))
+            evaluate = Evaluate(
+                evaluator, folder.checkpoints, folder.videos, every=settings.eval.every, video=settings.eval.video
+            )
+        trainer = Trainer(
+            objective,
+            batches,
+            precision,
+            steps=settings.train.steps,
+            tuning=Tuning(settings.train.clip, settings.train.schedule, settings.train.warmup),
+            compile=settings.compile,
+            hooks=_all_hooks(settings, folder, fingerprint, [*([evaluate] if evaluate else []), *hooks]),
+        )
+        if not settings.resume:
+            starts.initialise(objective, settings, dataset.table)
+        stack.enter_context(folder.locked())
+        if settings.resume:
+            starts.resume(trainer, settings, folder, fingerprint)
+        else:
+            folder.require_unused()  # again, now that no other run can slip in
+        folder.write_settings(settings)
+        folder.summary.unlink(missing_ok=True)
+        folder.videos.mkdir(exist_ok=True)
+
+        log.info(
+            "Training %s on %s rows in %s episodes (%s, %s), into %s",
+            *(settings.algo_name, f"{len(dataset.table):,}", f"{dataset.table.episodes:,}"),
+            *(precision.device, precision.name, folder.path),
+        )
+        if evaluate is None:
+            log.info("This run will have no score: %s", why_no_score(settings))
+        _train(trainer, folder)
+        summary = _summary(settings, trainer, dataset, evaluate.results if evaluate else {"episodes": 0})
+        folder.write_json(folder.summary, summary)
+    return summary | {"out": str(folder.path)}
+
+
+def _with_absolute_paths(settings: Settings) -> Settings:
+    """Let the run resume from any working directory."""
+    settings = settings.model_copy(deep=True)
+    if settings.data.path is not None:
+        settings.data.path = str(Path(settings.data.path).expanduser().absolute())
+    if settings.init is not None:
+        settings.init = str(Path(settings.init).expanduser().absolute())
+    return settings
+
+
+def _choose_compile(settings: Settings) -> bool:
+    if settings.compile is True and not has_compiler():
+        raise RlpipeError("compile=true needs a C++ compiler. Install g++, or use compile=false")
+    if settings.compile != "auto":
+        choice, reason = settings.compile, "as recorded" if settings.resume else "as asked"
+    elif settings.train.steps < WORTH_COMPILING:
+        choice, reason = False, f"compile=auto; fewer than {WORTH_COMPILING:,} updates would not repay compiling"
+    else:
+        choice = has_compiler()
+        reason = "compile=auto; the run is long enough" if choice else "compile=auto; no C++ compiler, such as g++"
+    log.info("Running %s (%s)", "compiled" if choice else "eager", reason)
+    return choice
+
+
+def _make_objective(settings: Settings, dataset: Dataset, factory: ObjectiveFactory | None) -> Objective:
+    with ExitStack() as stack:
+        env = stack.enter_context(make_env(spec)) if (spec := settings.env.spec) else None
+        profile = profile_of(dataset.table, env, settings.action.low, settings.action.high)
+    random.seed(settings.seed)
+    np.random.seed(settings.seed)  # noqa: NPY002
+    torch.manual_seed(settings.seed)
+    if factory is not None:
+        objective = factory(profile)
+        settings.algo_name, settings.algo = type(objective).__name__, {}
+        return objective
+    if not settings.algo:
+        raise RlpipeError("this run's objective was made in Python: resume it with rlpipe.fit(..., objective=...)")
+    return build_objective(settings.algo, profile)
+
+
+def _new_folder(settings: Settings) -> str:
+    # The random part keeps apart runs that start in the same second.
+    return f"runs/{settings.task}-{settings.algo_name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def _all_hooks(settings: Settings, folder: RunFolder, fingerprint: str, others: Sequence[Hook]) -> list[Hook]:
+    hooks = [LogMetrics(folder.metrics, every=settings.log.every), *others]
+    if service := settings.log.logger:
+        hooks.append(ForwardMetrics(service, folder.path, project=settings.log.project, config=settings.model_dump()))
+    every, keep = settings.checkpoint.every, settings.checkpoint.keep
+    title = f"{settings.algo_name} on {Path(settings.data.path).name if settings.data.path else settings.task}"
+    return [
+        *hooks,
+        SaveCheckpoints(folder.checkpoints, every=every, keep=keep, fingerprint=fingerprint),
+        DrawCurves(folder.metrics, folder.curves, title=title, every=max(every, settings.eval.every, 1000)),
+    ]
+
+
+def _train(trainer: Trainer, folder: RunFolder) -> None:
+    try:
+        trainer.run()
+    except Diverged as error:
+        saved = [step for step in folder.checkpoints.steps() if step < trainer.step]
+        kept = f"The last good checkpoint is {folder.checkpoints.path(saved[-1])}" if saved else "None was saved yet"
+        raise Diverged(f"{error}, so the run has stopped. {kept}") from None
+    if trainer.interrupted:
+        name = str(trainer.signals.signal_name)
+        log.warning("%s: saved at step %d. Continue with resume=%s", name, trainer.step, folder.path)
+        signal.raise_signal(signal.Signals[name])
+        raise RlpipeError(f"stopped by {name}")  # where the caller's own handler lets the program go on
+
+
+def _summary(settings: Settings, trainer: Trainer, dataset: Dataset, results: Mapping[str, float]) -> dict[str, Any]:
+    return {
+        "task": settings.task,
+        "algo": settings.algo_name,
+        "seed": settings.seed,
+        "steps": trainer.step,
+        "updates_per_second": trainer.step / trainer.seconds_updating if trainer.step else 0.0,
+        "device": str(trainer.precision.device),
+        "precision": trainer.precision.name,
+        "compiled": trainer.compiled,
+        "env": settings.env.id,
+        "dataset": dataset.summary(),
+        "eval": dict(results),
+    }

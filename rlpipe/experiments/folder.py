@@ -1,0 +1,90 @@
+"""A run folder: its files, its lock and its recorded settings."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from rlpipe.errors import RlpipeError
+from rlpipe.experiments.settings import Settings, validated
+from rlpipe.files import write_text
+from rlpipe.training.checkpoints import Checkpoints
+
+FORMAT = 1
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.summary = self.path / "summary.json"
+        self.curves = self.path / "curves.png"
+        self.videos = self.path / "videos"
+        self.checkpoints = Checkpoints(self.path)
+
+    def require_unused(self) -> None:
+        if any(path.exists() for path in (self.config, self.metrics, self.summary, self.checkpoints.folder)):
+            raise RlpipeError(f"{self.path} already holds a run. Continue it with resume={self.path}, or choose another out")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out. The lock goes when the process does, however it ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout as error:
+            raise RlpipeError(f"{self.path} is in use by another run") from error
+        except OSError as error:
+            raise RlpipeError(f"cannot write the run folder {self.path}: {error.strerror}") from error
+        with lock:
+            yield
+
+    def write_settings(self, settings: Settings) -> None:
+        values = {"format": FORMAT, **settings.model_dump(exclude={"out", "resume"})}
+        write_text(self.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+
+    def read_settings(self, overrides: Mapping[str, Any], changeable: tuple[str, ...]) -> Settings:
+        """Return the recorded settings with `overrides` applied. Only keys that match `changeable` may differ."""
+        values = self._recorded() | {"out": str(self.path), "resume": None}
+        for key, value in overrides.items():
+            *sections, leaf = ("algo_name" if key == "algo" else key).split(".")
+            section: Any = values
+            for name in sections:
+                section = section.get(name) if isinstance(section, dict) else None
+            if not isinstance(section, dict):
+                raise RlpipeError(f"unknown setting {key!r}")
+            if leaf in section and section[leaf] != value and not any(fnmatchcase(key, free) for free in changeable):
+                raise RlpipeError(
+                    f"{key} cannot change here: the run has {section[leaf]}. These can: {', '.join(changeable)}"
+                )
+            section[leaf] = value
+        return validated(values)
+
+    def write_json(self, path: Path, values: Mapping[str, Any]) -> None:
+        write_text(path, json.dumps({"format": FORMAT, **values}, indent=2) + "\n")
+
+    def _recorded(self) -> dict[str, Any]:
+        if not self.config.is_file():
+            raise RlpipeError(f"{self.path} is not a run folder: it has no config.yaml")
+        try:
+            # Plain YAML, not OmegaConf: someone else's folder gets no interpolation.
+            values = yaml.safe_load(self.config.read_bytes())
+        except yaml.YAMLError as error:
+            raise RlpipeError(f"{self.config} is not valid YAML: {error}") from error
+        if not isinstance(values, dict) or "format" not in values:
+            raise RlpipeError(f"{self.config} is not the config of an rlpipe run")
+        if (version := values.pop("format")) != FORMAT:
+            raise RlpipeError(f"{self.config} has format {version}, which needs a newer rlpipe")
+        return values
+
+
+def require_consent(key: str, value: str | None, overrides: Mapping[str, Any]) -> None:
+    """Refuse a recorded setting that would import someone's module, unless the command repeats it."""
+    if key not in overrides:
+        raise RlpipeError(f"the run's {key} imports code that is not rlpipe's. If you trust it, add {key}={value}")

@@ -1,0 +1,87 @@
+"""Start from an earlier run: `resume` continues it, and `init` borrows its weights."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from rlpipe import schema
+from rlpipe.buffers.table import Table
+from rlpipe.errors import DataError, RlpipeError
+from rlpipe.experiments.algorithms import TARGET
+from rlpipe.experiments.folder import RunFolder, require_consent
+from rlpipe.experiments.profiling import warn_if_out_of_bounds
+from rlpipe.experiments.settings import Settings
+from rlpipe.objectives import Objective
+from rlpipe.policies.policy import Policy
+from rlpipe.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+_CHANGEABLE = ("train.steps", "data.path", "device", "amp", "compile", "eval.*", "log.*", "checkpoint.*")
+
+
+def resumed_settings(overrides: Mapping[str, Any]) -> Settings:
+    folder = RunFolder(str(overrides["resume"]))
+    changes = {key: value for key, value in overrides.items() if key not in ("resume", "out")}
+    if "out" in overrides and RunFolder(str(overrides["out"])).path.resolve() != folder.path.resolve():
+        raise RlpipeError("resume continues a run in its own folder. To start a new one from its weights, use init")
+    settings = folder.read_settings(changes, _CHANGEABLE)
+    if settings.algo and not str(settings.algo.get(TARGET)).startswith("rlpipe.objectives."):
+        require_consent(f"algo.{TARGET}", settings.algo.get(TARGET), overrides)
+    if ":" in (settings.env.id or ""):
+        require_consent("env.id", settings.env.id, overrides)
+    settings.resume = str(folder.path)
+    return settings
+
+
+def resume(trainer: Trainer, settings: Settings, folder: RunFolder, fingerprint: str) -> None:
+    checkpoint = folder.checkpoints.newest()
+    if checkpoint is None:
+        if folder.checkpoints.steps():
+            raise RlpipeError(f"every checkpoint in {folder.checkpoints.folder} is damaged. Remove them to start over")
+        log.info("The run was stopped before its first checkpoint, so it starts over")
+        initialise(trainer.objective, settings, trainer.batches.table)
+        return
+    if checkpoint["fingerprint"] != fingerprint:
+        raise DataError(
+            f"{trainer.batches.table.source} differs from the data that the run was trained on. "
+            f"To go on with other data, start a new run with init={folder.path}"
+        )
+    if checkpoint["step"] > trainer.steps:
+        raise RlpipeError(f"train.steps={trainer.steps}, but the run has made {checkpoint['step']} updates already")
+    _require_same_shapes(trainer.objective.state_dict(), checkpoint["training"]["objective"], f"resume={folder.path}")
+    trainer.load_state_dict(checkpoint["training"])
+    log.info("Resuming from step %d", trainer.step)
+
+
+def initialise(objective: Objective, settings: Settings, table: Table) -> None:
+    """Load the policy of the run `init`, with its normaliser, and all else that the two objectives share."""
+    if settings.init is None:
+        return
+    checkpoint = RunFolder(settings.init).checkpoints.load("last")
+    own, saved = objective.state_dict(), checkpoint["training"]["objective"]
+    shared = {name: saved[name] for name in own if name in saved}
+    _require_same_shapes({name: own[name] for name in shared}, shared, f"init={settings.init}")
+    fresh = [name for name, weight in objective.named_parameters() if name not in shared]
+    if len(fresh) == len(list(objective.parameters())):
+        raise RlpipeError(f"init={settings.init} has none of this algorithm's weights")
+    objective.load_state_dict(shared, strict=False)
+    log.info("Starting from step %d of %s", checkpoint["step"], settings.init)
+    if fresh:
+        parts = dict.fromkeys(name.partition(".net.")[0].partition(".hidden.")[0].partition(".head.")[0] for name in fresh)
+        log.info("That run lacks these, which start afresh: %s", ", ".join(parts))
+    policy = objective.policy
+    if isinstance(policy, Policy) and policy.action_count is None:
+        low, high = policy.module.action_low.cpu(), policy.module.action_high.cpu()
+        warn_if_out_of_bounds(table.columns[schema.ACTION], low, high, source=table.source)
+
+
+def _require_same_shapes(own: Mapping[str, Any], saved: Mapping[str, Any], what: str) -> None:
+    for name in dict.fromkeys([*own, *saved]):
+        here, there = (tuple(value.shape) if isinstance(value := side.get(name), Tensor) else None for side in (own, saved))
+        if here != there:
+            raise RlpipeError(
+                f"{what} does not fit this data or these network sizes: {name} has shape {there} there and {here} here"
+            )

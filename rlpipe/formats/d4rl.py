@@ -1,0 +1,99 @@
+"""D4RL's layout: flat arrays in one HDF5 file, or in the dict that `get_dataset()` returns."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from rlpipe.errors import DataError
+from rlpipe.files import atomic
+from rlpipe.schema import Recording
+
+NAME = "D4RL HDF5"
+REQUIRED = ("observations", "actions", "rewards", "terminals")
+OPTIONAL = ("timeouts", "next_observations")
+
+
+def matches(path: Path) -> bool:
+    return h5py.is_hdf5(path)
+
+
+def read(path: Path) -> Recording:
+    arrays: dict[str, Any] = {}
+
+    def keep(name: str, item: h5py.HLObject) -> None:
+        if isinstance(item, h5py.Dataset):
+            arrays[name] = item[()]
+
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            file.visititems(keep)
+            # The visit passes over links, and over the second of two names for one array.
+            for name in {*REQUIRED, *OPTIONAL}.intersection(file).difference(arrays):
+                keep(name, file[name])
+            arrays.update({f"metadata/{name}": value for name, value in file.attrs.items()})
+    except (RuntimeError, KeyError, ValueError) as error:  # h5py's other ways to report damage
+        raise OSError(error) from error
+    return parse(arrays, str(path))
+
+
+def parse(arrays: Mapping[str, Any], source: str) -> Recording:
+    """Sort D4RL's names into a recording. Arrays under other names become infos or metadata."""
+    arrays = _flatten(arrays)
+    if missing := [name for name in REQUIRED if name not in arrays]:
+        found = ", ".join(sorted({name.split("/")[0] for name in arrays})[:12]) or "nothing"
+        raise DataError(f"{source}: missing key {', '.join(map(repr, missing))}. Found: {found}")
+    if "episode_terminals" in arrays:
+        raise DataError(f"{source}: 'episode_terminals' marks d3rlpy's layout, whose flags mean other things than D4RL's")
+
+    columns = {name: _array(arrays.pop(name), name, source) for name in REQUIRED + OPTIONAL if name in arrays}
+    infos: dict[str, np.ndarray] = {}
+    metadata: dict[str, Any] = {}
+    for name, value in arrays.items():
+        if not name.startswith("metadata/"):
+            value = _array(value, name, source)
+            per_row = name.split("/")[0] == "infos" or value.shape[:1] == columns["actions"].shape[:1]
+            if per_row and value.ndim and value.dtype.kind in "biuf":
+                infos[name.removeprefix("infos/")] = value
+                continue
+        *groups, leaf = name.removeprefix("metadata/").split("/")
+        group = metadata
+        for part in groups:
+            group = group.setdefault(part, {})
+        group[leaf] = _plain(value)
+
+    return Recording(
+        source=source,
+        **columns,  # type: ignore[arg-type]
+        infos=infos["infos"] if list(infos) == ["infos"] else infos,  # Kitchen's is one array, not a group
+        metadata=metadata,
+        terminal_resets="goal" not in infos,  # the mark of a maze
+    )
+
+
+def write(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    with atomic(path) as partial, h5py.File(partial, "w") as file:
+        file.update(arrays)
+
+
+def _flatten(arrays: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in arrays.items():
+        flat |= _flatten(value, f"{prefix}{name}/") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+    return flat
+
+
+def _array(value: Any, name: str, source: str) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DataError(f"{source}: {name!r} is not an array ({error})") from error
+
+
+def _plain(value: Any) -> Any:
+    """Turn NumPy scalars and byte strings into Python's numbers and text."""
+    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+        value = value.item()
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

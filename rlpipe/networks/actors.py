@@ -1,0 +1,55 @@
+"""Actors. Called on a normalised observation, each returns its greedy action: in [-1, 1], or an index."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rlpipe.networks.mlp import MLP
+
+
+class _Actor(nn.Module):
+    def __init__(self, *, inputs: int, hidden: Sequence[int], outputs: int) -> None:
+        super().__init__()
+        self.settings = {"inputs": inputs, "hidden": list(hidden), "outputs": outputs}
+        self.net = MLP(inputs, hidden, outputs)
+
+
+class DeterministicActor(_Actor):
+    def forward(self, observation: Tensor) -> Tensor:
+        return self.net(observation).tanh()
+
+    def imitation_loss(self, observation: Tensor, action: Tensor) -> Tensor:
+        """Return each row's squared distance from `action`, with shape (B, 1)."""
+        return (self(observation) - action).square().sum(-1, keepdim=True)
+
+
+class GaussianActor(DeterministicActor):
+    """A Gaussian around a tanh mean, with a spread that does not depend on the state.
+
+    Only the mean is squashed, so actions of exactly 1 and -1 have a finite likelihood.
+    """
+
+    def __init__(self, *, inputs: int, hidden: Sequence[int], outputs: int) -> None:
+        super().__init__(inputs=inputs, hidden=hidden, outputs=outputs)
+        self.log_std = nn.Parameter(torch.zeros(outputs))
+
+    def imitation_loss(self, observation: Tensor, action: Tensor) -> Tensor:
+        """Return each row's negative log-likelihood, with shape (B, 1)."""
+        log_std = self.log_std.clamp(-20, 2)
+        deviation = (action - self(observation)) * (-log_std).exp()
+        return (deviation.square() / 2 + log_std + math.log(2 * math.pi) / 2).sum(-1, keepdim=True)
+
+
+class CategoricalActor(_Actor):
+    def forward(self, observation: Tensor) -> Tensor:
+        return self.net(observation).argmax(-1)
+
+    def imitation_loss(self, observation: Tensor, action: Tensor) -> Tensor:
+        """Return each row's negative log-likelihood, with shape (B, 1)."""
+        return -self.net(observation).log_softmax(-1).gather(-1, action[..., None])
+
+
+# All that a checkpoint can ask to have built. The names are part of its format.
+ACTORS = {actor.__name__: actor for actor in (DeterministicActor, GaussianActor, CategoricalActor)}

@@ -1,0 +1,41 @@
+"""What every algorithm is."""
+
+import copy
+from typing import TypeVar
+
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import nn
+
+from rlpipe.objectives.stages import Descend, Stage
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class Objective(TensorDictModuleBase):
+    """An algorithm's networks and losses. Called on a batch of raw rows, it returns its losses and steps nothing.
+
+    A subclass sets `in_keys` to the keys that it reads and `policy` to the module that acts, and declares its update
+    in `stages`. If it reads `("next", "observation")`, it is given only rows that have a TD target.
+
+    To be compiled, a loss keeps its shapes fixed and reads no value on the host (no `.item()`, no `if tensor`).
+    """
+
+    policy: TensorDictModuleBase
+    out_keys: list[str] = []  # noqa: RUF012
+
+    def stages(self) -> list[Stage]:
+        """Return the steps of one update, in order."""
+        raise NotImplementedError
+
+    def forward(self, batch: TensorDictBase) -> TensorDictBase:
+        outputs = TensorDict()
+        for stage in self.stages():
+            if isinstance(stage, Descend):
+                outputs.update(stage.evaluate(batch))
+        return outputs
+
+
+def frozen_copy(module: Module) -> Module:
+    """Return a target network."""
+    return copy.deepcopy(module).requires_grad_(False)

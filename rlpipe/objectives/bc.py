@@ -1,0 +1,34 @@
+"""Behaviour cloning."""
+
+from collections.abc import Sequence
+
+from pydantic import PositiveFloat, PositiveInt
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlpipe.networks.actors import CategoricalActor, DeterministicActor
+from rlpipe.objectives.base import Objective
+from rlpipe.objectives.stages import Adam, Descend, Stage
+from rlpipe.policies.policy import Policy
+from rlpipe.policies.profile import Profile
+from rlpipe.schema import ACTION, OBSERVATION
+
+
+class BC(Objective):
+    """Mean squared error on continuous actions, and cross-entropy on discrete ones."""
+
+    def __init__(self, profile: Profile, *, hidden: Sequence[PositiveInt], lr: PositiveFloat) -> None:
+        super().__init__()
+        self.in_keys = [OBSERVATION, ACTION]
+        actor_class = DeterministicActor if profile.action_count is None else CategoricalActor
+        self.actor = actor_class(inputs=profile.observation_size, hidden=hidden, outputs=profile.action_size)
+        self.policy = Policy(profile, self.actor)
+        self.values_per_action = 1 if profile.action_count else profile.action_size
+        self.lr = lr
+
+    def stages(self) -> list[Stage]:
+        return [Descend(self.actor_loss, self.actor, Adam(self.lr))]
+
+    def actor_loss(self, batch: TensorDictBase) -> Tensor:
+        state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
+        return self.actor.imitation_loss(state, action).mean() / self.values_per_action

@@ -1,0 +1,76 @@
+"""Implicit Q-learning (Kostrikov, Nair and Levine, 2021)."""
+
+from collections.abc import Sequence
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlpipe.networks.actors import DeterministicActor, GaussianActor
+from rlpipe.networks.mlp import MLP, TwinCritic
+from rlpipe.objectives import losses
+from rlpipe.objectives.base import Objective, frozen_copy
+from rlpipe.objectives.losses import Share
+from rlpipe.objectives.stages import Adam, Descend, Stage, Track
+from rlpipe.policies.policy import Policy
+from rlpipe.policies.profile import Profile
+from rlpipe.schema import ACTION, NEXT_OBSERVATION, OBSERVATION, REWARD, TERMINAL
+
+
+class IQL(Objective):
+    """All three losses use V as it was before the update, as in CORL, so one forward pass serves them."""
+
+    def __init__(
+        self,
+        profile: Profile,
+        *,
+        hidden: Sequence[PositiveInt],
+        actor_lr: PositiveFloat,
+        critic_lr: PositiveFloat,
+        value_lr: PositiveFloat,
+        discount: Share,
+        tau: Share,
+        expectile: Share,
+        beta: NonNegativeFloat,
+        max_weight: PositiveFloat,
+        deterministic: bool,
+        return_span: PositiveFloat | None,
+        reward_shift: float,
+    ) -> None:
+        super().__init__()
+        losses.require_continuous_actions(profile, "iql")
+        self.in_keys = list(losses.TRANSITION_KEYS)
+        actor_class = DeterministicActor if deterministic else GaussianActor
+        self.actor = actor_class(inputs=profile.observation_size, hidden=hidden, outputs=profile.action_size)
+        self.critic = TwinCritic(profile.observation_size, profile.action_size, hidden)
+        self.critic_target = frozen_copy(self.critic)
+        self.value = MLP(profile.observation_size, hidden, 1)
+        self.policy = Policy(profile, self.actor)
+        self.scale_reward = losses.RewardScaling(profile, return_span=return_span, shift=reward_shift)
+        self.actor_lr, self.critic_lr, self.value_lr = actor_lr, critic_lr, value_lr
+        self.discount, self.tau = discount, tau
+        self.expectile, self.beta, self.max_weight = expectile, beta, max_weight
+
+    def stages(self) -> list[Stage]:
+        optimizers = {
+            self.value: Adam(self.value_lr),
+            self.critic: Adam(self.critic_lr),
+            self.actor: Adam(self.actor_lr, schedule="cosine"),
+        }
+        return [Descend(self.losses, optimizers), Track(self.critic, self.critic_target, self.tau)]
+
+    def losses(self, batch: TensorDictBase) -> dict[str, Tensor]:
+        state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
+        with torch.no_grad():
+            target_q = self.critic_target(state, action).amin(0)
+            next_value = self.value(self.policy.normalize(batch[NEXT_OBSERVATION]))
+            target = losses.td_target(self.scale_reward(batch[REWARD]), batch[TERMINAL], next_value, self.discount)
+        advantage = target_q - self.value(state)
+        weights = losses.advantage_weights(advantage, self.beta, self.max_weight)
+        return {
+            "loss_value": losses.expectile_loss(advantage, self.expectile),
+            "loss_critic": (self.critic(state, action) - target).square().mean(),
+            "loss_actor": (weights * self.actor.imitation_loss(state, action)).mean(),
+            "q_mean": target_q.mean(),
+        }

@@ -1,0 +1,53 @@
+"""Pieces that several algorithms share."""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from rlpipe import schema
+from rlpipe.errors import DataError
+from rlpipe.policies.profile import Profile
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+TRANSITION_KEYS = (schema.OBSERVATION, schema.ACTION, schema.NEXT_OBSERVATION, schema.REWARD, schema.TERMINAL)
+
+
+def td_target(reward: Tensor, terminal: Tensor, next_value: Tensor, discount: float) -> Tensor:
+    """Only a terminal stops the bootstrap; a timeout does not."""
+    return reward + discount * next_value.masked_fill(terminal, 0)
+
+
+def expectile_loss(difference: Tensor, expectile: float) -> Tensor:
+    return (torch.where(difference < 0, 1 - expectile, expectile) * difference.square()).mean()
+
+
+def advantage_weights(advantage: Tensor, beta: float, largest: float) -> Tensor:
+    return (beta * advantage.detach()).exp().clamp(max=largest)
+
+
+def require_continuous_actions(profile: Profile, algorithm: str) -> None:
+    if profile.action_count is not None:
+        raise DataError(f"{algorithm} needs continuous actions, but the data's are discrete. Try algo=bc")
+
+
+class RewardScaling(nn.Module):
+    """Stretches rewards so that the best and worst episodes lie `return_span` apart, if given, then adds `shift`."""
+
+    scale: Tensor
+
+    def __init__(self, profile: Profile, *, return_span: float | None, shift: float) -> None:
+        super().__init__()
+        scale = 1.0
+        if return_span is not None:
+            if not profile.return_span:
+                raise DataError("return scaling needs episodes whose returns differ. Set algo.return_span=null")
+            scale = return_span / profile.return_span
+        # A buffer, so that it travels with the critic that it was learned with.
+        self.register_buffer("scale", torch.tensor(scale))
+        self.shift = shift
+
+    def forward(self, reward: Tensor) -> Tensor:
+        return reward * self.scale + self.shift

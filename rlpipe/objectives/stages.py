@@ -1,0 +1,85 @@
+"""The vocabulary in which an objective declares its update. The updater carries it out."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+Loss = Callable[[TensorDictBase], Tensor | Mapping[str, Tensor]]
+Schedule = Callable[[Tensor], Tensor]
+"""Maps the share of training that is done, from 0 to 1, to a factor on the learning rate."""
+
+SCHEDULES: dict[str, Schedule] = {
+    "constant": torch.ones_like,
+    "cosine": lambda progress: (1 + torch.cos(math.pi * progress)) / 2,
+    "linear": lambda progress: 1 - progress,
+}
+
+
+@dataclass(frozen=True)
+class Adam:
+    """Optimiser settings. Weight decay is decoupled, as in AdamW. `warmup` counts updates."""
+
+    lr: float
+    _: KW_ONLY
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    schedule: str | Schedule = "constant"
+    warmup: int = 0
+
+
+class Descend:
+    """Take a gradient step on a loss, in every `every`-th update.
+
+    Args:
+        loss: Maps a batch to a scalar, or to named scalars. Those whose names start with `loss` are summed and
+            minimised; the others are only logged.
+        parameters: A module or a parameter. To step several from one forward pass, a mapping from each to its
+            optimiser; a parameter that is in two of them belongs to the first.
+        optimizer: The settings for a single module or parameter.
+        clip: The largest norm of all of this stage's gradients together.
+    """
+
+    def __init__(
+        self,
+        loss: Loss,
+        parameters: nn.Module | nn.Parameter | Mapping[nn.Module | nn.Parameter, Adam],
+        optimizer: Adam | None = None,
+        *,
+        every: int = 1,
+        clip: float | None = None,
+    ) -> None:
+        if isinstance(parameters, nn.Module | nn.Parameter):
+            if optimizer is None:
+                raise TypeError("Descend needs an optimizer for its parameters")
+            parameters = {parameters: optimizer}
+        self.loss = loss
+        self.groups = dict(parameters)
+        self.every = every
+        self.clip = clip
+        self.name: str = getattr(loss, "__name__", "loss")
+
+    def evaluate(self, batch: TensorDictBase) -> dict[str, Tensor]:
+        """Return the named scalars. A bare one from `critic_loss` is named `loss_critic`, as in TorchRL."""
+        outputs = self.loss(batch)
+        if isinstance(outputs, Tensor):
+            return {"loss" if self.name == "loss" else f"loss_{self.name.removesuffix('_loss')}": outputs}
+        return dict(outputs.items())
+
+
+@dataclass(frozen=True)
+class Track:
+    """Move `target` towards `source` by the share `tau`, in every `every`-th update."""
+
+    source: nn.Module | Sequence[Tensor]
+    target: nn.Module | Sequence[Tensor]
+    tau: float
+    _: KW_ONLY
+    every: int = 1
+
+
+Stage = Descend | Track

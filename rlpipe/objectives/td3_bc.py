@@ -1,0 +1,73 @@
+"""TD3+BC (Fujimoto and Gu, 2021)."""
+
+from collections.abc import Sequence
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlpipe.networks.actors import DeterministicActor
+from rlpipe.networks.mlp import TwinCritic
+from rlpipe.objectives import losses
+from rlpipe.objectives.base import Objective, frozen_copy
+from rlpipe.objectives.losses import Share
+from rlpipe.objectives.stages import Adam, Descend, Stage, Track
+from rlpipe.policies.policy import Policy
+from rlpipe.policies.profile import Profile
+from rlpipe.schema import ACTION, NEXT_OBSERVATION, OBSERVATION, REWARD, TERMINAL
+
+
+class TD3BC(Objective):
+    def __init__(
+        self,
+        profile: Profile,
+        *,
+        hidden: Sequence[PositiveInt],
+        actor_lr: PositiveFloat,
+        critic_lr: PositiveFloat,
+        discount: Share,
+        tau: Share,
+        alpha: NonNegativeFloat,
+        policy_noise: NonNegativeFloat,
+        noise_clip: NonNegativeFloat,
+        policy_delay: PositiveInt,
+        return_span: PositiveFloat | None,
+        reward_shift: float,
+    ) -> None:
+        super().__init__()
+        losses.require_continuous_actions(profile, "td3_bc")
+        self.in_keys = list(losses.TRANSITION_KEYS)
+        self.actor = DeterministicActor(inputs=profile.observation_size, hidden=hidden, outputs=profile.action_size)
+        self.critic = TwinCritic(profile.observation_size, profile.action_size, hidden)
+        self.actor_target, self.critic_target = frozen_copy(self.actor), frozen_copy(self.critic)
+        self.policy = Policy(profile, self.actor)
+        self.scale_reward = losses.RewardScaling(profile, return_span=return_span, shift=reward_shift)
+        self.actor_lr, self.critic_lr = actor_lr, critic_lr
+        self.discount, self.tau, self.alpha = discount, tau, alpha
+        self.policy_noise, self.noise_clip, self.policy_delay = policy_noise, noise_clip, policy_delay
+
+    def stages(self) -> list[Stage]:
+        return [
+            Descend(self.critic_loss, self.critic, Adam(self.critic_lr)),
+            Descend(self.actor_loss, self.actor, Adam(self.actor_lr), every=self.policy_delay),
+            Track(self.critic, self.critic_target, self.tau, every=self.policy_delay),
+            Track(self.actor, self.actor_target, self.tau, every=self.policy_delay),
+        ]
+
+    def critic_loss(self, batch: TensorDictBase) -> dict[str, Tensor]:
+        state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
+        with torch.no_grad():
+            next_state = self.policy.normalize(batch[NEXT_OBSERVATION])
+            noise = (self.policy_noise * torch.randn_like(action)).clamp(-self.noise_clip, self.noise_clip)
+            next_action = (self.actor_target(next_state) + noise).clamp(-1, 1)
+            next_q = self.critic_target(next_state, next_action).amin(0)
+            target = losses.td_target(self.scale_reward(batch[REWARD]), batch[TERMINAL], next_q, self.discount)
+        q = self.critic(state, action)
+        return {"loss_critic": (q - target).square().sum(0).mean(), "q_mean": q.mean()}
+
+    def actor_loss(self, batch: TensorDictBase) -> Tensor:
+        state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
+        chosen = self.actor(state)
+        q = self.critic(state, chosen)[0]
+        return -self.alpha * q.mean() / q.abs().mean().detach() + (chosen - action).square().mean()

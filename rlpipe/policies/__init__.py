@@ -1,0 +1,1 @@
+"""Policies that carry their own normalisation."""

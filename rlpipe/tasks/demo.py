@@ -1,0 +1,53 @@
+"""The `walker2d-demo` data set, collected by the small policies in `demo_policies.npz`."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from itertools import count
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+
+from rlpipe.envs.make import make_env
+from rlpipe.formats import d4rl
+from rlpipe.progress import progress_bar
+from rlpipe.tasks.table import Task
+
+log = logging.getLogger(__name__)
+
+# New policies or another recipe need a new name, so that runs on the old file can still resume.
+FILE_NAME = "walker2d-demo-1.hdf5"
+ROWS_PER_POLICY = 25_000
+
+_COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
+
+
+def collect(task: Task, target: Path) -> None:
+    """Record whole episodes from each policy, worst first, in D4RL's layout."""
+    assert task.env is not None
+    with np.load(Path(__file__).with_name("demo_policies.npz")) as file:
+        policies = [{name: file[name][number] for name in file} for number in range(len(file["mean"]))]
+    log.info("Collecting the demo data into %s", target)
+    rng, seeds = np.random.default_rng(0), count()
+    rows: list[tuple[object, ...]] = []
+    with make_env(task.env) as env, progress_bar("Collecting", total=len(policies) * ROWS_PER_POLICY, unit="row") as progress:
+        for number, policy in enumerate(policies, start=1):
+            while len(rows) < number * ROWS_PER_POLICY:
+                rows.extend(_episode(env, policy, next(seeds), rng))
+                progress.update(min(len(rows), progress.total) - progress.n)
+    d4rl.write(target, {name: np.array(column) for name, column in zip(_COLUMNS, zip(*rows, strict=True), strict=True)})
+
+
+def _episode(
+    env: gymnasium.Env, policy: Mapping[str, np.ndarray], seed: int, rng: np.random.Generator
+) -> Iterator[tuple[object, ...]]:
+    observation, done = env.reset(seed=seed)[0].astype(np.float32), False
+    while not done:
+        hidden = ((observation - policy["mean"]) / policy["std"]).clip(-10, 10)
+        for layer in (0, 1):
+            hidden = np.tanh(policy[f"weight{layer}"] @ hidden + policy[f"bias{layer}"])
+        action = rng.normal(policy["weight2"] @ hidden + policy["bias2"], policy["noise"]).clip(-1, 1).astype(np.float32)
+        successor, reward, terminal, timeout, _ = env.step(action)
+        successor = successor.astype(np.float32)
+        yield observation, action, np.float32(reward), successor, terminal, timeout
+        observation, done = successor, terminal or timeout

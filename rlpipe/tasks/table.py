@@ -1,0 +1,144 @@
+"""Every named task: where its data lies, where it is evaluated, and how it is scored."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import PurePosixPath
+
+from rlpipe.envs.make import EnvSpec
+
+LOCOMOTION_STEP_LIMIT = 1000
+DEMO = "walker2d-demo"
+
+_D4RL = "http://rail.eecs.berkeley.edu/datasets/offline_rl"
+_MIRROR = "https://huggingface.co/datasets/imone/D4RL/resolve/main"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    name: str
+    urls: tuple[str, ...] = ()
+    """The data's official address, then its mirrors."""
+    env: EnvSpec | None = None
+    step_limit: int
+    reference_returns: tuple[float, float]
+    """The returns that score 0 and 100."""
+    recorded_with_limit: bool = False
+    """The recorder reset at `step_limit`, so the limit can stand in for missing timeouts."""
+    terminal_resets: bool = True
+    algo: str = "iql"
+
+    @property
+    def file_name(self) -> str:
+        return PurePosixPath(self.urls[0]).name if self.urls else f"{self.name}.hdf5"
+
+
+def _urls(path: str) -> tuple[str, str]:
+    return f"{_D4RL}/{path}.hdf5", f"{_MIRROR}/{PurePosixPath(path).name}.hdf5"
+
+
+def _locomotion() -> Iterator[Task]:
+    # The v4 environments keep the models and rewards that D4RL recorded.
+    robots = {
+        "halfcheetah": (EnvSpec("HalfCheetah-v4"), (-280.178953, 12135.0)),
+        "hopper": (EnvSpec("Hopper-v4"), (-20.272305, 3234.3)),
+        "walker2d": (EnvSpec("Walker2d-v4"), (1.629008, 4592.3)),
+        # D4RL's 84 contact forces are all zero, so a policy has never seen real ones.
+        "ant": (EnvSpec("Ant-v4", pad_observation=84), (-325.6, 3879.7)),
+    }
+    for robot, (env, returns) in robots.items():
+        qualities = ["random", "medium", "expert", "medium_replay", "medium_expert"]
+        paths = {f"{quality}-v0": f"gym_mujoco/{robot}_{quality}" for quality in qualities}
+        paths["medium_replay-v0"] = f"gym_mujoco/{robot.removesuffix('2d')}_mixed"
+        if robot == "ant":
+            paths["random_expert-v0"] = "gym_mujoco/ant_random_expert"
+        for quality, version in product([*qualities, "full_replay"], ["v1", "v2"]):
+            paths[f"{quality}-{version}"] = f"gym_mujoco_{version}/{robot}_{quality}-{version}"
+        for variant, path in paths.items():
+            yield Task(
+                name=f"{robot}-{variant.replace('_', '-')}",
+                urls=_urls(path),
+                env=env,
+                step_limit=LOCOMOTION_STEP_LIMIT,
+                reference_returns=returns,
+                recorded_with_limit=True,
+            )
+
+
+def _adroit() -> Iterator[Task]:
+    objects = {
+        "pen": (100, (96.262799, 3076.8331017826877)),
+        "hammer": (200, (-274.856578, 12794.134825156867)),
+        "door": (200, (-56.512833, 2880.5693087298737)),
+        "relocate": (200, (-6.425911, 4233.877797728884)),
+    }
+    v0_files = {"human": "v0_demos_clipped", "cloned": "demos-v0-bc-combined", "expert": "v0_expert_clipped"}
+    for (thing, (limit, returns)), quality, version in product(objects.items(), v0_files, ["v0", "v1"]):
+        name = f"{thing}-{quality}-{version}"
+        yield Task(
+            name=name,
+            urls=_urls(f"hand_dapg_v1/{name}" if version == "v1" else f"hand_dapg/{thing}-{v0_files[quality]}"),
+            env=EnvSpec(f"AdroitHand{thing.title()}-v1"),
+            step_limit=limit,
+            reference_returns=returns,
+            recorded_with_limit=quality == "expert",  # the others hold human demonstrations, which run longer
+        )
+
+
+def _antmaze() -> Iterator[Task]:
+    mazes = {
+        "umaze": ("u-maze", False, False),
+        "umaze-diverse": ("u-maze", True, True),
+        "medium-play": ("big-maze", True, False),
+        "medium-diverse": ("big-maze", True, True),
+        "large-play": ("hardest-maze", True, False),
+        "large-diverse": ("hardest-maze", True, True),
+    }
+    for variant, (maze, multistart, multigoal) in mazes.items():
+        stem = f"Ant_maze_{maze}_noisy_multistart_{multistart}_multigoal_{multigoal}_sparse"
+        for version, path in {"v0": f"ant_maze_new/{stem}", "v2": f"ant_maze_v2/{stem}_fixed"}.items():
+            yield Task(
+                name=f"antmaze-{variant}-{version}",
+                urls=_urls(path),
+                step_limit=700 if maze == "u-maze" else 1000,
+                reference_returns=(0.0, 1.0),
+                terminal_resets=False,
+            )
+
+
+def _maze2d() -> Iterator[Task]:
+    variants = {
+        "open-v0": ("open-sparse", 150, (0.01, 20.66)),
+        "umaze-v1": ("umaze-sparse-v1", 300, (23.85, 161.86)),
+        "medium-v1": ("medium-sparse-v1", 600, (13.13, 277.39)),
+        "large-v1": ("large-sparse-v1", 800, (6.7, 273.99)),
+        "open-dense-v0": ("open-dense", 150, (11.17817, 27.166538620695782)),
+        "umaze-dense-v1": ("umaze-dense-v1", 300, (68.537689, 193.66285642381482)),
+        "medium-dense-v1": ("medium-dense-v1", 600, (44.264742, 297.4552547777125)),
+        "large-dense-v1": ("large-dense-v1", 800, (30.569041, 303.4857382709002)),
+    }
+    for variant, (stem, limit, returns) in variants.items():
+        yield Task(
+            name=f"maze2d-{variant}", urls=_urls(f"maze2d/maze2d-{stem}"), step_limit=limit, reference_returns=returns
+        )
+
+
+def _kitchen() -> Iterator[Task]:
+    stems = {
+        "complete": "mini_kitchen_microwave_kettle_light_slider",
+        "partial": "kitchen_microwave_kettle_light_slider",
+        "mixed": "kitchen_microwave_kettle_bottomburner_light",
+    }
+    for variant, stem in stems.items():
+        yield Task(
+            name=f"kitchen-{variant}-v0", urls=_urls(f"kitchen/{stem}-v0"), step_limit=280, reference_returns=(0.0, 4.0)
+        )
+
+
+TASKS = {task.name: task for family in (_locomotion, _adroit, _antmaze, _maze2d, _kitchen) for task in family()}
+TASKS[DEMO] = replace(TASKS["walker2d-medium-v2"], name=DEMO, urls=())
+
+
+def task_of_file(file_name: str) -> Task | None:
+    """Return the task whose file has this name, as D4RL spells it or as the task is spelled."""
+    return next((task for task in TASKS.values() if file_name in (task.file_name, f"{task.name}.hdf5")), None)

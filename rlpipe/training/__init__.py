@@ -1,0 +1,1 @@
+"""The trainer, its updater and its hooks."""

@@ -1,0 +1,98 @@
+"""Trace a whole update, with its backward passes and optimiser steps, into one graph for Inductor."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from rlpipe.schema import Key
+
+# A cold compilation costs about what it saves over this many updates of the default networks.
+WORTH_COMPILING = 10_000
+
+_OPTIONS = {
+    "fallback_random": True,  # draw from PyTorch's generator, so that eager and compiled runs see the same noise
+    "size_asserts": False,  # shapes are fixed, and there are about a hundred inputs to check
+}
+
+
+class Readings(NamedTuple):
+    """One update's metrics, still on the device."""
+
+    names: tuple[str, ...]
+    values: Tensor
+
+
+class Untraceable(Exception):
+    """The update must run eagerly. The message says why."""
+
+
+def has_compiler() -> bool:
+    default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")  # as Inductor chooses
+    return shutil.which(os.environ.get("CXX", default)) is not None
+
+
+def compile_update(
+    update: Callable[[dict[Key, Tensor]], Readings], state: list[Tensor], batch: dict[Key, Tensor]
+) -> Callable[[dict[Key, Tensor]], Readings]:
+    """Compile `update`, which reads and changes the tensors in `state`. They are left as they were."""
+    keys = list(batch)
+    names: tuple[str, ...] = ()
+
+    # The tracer knows its inputs by identity, so modules reach `state` through their own attributes.
+    def traced(*tensors: Tensor) -> tuple[Tensor]:
+        nonlocal names
+        names, values = update(dict(zip(keys, tensors[len(state) :], strict=True)))
+        return (values,)
+
+    plain = [tensor.detach() for tensor in state]
+    with _restoring(plain):
+        with _as_untraceable("it cannot be traced"):
+            graph = make_fx(traced)(*state, *batch.values())
+        _refuse_stale_views(graph, state)
+        with _as_untraceable("Inductor failed"), torch.no_grad():
+            graph.graph.eliminate_dead_code()
+            graph.recompile()
+            compiled = torch._inductor.compile(graph, [*plain, *batch.values()], _OPTIONS)
+
+    @torch.no_grad()
+    def run(batch: dict[Key, Tensor]) -> Readings:
+        return Readings(names, compiled(*plain, *(batch[key] for key in keys))[0])
+
+    return run
+
+
+def _refuse_stale_views(graph: torch.fx.GraphModule, state: list[Tensor]) -> None:
+    """A view of a weight made before the trace enters the graph as a constant, and would stop following it."""
+    storages = {tensor.untyped_storage().data_ptr() for tensor in state}
+    for node in graph.graph.find_nodes(op="get_attr"):
+        constant = getattr(graph, node.target)
+        if isinstance(constant, Tensor) and constant.untyped_storage().data_ptr() in storages:
+            raise Untraceable("the loss keeps views of its weights, which a graph would freeze")
+
+
+@contextmanager
+def _restoring(tensors: list[Tensor]) -> Iterator[None]:
+    """Tracing runs the update for real. Undo that, and its draws of random numbers."""
+    saved = [tensor.clone() for tensor in tensors]
+    try:
+        with torch.random.fork_rng({tensor.device for tensor in tensors if tensor.is_cuda}):
+            yield
+    finally:
+        for tensor, old in zip(tensors, saved, strict=True):
+            tensor.copy_(old)
+
+
+@contextmanager
+def _as_untraceable(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # an error of the loss's own comes up again in the first eager update
+        first_line = str(error).strip().partition("\n")[0][:200]
+        raise Untraceable(f"{what} ({type(error).__name__}: {first_line})") from error

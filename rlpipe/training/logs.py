@@ -1,0 +1,90 @@
+"""Write metrics to `metrics.jsonl`, and to TensorBoard or Weights & Biases."""
+
+import contextlib
+import json
+import math
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torchrl.record.loggers import Logger, TensorboardLogger, WandbLogger
+
+from rlpipe.errors import import_extra
+from rlpipe.files import offline, write_text
+from rlpipe.training.hook import Hook
+from rlpipe.training.trainer import Trainer
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """Return the whole lines of a metrics file. A run that was killed may have left half of one."""
+    lines = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError):
+            lines.append(json.loads(line))
+    return lines
+
+
+class LogMetrics(Hook):
+    """Adds the updates' metrics to a line every `every` updates, and writes all lines."""
+
+    def __init__(self, path: Path, *, every: int) -> None:
+        self.path = path
+        self.every = every
+
+    def on_start(self, trainer: Trainer) -> None:
+        # Steps after the checkpoint that a run resumes from are about to be made again.
+        kept = [line for line in read_metrics(self.path) if line["step"] <= trainer.step]
+        write_text(self.path, "".join(json.dumps(line) + "\n" for line in kept))
+
+    def measure(self, trainer: Trainer) -> Mapping[str, float]:
+        means = trainer.meter.read()
+        return means | {"rows_sampled": trainer.step * trainer.batches.size} if means else {}
+
+    def on_metrics(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        numbers = {name: value if isinstance(value, int) else float(value) for name, value in metrics.items()}
+        line = {name: value if math.isfinite(value) else None for name, value in numbers.items()}  # JSON has no NaN
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+
+
+class ForwardMetrics(Hook):
+    """Hands every line to TorchRL's logger for `service`, "tensorboard" or "wandb"."""
+
+    logger: Logger
+
+    def __init__(self, service: str, folder: Path, *, project: str, config: dict[str, Any]) -> None:
+        import_extra(service, service)
+        self.service = service
+        self.folder = folder
+        self.project = project
+        self.config = config
+        self.run_id = uuid.uuid4().hex
+
+    def on_start(self, trainer: Trainer) -> None:
+        if self.service == "tensorboard":
+            self.logger = TensorboardLogger("tensorboard", log_dir=str(self.folder))
+        else:
+            options = {"mode": "offline"} if offline() else {}
+            self.logger = WandbLogger(
+                self.folder.name,
+                save_dir=self.folder,
+                id=self.run_id,
+                project=self.project,
+                config=self.config,
+                log_env_packages=False,
+                **options,
+            )
+
+    def on_metrics(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        self.logger.log_metrics({name: value for name, value in metrics.items() if name != "step"}, step=trainer.step)
+
+    def on_end(self, trainer: Trainer) -> None:
+        experiment = self.logger.experiment
+        experiment.close() if self.service == "tensorboard" else experiment.finish()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"run_id": self.run_id}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.run_id = state["run_id"]

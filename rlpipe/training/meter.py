@@ -1,0 +1,44 @@
+"""Averages the updates' metrics, and notices when one stops being finite."""
+
+from collections import defaultdict
+
+import torch
+
+from rlpipe.errors import RlpipeError
+from rlpipe.training.compiler import Readings
+
+_MUST_BE_FINITE = ("loss", "grad_norm/")
+_NOT_AVERAGED = ("lr/", "amp/scale")
+
+
+class Diverged(RlpipeError):
+    """A loss or a gradient is NaN or infinite."""
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.totals: dict[str, tuple[float, int]] = {}
+        self.updates = 0
+        self.seconds = 0.0
+
+    def add(self, readings: list[Readings], first_step: int) -> None:
+        """Take in consecutive updates. This is the only place where their values reach the host."""
+        values = iter(torch.cat([reading.values for reading in readings]).tolist())
+        series = defaultdict(list)
+        for step, reading in enumerate(readings, start=first_step):
+            for name, value in zip(reading.names, values, strict=False):
+                if not abs(value) < float("inf") and name.startswith(_MUST_BE_FINITE):
+                    raise Diverged(f"{name} became {value} (non-finite) at step {step}")
+                series[name].append(value)
+        for name, new in series.items():
+            total, count = self.totals.get(name, (0.0, 0))
+            self.totals[name] = (new[-1], 1) if name.startswith(_NOT_AVERAGED) else (total + sum(new), count + len(new))
+        self.updates += len(readings)
+
+    def read(self) -> dict[str, float]:
+        """Return the means since the last reading."""
+        means = {name: total / count for name, (total, count) in self.totals.items()}
+        if self.updates:
+            means["seconds_per_update"] = self.seconds / self.updates
+        self.totals, self.updates, self.seconds = {}, 0, 0.0
+        return means

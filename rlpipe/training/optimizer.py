@@ -1,0 +1,44 @@
+"""Adam with all of its state in tensors. `torch.optim` reads the step count on the host, which breaks a trace."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rlpipe.objectives.stages import SCHEDULES, Adam
+
+
+class AdamState:
+    def __init__(self, parameters: Sequence[Tensor], settings: Adam) -> None:
+        self.parameters = list(parameters)
+        self.settings = settings
+        self.schedule = SCHEDULES[settings.schedule] if isinstance(settings.schedule, str) else settings.schedule
+        self.count = torch.zeros((), dtype=torch.int64, device=parameters[0].device)
+        self.means = [torch.zeros_like(parameter) for parameter in parameters]
+        self.squares = [torch.zeros_like(parameter) for parameter in parameters]
+
+    def tensors(self) -> list[Tensor]:
+        return [self.count, *self.means, *self.squares]
+
+    def learning_rate(self, done: Tensor, total: Tensor) -> Tensor:
+        """Return the rate for the update that follows `done` of `total`. The schedule starts after the warm-up."""
+        warmup = self.settings.warmup
+        progress = ((done - warmup) / (total - warmup).clamp(min=1)).clamp(0, 1)
+        return self.settings.lr * self.schedule(progress) * ((done + 1) / max(warmup, 1)).clamp(max=1)
+
+    def step(self, gradients: list[Tensor], lr: Tensor) -> None:
+        beta1, beta2 = self.settings.betas
+        self.count.add_(1)
+        torch._foreach_lerp_(self.means, gradients, 1 - beta1)
+        torch._foreach_mul_(self.squares, beta2)
+        torch._foreach_addcmul_(self.squares, gradients, gradients, 1 - beta2)
+        # In float64, because 1 - 0.999 keeps only four digits in float32.
+        correction1, correction2 = ((1 - beta ** self.count.double()).float() for beta in (beta1, beta2))
+        spreads = torch._foreach_sqrt(self.squares)
+        torch._foreach_mul_(spreads, correction2.rsqrt())
+        torch._foreach_add_(spreads, self.settings.eps)
+        changes = torch._foreach_div(self.means, spreads)
+        torch._foreach_mul_(changes, lr / correction1)
+        if self.settings.weight_decay:
+            torch._foreach_mul_(self.parameters, 1 - lr * self.settings.weight_decay)
+        torch._foreach_sub_(self.parameters, changes)

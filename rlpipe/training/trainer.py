@@ -1,0 +1,144 @@
+"""The training loop. It knows no algorithm and no format; logging, evaluation and checkpoints are hooks."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torchrl.checkpoint import GlobalRNGState, StopOnSignal
+
+from rlpipe.buffers.batches import Batches
+from rlpipe.objectives import Objective
+from rlpipe.progress import progress_bar
+from rlpipe.training.compiler import Untraceable
+from rlpipe.training.hook import Hook
+from rlpipe.training.meter import Meter
+from rlpipe.training.precision import Precision
+from rlpipe.training.updater import Tuning, Updater
+
+log = logging.getLogger(__name__)
+
+# The most updates between two looks at the losses, each of which waits for the device.
+_LONGEST_STRETCH = 100
+
+
+class Trainer:
+    def __init__(
+        self,
+        objective: Objective,
+        batches: Batches,
+        precision: Precision,
+        *,
+        steps: int,
+        tuning: Tuning = Tuning(),  # noqa: B008
+        compile: bool = False,
+        hooks: Sequence[Hook] = (),
+    ) -> None:
+        self.objective = objective
+        self.batches = batches
+        self.precision = precision
+        self.steps = steps
+        self.compile = compile
+        self.hooks = list(hooks)
+        self.updater = Updater(objective, precision, steps=steps, tuning=tuning, hooks=hooks)
+        self.meter = Meter()
+        self.step = 0
+        self.seconds_updating = 0.0
+        self.compiled = False
+        self.stopped = False
+        self.signals = StopOnSignal()
+
+    def stop(self) -> None:
+        """Finish the run at this step: evaluate, log and save as after the last one."""
+        self.stopped = True
+
+    @property
+    def finished(self) -> bool:
+        return self.stopped or self.step >= self.steps
+
+    @property
+    def interrupted(self) -> bool:
+        """SIGTERM or Ctrl-C came before the end. Hooks get one more call, and should be quick."""
+        return self.signals.requested and not self.finished
+
+    def run(self) -> None:
+        with ExitStack() as stack:
+            for hook in self.hooks:
+                hook.on_start(self)
+                stack.callback(hook.on_end, self)
+            self.objective.train()
+            if not self.finished:
+                self.compiled = self.compile and self._compile()
+            stack.enter_context(self.signals)
+            with progress_bar("Training", total=self.steps, initial=self.step, unit="update") as self.progress:
+                while not (self.finished or self.interrupted):
+                    self._advance()
+                    if not (self.finished or self.interrupted):
+                        self._visit([hook for hook in self.hooks if hook.every and self.step % hook.every == 0])
+            self._visit(self.hooks)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "seconds_updating": self.seconds_updating,
+            "compiled": self.compiled,
+            "objective": self.objective.state_dict(),
+            "updater": self.updater.state_dict(),
+            "rng": GlobalRNGState().state_dict(),
+            "hooks": {name: hook.state_dict() for name, hook in self._named_hooks().items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step, self.seconds_updating, self.compiled = state["step"], state["seconds_updating"], state["compiled"]
+        self.objective.load_state_dict(state["objective"])
+        self.updater.load_state_dict(state["updater"])
+        rng = dict(state["rng"])
+        if self.precision.device.type != "cuda" or len(rng.get("torch_cuda", ())) > torch.cuda.device_count():
+            rng.pop("torch_cuda", None)  # the run has moved to another machine
+        GlobalRNGState().load_state_dict(rng)
+        for name, hook in self._named_hooks().items():
+            if name in state["hooks"]:
+                hook.load_state_dict(state["hooks"][name])
+
+    def _compile(self) -> bool:
+        started = time.perf_counter()
+        try:
+            self.updater.compile(self.batches[self.step])
+        except Untraceable as reason:
+            log.warning("Running eager instead: %s", reason)
+            return False
+        log.info("Compiled the update in %.0f s", time.perf_counter() - started)
+        return True
+
+    def _advance(self) -> None:
+        """Update until a hook is due."""
+        waits = [hook.every - self.step % hook.every for hook in self.hooks if hook.every]
+        first, readings, started = self.step + 1, [], time.perf_counter()
+        for _ in range(min(_LONGEST_STRETCH, self.steps - self.step, *waits)):
+            readings.append(self.updater.update(self.batches[self.step], self.step))
+            self.step += 1
+            self.progress.update()
+            if self.signals.requested:
+                break
+        self.meter.add(readings, first)
+        seconds = time.perf_counter() - started
+        self.meter.seconds += seconds
+        self.seconds_updating += seconds
+
+    def _visit(self, due: Sequence[Hook]) -> None:
+        if metrics := {name: value for hook in due for name, value in hook.measure(self).items()}:
+            for hook in self.hooks:
+                hook.on_metrics(self, {"step": self.step, **metrics})
+        for hook in due:
+            hook.after_updates(self)
+
+    def _named_hooks(self) -> dict[str, Hook]:
+        named: dict[str, Hook] = {}
+        for hook in self.hooks:
+            name = type(hook).__name__
+            while name in named:
+                name += "+"
+            named[name] = hook
+        return named

@@ -1,0 +1,202 @@
+"""Carries out an objective's stages. AMP, clipping and optimiser state live here, once for all algorithms."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from rlpipe.objectives import Descend, Objective, Track
+from rlpipe.schema import Key
+from rlpipe.training.compiler import Readings, Untraceable, compile_update
+from rlpipe.training.hook import Hook, Tensors, acts_inside_the_update
+from rlpipe.training.optimizer import AdamState
+from rlpipe.training.precision import LossScaler, Precision
+
+Batch = dict[Key, Tensor]
+Due = tuple[int, ...]
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Settings that, where given, replace those of every stage."""
+
+    clip: float | None = None
+    schedule: str | None = None
+    warmup: int | None = None
+
+
+class Updater:
+    def __init__(
+        self,
+        objective: Objective,
+        precision: Precision,
+        *,
+        steps: int,
+        tuning: Tuning = Tuning(),  # noqa: B008
+        hooks: Sequence[Hook] = (),
+    ) -> None:
+        self.objective = objective.to(precision.device)
+        self.precision = precision
+        self.tuning = tuning
+        self.hooks = [hook for hook in hooks if acts_inside_the_update(hook)]
+        self.stages = objective.stages()
+        self.names = {id(item): name for name, item in (*objective.named_modules(), *objective.named_parameters())}
+        self.optimizers = {
+            number: self._optimizers(stage) for number, stage in enumerate(self.stages) if isinstance(stage, Descend)
+        }
+        self.scaler = LossScaler().to(precision.device) if precision.dtype == torch.float16 else None
+        # Tensors, so that one graph serves every step and every length of run.
+        self.done = torch.tensor(0, device=precision.device)
+        self.total = torch.tensor(steps, device=precision.device)
+        self.graphs: dict[Due, Callable[[Batch], Readings]] = {}
+
+    def update(self, batch: Batch, step: int) -> Readings:
+        """Make the update that follows `step` earlier ones."""
+        self.done.fill_(step)
+        batch = {key: value.to(self.precision.device) for key, value in batch.items()}
+        due = self._due(step)
+        return self.graphs[due](batch) if self.graphs else self._run(due, batch)
+
+    def compile(self, batch: Batch) -> None:
+        """Compile one graph per set of due stages, or raise `Untraceable` and stay eager."""
+        for hook in self.hooks:
+            if not hook.pure:
+                raise Untraceable(f"the hook {type(hook).__name__} acts inside the update and is not marked pure")
+        for name, module in self.objective.named_modules():
+            if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
+                raise Untraceable(f"the module {name!r} has a Python hook")
+        state = [*self.objective.parameters(), *self.objective.buffers(), *self._learned(), self.done, self.total]
+        state += self.scaler.buffers() if self.scaler else []
+        batch = {key: value.to(self.precision.device) for key, value in batch.items()}
+        period = math.lcm(*(stage.every for stage in self.stages))
+        self.graphs = {
+            due: compile_update(partial(self._run, due), _unique(state), batch)
+            for due in sorted({self._due(step) for step in range(period)})
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        scaler = self.scaler.state_dict() if self.scaler else None
+        return {"optimizers": {name: state.tensors() for name, state in self._named_optimizers()}, "scaler": scaler}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, optimizer in self._named_optimizers():
+            for tensor, saved in zip(optimizer.tensors(), state["optimizers"][name], strict=True):
+                tensor.copy_(saved)
+        if self.scaler and state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+    def _due(self, step: int) -> Due:
+        return tuple(number for number, stage in enumerate(self.stages) if (step + 1) % stage.every == 0)
+
+    def _run(self, due: Due, batch: Batch) -> Readings:
+        rows = TensorDict(batch, next(iter(batch.values())).shape[:1])
+        metrics: Tensors = {}
+        finite = torch.ones_like(self.done, dtype=torch.bool)
+        before = [(tensor, tensor.detach().clone()) for tensor in self._learned()] if self.scaler else []
+        for number in due:
+            stage = self.stages[number]
+            if isinstance(stage, Descend):
+                readings, finite = self._descend(stage, self.optimizers[number], rows, finite)
+                metrics |= {f"{name}/{number}" if name in metrics else name: value for name, value in readings.items()}
+            else:
+                with torch.no_grad():
+                    torch._foreach_lerp_(_tracked(stage.target), _tracked(stage.source), stage.tau)
+        with torch.no_grad():
+            if self.scaler:
+                # An overflow in any stage undoes the whole update: weights, moments and targets.
+                for tensor, old in before:
+                    tensor.copy_(tensor.where(finite, old))
+                metrics |= {"amp/scale": self.scaler.scale.clone(), "amp/skipped": ~finite}
+                self.scaler.update(finite)
+            values = [value.float().reshape(()) for value in metrics.values()]
+            return Readings(tuple(metrics), torch.stack(values) if values else self.done.new_empty(0))
+
+    def _descend(
+        self, stage: Descend, optimizers: dict[str, AdamState], batch: TensorDict, finite: Tensor
+    ) -> tuple[Tensors, Tensor]:
+        """Autocast forward, scaled backward, unscale, clip, step. Also return whether all is still `finite`."""
+        parameters = {self.names[id(tensor)]: tensor for state in optimizers.values() for tensor in state.parameters}
+        batch = self._hooked("before_forward", stage, batch)
+        with self.precision.autocast():
+            metrics = self._hooked("after_forward", stage, stage.evaluate(batch))
+        losses = [value.float() for name, value in metrics.items() if name.startswith("loss")]
+        if not losses:
+            raise ValueError(f"{stage.name} returned {list(metrics)}, and none of those names starts with 'loss'")
+        loss = torch.stack(losses).sum()
+        found = torch.autograd.grad(
+            loss * self.scaler.scale if self.scaler else loss, list(parameters.values()), materialize_grads=True
+        )
+
+        with torch.no_grad():
+            gradients = self._hooked("after_backward", stage, dict(zip(parameters, found, strict=True)))
+            if self.scaler:
+                gradients = {name: gradient / self.scaler.scale for name, gradient in gradients.items()}
+            gradients = self._hooked("before_clip", stage, gradients)
+            norms = {name: _norm(self._share(gradients, state)) for name, state in optimizers.items()}
+            norm = _norm(list(norms.values()))
+            if self.scaler:
+                # Zeros keep this update's later stages finite. At the smallest scale the fault is no overflow,
+                # so it is let through to stop the run.
+                sound = norm.isfinite() | (self.scaler.scale <= LossScaler.SMALLEST)
+                gradients = {name: gradient.where(sound, 0) for name, gradient in gradients.items()}
+                norms = {name: value.where(sound, 0) for name, value in norms.items()}
+                norm, finite = norm.where(sound, 0), finite & sound
+            if clip := self.tuning.clip or stage.clip:
+                factor = (clip / (norm + 1e-6)).clamp(max=1)
+                gradients = {name: gradient * factor for name, gradient in gradients.items()}
+            gradients = self._hooked("before_step", stage, gradients)
+            for name, state in optimizers.items():
+                lr = state.learning_rate(self.done, self.total)
+                state.step(self._share(gradients, state), lr)
+                metrics |= {f"grad_norm/{name}": norms[name], f"lr/{name}": lr}
+            return self._hooked("after_step", stage, metrics), finite
+
+    def _hooked(self, point: str, stage: Descend, value: Value) -> Value:
+        for hook in self.hooks:
+            if (replacement := getattr(hook, point)(stage.name, value)) is not None:
+                value = replacement
+        return value
+
+    def _share(self, gradients: Tensors, optimizer: AdamState) -> list[Tensor]:
+        return [gradients[self.names[id(parameter)]] for parameter in optimizer.parameters]
+
+    def _optimizers(self, stage: Descend) -> dict[str, AdamState]:
+        changes: dict[str, Any] = {"schedule": self.tuning.schedule, "warmup": self.tuning.warmup}
+        changes = {name: value for name, value in changes.items() if value is not None}
+        optimizers, taken = {}, set()
+        for owner, settings in stage.groups.items():
+            parameters = list(owner.parameters()) if isinstance(owner, nn.Module) else [owner]
+            parameters = [tensor for tensor in parameters if tensor.requires_grad and id(tensor) not in taken]
+            if id(owner) not in self.names or not parameters:
+                raise ValueError(f"what {stage.name} steps must be part of the objective and have trainable parameters")
+            taken |= set(map(id, parameters))
+            optimizers[self.names[id(owner)] or "all"] = AdamState(parameters, replace(settings, **changes))
+        return optimizers
+
+    def _named_optimizers(self) -> list[tuple[str, AdamState]]:
+        return [(f"{number}/{name}", state) for number, group in self.optimizers.items() for name, state in group.items()]
+
+    def _learned(self) -> list[Tensor]:
+        """Return every tensor that a stage moves."""
+        stepped = [tensor for _, state in self._named_optimizers() for tensor in (*state.parameters, *state.tensors())]
+        tracked = [tensor for stage in self.stages if isinstance(stage, Track) for tensor in _tracked(stage.target)]
+        return _unique(stepped + tracked)
+
+
+def _tracked(owner: nn.Module | Sequence[Tensor]) -> list[Tensor]:
+    tensors = [*owner.parameters(), *owner.buffers()] if isinstance(owner, nn.Module) else owner
+    return [tensor for tensor in tensors if tensor.is_floating_point()]
+
+
+def _norm(tensors: list[Tensor]) -> Tensor:
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
+
+
+def _unique(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return list({id(tensor): tensor for tensor in tensors}.values())

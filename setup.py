@@ -1,0 +1,9 @@
+"""Packaging. It is here, not in pyproject.toml, because `configs/` is mapped into the package."""
+
+from setuptools import find_packages, setup
+
+setup(
+    packages=[*find_packages(include=["rlpipe*"]), "rlpipe.configs", "rlpipe.configs.algo"],
+    package_dir={"rlpipe.configs": "configs"},
+    package_data={"": ["*.yaml", "*.tsv", "*.npz", "py.typed"]},
+)
