@@ -27,7 +27,7 @@ class Policy(TensorDictModule):
         self.action_count = profile.action_count
         self.fps = profile.fps
 
-    @dispatch
+    @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         for key, shape in self.inputs.items():
             value = tensordict.get(key, None)

@@ -1,0 +1,104 @@
+"""IQL updates per second: rlpipe against TorchRL's eager `IQLLoss` loop, in interleaved rounds.
+
+Both use fp32, batches of 256, two hidden layers of 256 and the same threads. Sampling is included.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from made_data import ACTION_SIZE, OBSERVATION_SIZE, made_data
+from tensordict import TensorDictBase
+from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
+from torch import nn
+from torchrl.data import TensorDictReplayBuffer, TensorStorage
+from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor, ValueOperator
+from torchrl.objectives import IQLLoss, SoftUpdate
+
+import rlpipe
+from rlpipe.buffers.batches import Batches
+from rlpipe.training.precision import Precision
+from rlpipe.training.trainer import Trainer
+
+BATCH_SIZE = 256
+Loop = Callable[[int], None]
+
+
+def rlpipe_loop(buffer: TensorDictReplayBuffer, device: torch.device, *, compiled: bool) -> Loop:
+    objective = rlpipe.make_objective("iql", buffer)
+    batches = Batches(buffer.storage, objective.in_keys, size=BATCH_SIZE, seed=0)
+    trainer = Trainer(objective, batches, Precision(device), steps=10**6)
+    if compiled:
+        trainer.updater.compile(batches[0])
+
+    def loop(updates: int) -> None:
+        trainer.steps = trainer.step + updates
+        trainer.run()
+
+    return loop
+
+
+def torchrl_loop(rows: TensorDictBase, device: torch.device) -> Loop:
+    def network(inputs: int, outputs: int) -> MLP:
+        return MLP(inputs, outputs, num_cells=[256, 256], activation_class=nn.ReLU)
+
+    head = nn.Sequential(network(OBSERVATION_SIZE, ACTION_SIZE), nn.Tanh(), AddStateIndependentNormalScale(ACTION_SIZE))
+    actor = TensorDictModule(head, ["observation"], ["loc", "scale"])
+    loss = IQLLoss(
+        ProbabilisticActor(actor, ["loc", "scale"], distribution_class=IndependentNormal),
+        ValueOperator(network(OBSERVATION_SIZE + ACTION_SIZE, 1), ["observation", "action"]),
+        ValueOperator(network(OBSERVATION_SIZE, 1), ["observation"]),
+        loss_function="l2",
+        temperature=3,
+        expectile=0.7,
+    ).to(device)
+    targets = SoftUpdate(loss, tau=0.005)
+    optimizer = torch.optim.Adam(loss.parameters(), lr=3e-4)
+    needed = rows.select("observation", "action", *(("next", k) for k in ("observation", "reward", "done", "terminated")))
+    buffer = TensorDictReplayBuffer(storage=TensorStorage(needed), batch_size=BATCH_SIZE)
+
+    def loop(updates: int) -> None:
+        for _ in range(updates):
+            losses = loss(buffer.sample().to(device))
+            optimizer.zero_grad()
+            (losses["loss_actor"] + losses["loss_qvalue"] + losses["loss_value"]).backward()
+            optimizer.step()
+            targets.step()
+        losses["loss_actor"].item()  # wait for the device
+
+    return loop
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--updates", type=int, default=300, help="per round")
+    args = parser.parse_args()
+
+    buffer = rlpipe.load(made_data(1_000_000))
+    loops = {
+        "TorchRL, eager": torchrl_loop(buffer[:], args.device),
+        "rlpipe, eager": rlpipe_loop(buffer, args.device, compiled=False),
+        "rlpipe, compiled": rlpipe_loop(buffer, args.device, compiled=True),
+    }
+    rates: dict[str, list[float]] = {name: [] for name in loops}
+    for loop in loops.values():
+        loop(30)
+    for _ in range(args.rounds):
+        for name, loop in loops.items():
+            started = time.perf_counter()
+            loop(args.updates)
+            rates[name].append(args.updates / (time.perf_counter() - started))
+
+    baseline = statistics.median(rates["TorchRL, eager"])
+    print(f"{args.device}, {torch.get_num_threads()} threads\n\n| IQL | Updates/s | Range | Ratio |\n|---|---|---|---|")
+    for name, values in rates.items():
+        median = statistics.median(values)
+        print(f"| {name} | {median:.0f} | {min(values):.0f}-{max(values):.0f} | {median / baseline:.2f} |")
+
+
+if __name__ == "__main__":
+    main()

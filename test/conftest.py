@@ -1,0 +1,75 @@
+import importlib
+import logging
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import settings
+
+import helpers
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# The tests' networks are too small to gain from threads.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    """Keep every test, and every command that it starts, off the network and out of the user's caches."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RLPIPE_OFFLINE", "1")
+        patch.setenv("RLPIPE_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("D4RL_DATASET_DIR", str(tmp_path_factory.mktemp("d4rl")))
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded(caplog):
+    torch.manual_seed(0)
+    caplog.set_level(logging.INFO, logger="rlpipe")
+
+
+@pytest.fixture(scope="session")
+def real_files():
+    folder = Path(os.environ.get("RLPIPE_TEST_DATA", "")) / "d4rl"
+    if "RLPIPE_TEST_DATA" not in os.environ or not folder.is_dir():
+        helpers.unavailable("RLPIPE_TEST_DATA does not name a folder of real files")
+    return folder.resolve()
+
+
+@pytest.fixture(scope="session")
+def d4rl(isolated):
+    """The real package, kept from looking for the simulators that it was written for."""
+    helpers.need("d4rl")
+    with mock.patch.dict(os.environ, D4RL_SUPPRESS_IMPORT_ERROR="1"):
+        sys.modules.update(mujoco_py=None, pybullet=None)
+        try:
+            return importlib.import_module("d4rl")
+        finally:
+            del sys.modules["mujoco_py"], sys.modules["pybullet"]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        (pytest.fail if os.environ.get("RLPIPE_TEST_GPU") else pytest.skip)("no GPU")
+    return request.param
+
+
+@pytest.fixture
+def train(tmp_path):
+    """Train a small run on the point task into tmp_path / name, and return its folder."""
+    data = helpers.write(tmp_path / "point.hdf5", helpers.point_data())
+
+    def train(*overrides, name="run", **options):
+        helpers.fit(f"data.path={data}", f"out={tmp_path / name}", *overrides, **options)
+        return tmp_path / name
+
+    return train

@@ -1,0 +1,47 @@
+import os
+
+import av
+import numpy as np
+import pytest
+import torch
+from tensordict.nn import TensorDictModule
+
+from helpers import command, summary, unavailable, write
+from rlpipe.envs.evaluator import Evaluator
+from rlpipe.envs.make import EnvSpec
+from rlpipe.envs.renderer import choose_renderer
+
+
+def test_videos_play_in_real_time_and_frames_vary_also_in_a_second_evaluator(tmp_path):
+    if not choose_renderer():
+        unavailable("no renderer")
+    policy = TensorDictModule(lambda observation: torch.ones(len(observation), 6), ["observation"], ["action"])
+    for name in ("first.mp4", "second.mp4"):
+        evaluator = Evaluator(EnvSpec("Walker2d-v4"), episodes=2, batch_size=1, seed=0, max_steps=25, video=True)
+        assert evaluator(policy, torch.device("cpu"), tmp_path / name) == evaluator(policy, torch.device("cpu"))
+        evaluator.close()
+        with av.open(tmp_path / name) as container:
+            assert container.streams.video[0].average_rate == 25
+            frames = [frame.to_ndarray(format="rgb24").astype(float) for frame in container.decode(video=0)]
+        assert len(frames) == 5  # 25 steps of 8 ms
+        assert min(frame.std() for frame in frames) > 10
+        assert np.abs(frames[0] - frames[-1]).mean() > 0.5
+
+
+@pytest.mark.filterwarnings("ignore:.*render_mode")
+def test_an_environment_that_cannot_render_costs_only_the_videos(train, caplog):
+    folder = train("env.id=Point-v0", "eval.video=true")
+    assert "No videos" in caplog.text
+    assert summary(folder)["eval"]["episodes"] == 10
+
+
+@pytest.mark.end_to_end
+def test_a_missing_renderer_costs_only_the_videos_and_names_the_package(tmp_path):
+    data = {"observations": np.zeros((4, 11)), "actions": np.zeros((4, 3)), "rewards": np.ones(4), "terminals": np.ones(4)}
+    arguments = [f"data.path={write(tmp_path / 'hopper.hdf5', data)}", "train.steps=1", f"out={tmp_path / 'run'}"]
+    variables = os.environ | {"MUJOCO_GL": "absent"}
+    result = command("rlpipe.train", "task=hopper-medium-v2", "algo=bc", *arguments, env=variables)
+    assert result.returncode == 0, result.stderr
+    assert "libegl1" in result.stderr
+    assert "normalized score" in result.stdout
+    assert not list((tmp_path / "run/videos").iterdir())

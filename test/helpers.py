@@ -1,0 +1,166 @@
+"""Small data sets, environments and shortcuts that tests share."""
+
+import functools
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium
+import h5py
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+
+import rlpipe
+from rlpipe.experiments.config import ALGORITHMS  # noqa: F401
+from rlpipe.training.checkpoints import Checkpoints
+
+ROOT = Path(__file__).resolve().parents[1]
+SMALL = ("task=custom", "algo.hidden=[16,16]", "train.steps=20", "train.batch_size=32", "device=cpu", "compile=false")
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("RLPIPE_TEST_STRICT") else pytest.skip)(reason)
+
+
+def need(module):
+    if importlib.util.find_spec(module) is None:
+        unavailable(f"{module} is not installed")
+
+
+class Point(gymnasium.Env):
+    """A point on a line, paid for being near 0. Pushes are between -2 and 2, or a choice of left and right."""
+
+    observation_space = Box(-np.inf, np.inf, (2,))
+
+    def __init__(self, discrete=False):
+        self.discrete = discrete
+        self.action_space = Discrete(2) if discrete else Box(-2, 2, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.position = self.np_random.uniform(-1, 1)
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.position += 0.1 * (2 * int(action) - 1 if self.discrete else float(action[0]))
+        return self.observe(), -abs(self.position), False, False, {}
+
+    def observe(self):
+        return np.array([self.position, 1], np.float32)  # with a constant column
+
+
+gymnasium.register("Point-v0", Point, max_episode_steps=20)
+gymnasium.register("PointDiscrete-v0", Point, max_episode_steps=20, kwargs={"discrete": True})
+
+
+def roll_out(env_id, act, episodes):
+    rng, env, rows = np.random.default_rng(0), gymnasium.make(env_id), []
+    for seed in range(episodes):
+        observation, done = env.reset(seed=seed)[0], False
+        while not done:
+            action = act(observation, rng)
+            successor, reward, terminal, timeout, _ = env.step(action)
+            rows.append((observation, action, reward, successor, terminal, timeout))
+            observation, done = successor, terminal or timeout
+    names = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
+    return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
+
+
+@functools.cache
+def point_data():
+    """Random pushes: imitating them gets nowhere, but their rewards show the way."""
+    return roll_out("Point-v0", lambda _, rng: rng.uniform(-2, 2, 1).astype(np.float32), 100)
+
+
+def arrays(states, *, terminals=(), timeouts=(), successors=None):
+    """One-column data whose rewards count the rows from 1. Flags are given as row numbers; None leaves the key out."""
+    rows = np.arange(len(states))
+    data = {
+        "observations": np.array(states, np.float32)[:, None],
+        "actions": -rows.astype(np.float32)[:, None],
+        "rewards": rows.astype(np.float32) + 1,
+        "terminals": np.isin(rows, terminals),
+    }
+    if timeouts is not None:
+        data["timeouts"] = np.isin(rows, timeouts)
+    if successors is not None:
+        data["next_observations"] = np.array(successors, np.float32)[:, None]
+    return data
+
+
+def write(path, data):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with h5py.File(path, "w") as file:
+        file.update(data)
+    return path
+
+
+def read(path):
+    data = {}
+    with h5py.File(path) as file:
+        file.visititems(lambda name, item: data.update({name: item[()]}) if isinstance(item, h5py.Dataset) else None)
+    return data
+
+
+def column(rows, *key):
+    return rows[key].flatten().tolist()
+
+
+def where(rows, flag):
+    return rows["next", flag].flatten().nonzero().flatten().tolist()
+
+
+def fit(*overrides, **options):
+    """A small run. Later overrides replace earlier ones."""
+    merged = {override.partition("=")[0]: override for override in (*SMALL, *overrides)}
+    return rlpipe.fit(*merged.values(), **options)
+
+
+def command(module, *arguments, **options):
+    return subprocess.run([sys.executable, "-m", module, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def learned(folder, which="last"):
+    """Every weight, target, moment and scale of a checkpoint."""
+    state = Checkpoints(folder).load(which)["training"]
+    tensors = {name: value for name, value in state["objective"].items() if isinstance(value, torch.Tensor)}
+    return {"objective": tensors, "optimizers": state["updater"]["optimizers"], "scaler": state["updater"]["scaler"] or {}}
+
+
+def assert_identical(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+class At(rlpipe.Hook):
+    """Calls `action(trainer)` after one given update."""
+
+    every = 1
+
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def after_updates(self, trainer):
+        if trainer.step == self.step:
+            self.action(trainer)
+
+
+class Crash(Exception):
+    pass
+
+
+def crash(trainer):
+    raise Crash

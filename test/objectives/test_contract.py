@@ -1,0 +1,59 @@
+"""What every algorithm under configs/algo must do."""
+
+import math
+
+import pytest
+import torch
+
+import rlpipe
+from helpers import ALGORITHMS, At, Crash, assert_identical, crash, learned, metrics, point_data, summary
+
+pytestmark = pytest.mark.parametrize("algo", ALGORITHMS)
+
+
+def test_called_on_a_batch_it_returns_losses_and_changes_nothing(algo):
+    buffer = rlpipe.load(point_data())
+    objective = rlpipe.make_objective(algo, buffer)
+    batch = buffer.sample().select(*objective.in_keys)
+    weights, rows = {name: value.clone() for name, value in objective.state_dict().items()}, batch.clone()
+    losses = [value for name, value in objective(batch).items() if name.startswith("loss")]
+    assert losses
+    assert all(loss.requires_grad and loss.shape == () for loss in losses)
+    assert_identical(objective.state_dict(), weights)
+    assert (batch == rows).all()
+
+
+@pytest.mark.amp
+@pytest.mark.parametrize("amp", ["false", "bf16", "fp16"])
+def test_it_trains_evaluates_and_reloads(train, algo, amp, device):
+    live, observations = {}, torch.tensor(point_data()["observations"][:8])
+
+    def keep(trainer):
+        live["action"] = trainer.objective.policy(observations.to(device)).detach().cpu()
+
+    options = (f"algo={algo}", f"amp={amp}", f"device={device}", "env.id=Point-v0", "eval.video=false")
+    folder = train(*options, "checkpoint.every=10", hooks=[At(20, keep)])
+    assert all(math.isfinite(value) for line in metrics(folder) for value in line.values())
+    assert summary(folder)["eval"]["episodes"] == 10
+    torch.testing.assert_close(rlpipe.load_policy(folder)(observations), live["action"])
+    assert not torch.equal(rlpipe.load_policy(folder, 10)(observations), live["action"])
+
+
+@pytest.mark.parametrize("amp", ["false", "fp16"])
+def test_it_resumes_bit_for_bit(train, tmp_path, algo, amp):
+    options = (f"algo={algo}", f"amp={amp}", "checkpoint.every=11", "log.every=1")
+    whole = train(*options, name="whole")
+    with pytest.raises(Crash):
+        train(*options, name="broken", hooks=[At(15, crash)])
+    rlpipe.fit(f"resume={tmp_path / 'broken'}")
+    assert_identical(learned(tmp_path / "broken"), learned(whole))
+    untimed = [[line | {"seconds_per_update": 0} for line in metrics(run)] for run in (whole, tmp_path / "broken")]
+    assert untimed[0] == untimed[1]
+
+
+def test_the_seed_decides_the_run_and_evaluating_does_not(train, algo):
+    options = (f"algo={algo}", "env.id=Point-v0", "eval.video=false")
+    first = learned(train(*options, "eval.every=3", name="first"))
+    assert_identical(learned(train(*options, "eval.episodes=0", name="second")), first)
+    with pytest.raises(AssertionError):
+        assert_identical(learned(train(*options, "seed=1", name="third")), first)

@@ -1,0 +1,22 @@
+from pathlib import Path
+
+import rlpipe
+from rlpipe.tasks import demo
+
+
+def test_the_demo_collects_mixed_data_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("RLPIPE_HOME", str(tmp_path))
+    monkeypatch.setattr(demo, "ROWS_PER_POLICY", 2000)
+    buffer = rlpipe.load("walker2d-demo")
+    rows, returns = buffer[:], buffer.storage.returns()
+    assert len(rows) >= 8000
+    assert rows["next", "terminal"].any()
+    assert set(rows["step"][rows["next", "timeout"][:, 0]].tolist()) == {999}
+    assert returns.min() < 1500 < 4000 < returns.max()
+
+    monkeypatch.delattr(demo, "collect")
+    assert (rlpipe.load("walker2d-demo")[:] == rows).all()
+
+
+def test_the_shipped_policies_are_small():
+    assert Path(demo.__file__).with_name("demo_policies.npz").stat().st_size < 1_000_000

@@ -1,0 +1,122 @@
+"""The compiled update against the eager one."""
+
+import pytest
+import torch
+import yaml
+
+import rlpipe
+from helpers import ALGORITHMS, At, Crash, assert_identical, crash, learned, metrics, summary
+from rlpipe.experiments import fit
+from rlpipe.objectives.bc import BC
+
+RUN = ("log.every=1", "checkpoint.every=11", "train.clip=1.0")
+
+
+def losses(folder):
+    return [{name: value for name, value in line.items() if name != "seconds_per_update"} for line in metrics(folder)]
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_compiled_matches_eager_and_resumes_bit_for_bit(train, tmp_path, algo, device):
+    options = (*RUN, f"algo={algo}", f"device={device}")
+    eager, compiled = train(*options, name="eager"), train(*options, "compile=true", name="compiled")
+    assert (summary(eager)["compiled"], summary(compiled)["compiled"]) == (False, True)
+    torch.testing.assert_close(losses(compiled), losses(eager), rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(learned(compiled), learned(eager), rtol=1e-4, atol=1e-5)
+
+    with pytest.raises(Crash):
+        train(*options, "compile=true", name="broken", hooks=[At(15, crash)])
+    assert rlpipe.fit(f"resume={tmp_path / 'broken'}")["compiled"]
+    exact = {"rtol": 0, "atol": 0} if device == "cpu" else {}
+    torch.testing.assert_close(learned(tmp_path / "broken"), learned(compiled), **exact)
+
+
+@pytest.mark.amp
+@pytest.mark.parametrize("amp", ["bf16", "fp16"])
+def test_compiled_amp_follows_eager_amp(train, amp, device):
+    class Steeper(rlpipe.Hook):
+        """Makes the first scales overflow in fp16."""
+
+        pure = True
+
+        def after_forward(self, stage, losses):
+            return {name: 1000 * value for name, value in losses.items()}
+
+    options = (*RUN, "algo=bc", f"amp={amp}", f"device={device}")
+    eager = train(*options, name="eager", hooks=[Steeper()])
+    compiled = train(*options, "compile=true", name="compiled", hooks=[Steeper()])
+    assert summary(compiled)["compiled"]
+    assert losses(compiled)[0]["loss_actor"] > 100
+    torch.testing.assert_close(losses(compiled), losses(eager), rtol=0.05, atol=0)
+    if amp == "fp16":
+        assert losses(compiled)[0]["amp/skipped"] == 1
+        assert 0 < learned(compiled)["optimizers"]["0/actor"][0] == learned(eager)["optimizers"]["0/actor"][0] < 20
+
+
+def test_a_python_hook_selects_eager_and_fires_every_time(train, caplog):
+    class Counter(rlpipe.Hook):
+        calls = 0
+
+        def before_step(self, stage, gradients):
+            self.calls += 1
+
+    assert not summary(train("compile=true", hooks=[hook := Counter()]))["compiled"]
+    assert hook.calls == 20
+    assert "eager instead: the hook Counter" in caplog.text
+
+
+def test_a_module_hook_selects_eager(train, caplog):
+    calls = []
+
+    class Attach(rlpipe.Hook):
+        def on_start(self, trainer):
+            trainer.objective.critic.register_forward_hook(lambda *_: calls.append(1))
+
+    train("compile=true", hooks=[Attach()])
+    assert len(calls) == 20
+    assert "eager instead: the module 'critic'" in caplog.text
+
+
+class Branching(BC):
+    def actor_loss(self, batch):
+        loss = super().actor_loss(batch) + torch.rand(())
+        return loss if loss.item() > 0 else -loss
+
+
+class Caching(BC):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.view = self.actor.net.head.bias.detach()
+
+    def actor_loss(self, batch):
+        return super().actor_loss(batch) * (1 + self.view.abs().sum())
+
+
+@pytest.mark.parametrize(("kind", "reason"), [(Branching, "cannot be traced"), (Caching, "keeps views")])
+def test_a_loss_that_cannot_be_traced_runs_eager_as_if_never_tried(train, caplog, kind, reason):
+    def objective(profile):
+        return kind(profile, hidden=[8], lr=0.01)
+
+    tried = train("compile=true", name="tried", objective=objective)
+    assert reason in caplog.text
+    assert_identical(learned(tried), learned(train(objective=objective)))
+
+
+@pytest.mark.parametrize(
+    ("steps", "compiler", "choice", "reason"),
+    [(19, True, False, "not repay"), (20, False, False, "no C++ compiler"), (20, True, True, "long enough")],
+)
+def test_auto_says_what_it_chose_and_records_it(train, monkeypatch, caplog, steps, compiler, choice, reason):
+    monkeypatch.setattr(fit, "WORTH_COMPILING", 20)
+    if not compiler:
+        monkeypatch.setenv("CXX", "absent-compiler")
+    folder = train(*RUN, "algo=bc", "compile=auto", f"train.steps={steps}")
+    assert reason in caplog.text
+    assert yaml.safe_load((folder / "config.yaml").read_text())["compile"] is summary(folder)["compiled"] is choice
+    assert rlpipe.fit(f"resume={folder}", "train.steps=25")["compiled"] is choice
+
+
+def test_compile_true_without_a_compiler_is_an_error(train, monkeypatch):
+    monkeypatch.setenv("CXX", "absent-compiler")
+    with pytest.raises(rlpipe.RlpipeError, match=r"C\+\+ compiler"):
+        train("compile=true")
