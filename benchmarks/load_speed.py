@@ -42,7 +42,13 @@ def main() -> None:
     context.set_forkserver_preload(["rlpipe"])
 
     print("| Rows | File | h5py, s | rlpipe, s | Time ratio | Peak over array size |\n|---|---|---|---|---|---|")
-    cases = [(10**6, True, "gzip"), (10**6, True, None), (10**7, True, None), (10**6, False, None), (10**7, False, None)]
+    cases = [
+        (10**6, True, "gzip"),
+        (10**6, True, None),
+        (10**7, True, None),
+        (10**6, False, None),
+        (10**7, False, None),
+    ]
     with tempfile.TemporaryDirectory() as folder, context.Pool(1, maxtasksperchild=1) as pool:
         path = Path(folder, "data.hdf5")
         for rows, successors, compression in cases:
@@ -54,7 +60,9 @@ def main() -> None:
             plain, ours = (statistics.median(result[name][0] for result in results) for name in ("h5py", "rlpipe"))
             peak = max(result["rlpipe"][1] for result in results)
             kind = f"{compression or 'uncompressed'}{'' if successors else ', no `next_observations`'}"
-            print(f"| {rows:,} | {kind} | {plain:.3f} | {ours:.3f} | {ours / plain:.2f} | {peak / size:.2f} |", flush=True)
+            print(
+                f"| {rows:,} | {kind} | {plain:.3f} | {ours:.3f} | {ours / plain:.2f} | {peak / size:.2f} |", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ Both use fp32, batches of 256, two hidden layers of 256 and the same threads. Sa
 """
 
 import argparse
+import contextlib
+import io
 import statistics
 import time
 from collections.abc import Callable
@@ -35,7 +37,8 @@ def rlpipe_loop(buffer: TensorDictReplayBuffer, device: torch.device, *, compile
 
     def loop(updates: int) -> None:
         trainer.steps = trainer.step + updates
-        trainer.run()
+        with contextlib.redirect_stderr(io.StringIO()):  # the progress bar
+            trainer.run()
 
     return loop
 
@@ -56,7 +59,9 @@ def torchrl_loop(rows: TensorDictBase, device: torch.device) -> Loop:
     ).to(device)
     targets = SoftUpdate(loss, tau=0.005)
     optimizer = torch.optim.Adam(loss.parameters(), lr=3e-4)
-    needed = rows.select("observation", "action", *(("next", k) for k in ("observation", "reward", "done", "terminated")))
+    needed = rows.select(
+        "observation", "action", *(("next", k) for k in ("observation", "reward", "done", "terminated"))
+    )
     buffer = TensorDictReplayBuffer(storage=TensorStorage(needed), batch_size=BATCH_SIZE)
 
     def loop(updates: int) -> None:

@@ -1,12 +1,14 @@
 # What differs from the defaults: by algorithm, then by task. Both are shell patterns, and later entries win.
-# The algorithms' values are CORL's (github.com/corl-team/CORL).
+# The values for D4RL's tasks are CORL's (github.com/corl-team/CORL).
 "*":
   walker2d-demo:
-    train: {steps: 30000}
-    eval: {every: 3000}
+    train: {steps: 20000}
+    eval: {every: 2000}
     log: {every: 250}
 
 iql:
+  walker2d-demo:  # for a short run: small networks, a quick actor, and advantages that leave most rows some weight
+    algo: {hidden: [128, 128], actor_lr: 1.0e-3, return_span: 300.0}
   antmaze-*:
     algo: {expectile: 0.9, beta: 10.0, reward_shift: -1.0}
   hopper-medium-v?:

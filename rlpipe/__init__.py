@@ -3,6 +3,11 @@
 The public interface is what `__all__` lists here, in `rlpipe.buffers` and in `rlpipe.objectives`.
 """
 
+# ruff: noqa: E402
+from rlpipe.envs import renderer as _renderer
+
+_renderer.survive_a_missing_renderer()  # before anything imports TorchRL
+
 from rlpipe import buffers, objectives
 from rlpipe.buffers.sources import load
 from rlpipe.errors import DataError, RlpipeError

@@ -26,5 +26,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise RlpipeError(
-            f"{module} is needed, and comes with rlpipe's `{extra}` extra: pip install '.[{extra}]' in a clone ({error})"
+            f"{module} is needed. It comes with the `{extra}` extra: pip install '.[{extra}]' in a clone ({error})"
         ) from error

@@ -78,6 +78,11 @@ def point_data():
     return roll_out("Point-v0", lambda _, rng: rng.uniform(-2, 2, 1).astype(np.float32), 100)
 
 
+@functools.cache
+def expert_data():
+    return roll_out("Point-v0", lambda observation, _: np.clip(-10 * observation[:1], -2, 2), 50)
+
+
 def arrays(states, *, terminals=(), timeouts=(), successors=None):
     """One-column data whose rewards count the rows from 1. Flags are given as row numbers; None leaves the key out."""
     rows = np.arange(len(states))
@@ -123,7 +128,9 @@ def fit(*overrides, **options):
 
 
 def command(module, *arguments, **options):
-    return subprocess.run([sys.executable, "-m", module, *map(str, arguments)], capture_output=True, text=True, **options)
+    return subprocess.run(
+        [sys.executable, "-m", module, *map(str, arguments)], capture_output=True, text=True, **options
+    )
 
 
 def metrics(folder):
@@ -138,7 +145,11 @@ def learned(folder, which="last"):
     """Every weight, target, moment and scale of a checkpoint."""
     state = Checkpoints(folder).load(which)["training"]
     tensors = {name: value for name, value in state["objective"].items() if isinstance(value, torch.Tensor)}
-    return {"objective": tensors, "optimizers": state["updater"]["optimizers"], "scaler": state["updater"]["scaler"] or {}}
+    return {
+        "objective": tensors,
+        "optimizers": state["updater"]["optimizers"],
+        "scaler": state["updater"]["scaler"] or {},
+    }
 
 
 def assert_identical(first, second):

@@ -46,13 +46,14 @@ def test_other_families_are_scored(train, real_files, task, file, device):
 
 
 def test_eval_takes_an_environment_later_and_checks_its_settings(train):
-    run = {"run": train("eval.video=false")}
+    run = {"run": train("eval.video=false", "eval.episodes=0")}
     with pytest.raises(rlpipe.RlpipeError, match=r"Add env\.id=NAME"):
         evaluate_run(run)
     with pytest.raises(rlpipe.DataError, match="the policy does not fit the environment Pendulum-v1"):
         evaluate_run(run | {"env.id": "Pendulum-v1"})
     with pytest.raises(rlpipe.RlpipeError, match="seed cannot change"):
         evaluate_run(run | {"seed": 3})
+    assert evaluate_run(run | {"env.id": "Point-v0"})["episodes"] == 10
     report = evaluate_run(run | {"env.id": "Point-v0", "eval.episodes": 3, "eval.max_steps": 4, "amp": True})
     assert (report["episodes"], report["length_mean"], report["step"]) == (3, 4, 20)
 
@@ -80,7 +81,9 @@ def test_a_run_survives_sigterm_and_sigkill(train, tmp_path):
 
     def stop(arguments, how):
         saved = Checkpoints(folder).steps()
-        with subprocess.Popen([sys.executable, "-m", "rlpipe.train", *arguments], stderr=subprocess.PIPE, text=True) as job:
+        with subprocess.Popen(
+            [sys.executable, "-m", "rlpipe.train", *arguments], stderr=subprocess.PIPE, text=True
+        ) as job:
             while Checkpoints(folder).steps() == saved and job.poll() is None:
                 time.sleep(0.01)
             job.send_signal(how)
@@ -94,5 +97,3 @@ def test_a_run_survives_sigterm_and_sigkill(train, tmp_path):
     steps = f"train.steps={Checkpoints(folder).steps()[-1] + 30}"  # TD3+BC has no schedule
     rlpipe.fit(f"resume={folder}", steps)
     assert_identical(learned(folder), learned(train(*options, steps)))
-
-

@@ -4,12 +4,12 @@ import math
 from pathlib import Path
 
 from rlpipe.files import atomic
-from rlpipe.training.hook import Hook
+from rlpipe.training.hook import ClosingHook
 from rlpipe.training.logs import read_metrics
 from rlpipe.training.trainer import Trainer
 
 
-class DrawCurves(Hook):
+class DrawCurves(ClosingHook):
     def __init__(self, metrics: Path, picture: Path, *, title: str, every: int) -> None:
         self.metrics = metrics
         self.picture = picture

@@ -17,7 +17,9 @@ class Batches:
 
     def __init__(self, table: Table, keys: Sequence[Key], *, size: int, seed: int) -> None:
         if missing := [key for key in keys if key not in table.keys]:
-            raise DataError(f"{table.source}: the algorithm needs {', '.join(map(repr, missing))}, which the data lacks")
+            raise DataError(
+                f"{table.source}: the algorithm needs {', '.join(map(repr, missing))}, which the data lacks"
+            )
         self.table = table
         self.keys = keys
         self.size = size

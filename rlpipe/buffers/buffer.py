@@ -48,7 +48,9 @@ class OfflineBuffer(TensorDictReplayBuffer):
         specs = Composite()
         for key, value in self._table.get(0).items(include_nested=True, leaves_only=True):
             flag = value.dtype == torch.bool
-            specs[key] = Categorical(2, value.shape, dtype=torch.bool) if flag else Unbounded(value.shape, dtype=value.dtype)
+            specs[key] = (
+                Categorical(2, value.shape, dtype=torch.bool) if flag else Unbounded(value.shape, dtype=value.dtype)
+            )
         low, high = self._table.columns[schema.ACTION].aminmax(dim=0)
         if low.is_floating_point() or low < 0:
             specs[schema.ACTION] = Bounded(low, high, low.shape, dtype=low.dtype)

@@ -22,10 +22,13 @@ def checked(recording: Recording) -> Recording:
     columns = {name: np.asarray(array) for name in conversions if (array := getattr(recording, name)) is not None}
     infos = recording.infos
     named_infos = {f"infos/{name}": infos[name] for name in infos} if isinstance(infos, dict) else {"infos": infos}
+    named_infos = {name: np.asarray(array) for name, array in named_infos.items()}
 
     for name, array in (columns | named_infos).items():
         if array.dtype.kind not in "biuf" or array.ndim == 0:
-            raise DataError(f"{source}: {name!r} must hold numbers per row, but is {array.dtype} of shape {array.shape}")
+            raise DataError(
+                f"{source}: {name!r} must hold numbers per row, but is {array.dtype} of shape {array.shape}"
+            )
         if len(array) != (rows := len(columns["observations"])):
             raise DataError(
                 f"{source}: arrays differ in length: {name!r} has {len(array):,} rows and 'observations' has {rows:,}"

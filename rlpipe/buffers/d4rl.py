@@ -7,6 +7,7 @@ import numpy as np
 from torchrl.data.replay_buffers import Sampler
 from torchrl.envs import Transform
 
+from rlpipe import schema
 from rlpipe.buffers.buffer import OfflineBuffer
 from rlpipe.buffers.checks import checked
 from rlpipe.buffers.sources import Source, read, table_of
@@ -51,7 +52,9 @@ class D4RLExperienceReplay(OfflineBuffer):
     ) -> None:
         recording, task = read(name_or_path)
         if not from_env:
-            recording = qlearning_rows(recording, time_limit or (task.step_limit if task else None), terminate_on_end)
+            timeouts = table_of(recording, task, time_limit=time_limit).columns[schema.TIMEOUT].numpy()
+            step_limit = time_limit or (task.step_limit if task else None)
+            recording = qlearning_rows(recording, timeouts, step_limit, terminate_on_end)
         super().__init__(
             table_of(recording, task, use_timeout_as_done=use_timeout_as_done, time_limit=time_limit),
             padded=split_trajs,
@@ -64,8 +67,13 @@ class D4RLExperienceReplay(OfflineBuffer):
         )
 
 
-def qlearning_rows(recording: Recording, step_limit: int | None, terminate_on_end: bool) -> Recording:
-    """Keep the transitions that `d4rl.qlearning_dataset` keeps, each with the following row as its successor."""
+def qlearning_rows(
+    recording: Recording, timeouts: np.ndarray, step_limit: int | None, terminate_on_end: bool
+) -> Recording:
+    """Keep the transitions that `d4rl.qlearning_dataset` keeps, each with the following row as its successor.
+
+    d4rl returns no timeouts. The kept rows get the true ones, `timeouts`, so that episodes still end where they did.
+    """
     recording = checked(recording)
     if recording.rewards is None or recording.terminals is None:
         raise DataError(f"{recording.source}: from_env=False needs rewards and terminals")
@@ -85,7 +93,7 @@ def qlearning_rows(recording: Recording, step_limit: int | None, terminate_on_en
         actions=recording.actions[kept],
         rewards=recording.rewards[kept],
         terminals=recording.terminals[kept],
-        timeouts=final[kept],
+        timeouts=timeouts[kept],
         next_observations=recording.observations[kept + 1],
         infos={name: array[kept] for name, array in infos.items()} if isinstance(infos, dict) else infos[kept],
     )

@@ -31,7 +31,9 @@ def build_table(recording: Recording, *, use_timeout_as_done: bool = True, time_
         last[_breaks(observations, successors)] = True
     elif recording.timeouts is None and time_limit is not None:
         at_limit = _ids(np.flatnonzero(last))[1] % time_limit == time_limit - 1
-        log.info("%s has no timeouts, so its episodes are cut at the time limit of %d steps", recording.source, time_limit)
+        log.info(
+            "%s has no timeouts, so its episodes are cut at the time limit of %d steps", recording.source, time_limit
+        )
         last |= at_limit
     timeout = timeout | (last & ~terminal)
 
@@ -91,4 +93,5 @@ def _ids(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:
+    array = np.asarray(array)
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))

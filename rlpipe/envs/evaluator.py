@@ -44,7 +44,9 @@ class Evaluator:
         self.can_film = bool(self.envs)
         self.envs += [make_env(spec, max_steps=max_steps) for _ in range(min(batch_size, episodes) - len(self.envs))]
 
-    def __call__(self, policy: TensorDictModuleBase, device: torch.device, video: Path | None = None) -> dict[str, float]:
+    def __call__(
+        self, policy: TensorDictModuleBase, device: torch.device, video: Path | None = None
+    ) -> dict[str, float]:
         """Run the episodes greedily, and film the first into `video`."""
         outcomes: list[_Outcome] = []
         with ExitStack() as stack:

@@ -1,6 +1,5 @@
 """Make Gymnasium environments."""
 
-import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,7 +8,6 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rlpipe.envs.renderer import choose_renderer
 from rlpipe.errors import RlpipeError, import_extra
 
 # Families that their own package registers: the start of the id, the package and its extra.
@@ -26,8 +24,6 @@ class EnvSpec:
 
 def make_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = False) -> gymnasium.Env:
     """Make an environment. `max_steps` replaces its own time limit."""
-    if "MUJOCO_GL" in os.environ:
-        choose_renderer()  # `import mujoco` fails if the variable names a renderer that is missing
     for prefix, (package, extra) in _FAMILIES.items():
         if spec.id.startswith(prefix):
             import_extra(package, extra)

@@ -1,7 +1,7 @@
 """Build an objective from its settings."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import ConfigDict, validate_call
@@ -41,7 +41,8 @@ def build_objective(algo: Mapping[str, Any], profile: Profile) -> Objective:
     if not (isinstance(objective_class, type) and issubclass(objective_class, Objective)):
         raise RlpipeError(f"algo.{TARGET}={target} is not a subclass of rlpipe.objectives.Objective")
     objective = objective_class.__new__(objective_class)
+    constructor: Callable[..., None] = objective_class.__init__
     checks = validate_call(config=ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False))
     with explained("algo."):
-        checks(objective_class.__init__)(objective, profile, **{key: algo[key] for key in algo if key != TARGET})
+        checks(constructor)(objective, profile, **{key: algo[key] for key in algo if key != TARGET})
     return objective

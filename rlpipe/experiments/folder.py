@@ -30,7 +30,9 @@ class RunFolder:
 
     def require_unused(self) -> None:
         if any(path.exists() for path in (self.config, self.metrics, self.summary, self.checkpoints.folder)):
-            raise RlpipeError(f"{self.path} already holds a run. Continue it with resume={self.path}, or choose another out")
+            raise RlpipeError(
+                f"{self.path} already holds a run. Continue it with resume={self.path}, or choose another out"
+            )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -51,7 +53,7 @@ class RunFolder:
 
     def read_settings(self, overrides: Mapping[str, Any], changeable: tuple[str, ...]) -> Settings:
         """Return the recorded settings with `overrides` applied. Only keys that match `changeable` may differ."""
-        values = self._recorded() | {"out": str(self.path), "resume": None}
+        values = self.recorded() | {"out": str(self.path), "resume": None}
         for key, value in overrides.items():
             *sections, leaf = ("algo_name" if key == "algo" else key).split(".")
             section: Any = values
@@ -64,12 +66,15 @@ class RunFolder:
                     f"{key} cannot change here: the run has {section[leaf]}. These can: {', '.join(changeable)}"
                 )
             section[leaf] = value
-        return validated(values)
+        settings = validated(values)
+        if ":" in (settings.env.id or ""):  # Gymnasium imports what stands before the colon
+            require_consent("env.id", settings.env.id, overrides)
+        return settings
 
     def write_json(self, path: Path, values: Mapping[str, Any]) -> None:
         write_text(path, json.dumps({"format": FORMAT, **values}, indent=2) + "\n")
 
-    def _recorded(self) -> dict[str, Any]:
+    def recorded(self) -> dict[str, Any]:
         if not self.config.is_file():
             raise RlpipeError(f"{self.path} is not a run folder: it has no config.yaml")
         try:

@@ -46,7 +46,10 @@ def profile_of(table: Table, env: gymnasium.Env | None = None, low: Bound = None
 def require_fit(env: gymnasium.Env, observation: tuple[int, ...], action: tuple[int, ...], source: str) -> None:
     """Check the shapes of one observation and one action. A discrete action has the shape ()."""
     name = env.spec.id if env.spec else str(env)
-    for what, shape, space in (("observations", observation, env.observation_space), ("actions", action, env.action_space)):
+    for what, shape, space in (
+        ("observations", observation, env.observation_space),
+        ("actions", action, env.action_space),
+    ):
         if not (isinstance(space, Box) or (what == "actions" and isinstance(space, Discrete) and space.start == 0)):
             raise RlpipeError(f"{name} has {what} in {space}. rlpipe needs a Box or, for actions, a Discrete from 0")
         if tuple(shape) != space.shape:
@@ -61,7 +64,8 @@ def _action_count(actions: Tensor, space: gymnasium.Space | None, source: str) -
     if len(rows := ((actions < 0) | (actions >= count) | (actions % 1 != 0)).nonzero()):
         row = int(rows[0])
         raise DataError(
-            f"{source}: discrete actions must be whole numbers from 0 to {count - 1}, but row {row} holds {actions[row]:g}"
+            f"{source}: discrete actions must be whole numbers from 0 to {count - 1}, "
+            f"but row {row} holds {actions[row]:g}"
         )
     return count
 

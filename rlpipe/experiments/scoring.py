@@ -7,7 +7,8 @@ from typing import Any
 from rlpipe import schema
 from rlpipe.envs.evaluator import Evaluator
 from rlpipe.errors import RlpipeError
-from rlpipe.experiments.folder import RunFolder, require_consent
+from rlpipe.experiments import config
+from rlpipe.experiments.folder import RunFolder
 from rlpipe.experiments.profiling import require_fit
 from rlpipe.experiments.settings import Settings
 from rlpipe.tasks import TASKS
@@ -47,15 +48,15 @@ def evaluate_run(overrides: Mapping[str, Any]) -> dict[str, Any]:
     folder = RunFolder(str(overrides.pop("run")))
     which = overrides.pop("eval.checkpoint", "last")
     settings = folder.read_settings({"device": "auto"} | overrides, _CHANGEABLE)
-    if ":" in (settings.env.id or ""):
-        require_consent("env.id", settings.env.id, overrides)
+    if not settings.eval.episodes and "eval.episodes" not in overrides:  # the run itself was not evaluated
+        settings.eval.episodes = config.compose([]).eval.episodes
     precision = Precision(choose_device(settings.device), settings.amp)
     checkpoint = folder.checkpoints.load(which)
     policy = policy_of(checkpoint).to(precision.device)
 
     if (evaluator := make_evaluator(settings)) is None:
-        remedy = "eval.episodes=10" if settings.env.id else "env.id=NAME"
-        raise RlpipeError(f"nothing to evaluate: {why_no_score(settings)}. Add {remedy}")
+        remedy = "" if settings.env.id else ". Add env.id=NAME"
+        raise RlpipeError(f"nothing to evaluate: {why_no_score(settings)}{remedy}")
     with closing(evaluator), precision.autocast(frozen=True):
         require_fit(evaluator.envs[0], policy.inputs[schema.OBSERVATION], policy.action_shape, "the policy")
         results = evaluator(policy, precision.device, folder.videos / f"eval-{checkpoint['step']:09d}.mp4")

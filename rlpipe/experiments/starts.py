@@ -13,8 +13,8 @@ from rlpipe.experiments.algorithms import TARGET
 from rlpipe.experiments.folder import RunFolder, require_consent
 from rlpipe.experiments.profiling import warn_if_out_of_bounds
 from rlpipe.experiments.settings import Settings
-from rlpipe.objectives import Objective
-from rlpipe.policies.policy import Policy
+from rlpipe.objectives import Objective, Track
+from rlpipe.policies.policy import Policy, describe
 from rlpipe.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -30,8 +30,6 @@ def resumed_settings(overrides: Mapping[str, Any]) -> Settings:
     settings = folder.read_settings(changes, _CHANGEABLE)
     if settings.algo and not str(settings.algo.get(TARGET)).startswith("rlpipe.objectives."):
         require_consent(f"algo.{TARGET}", settings.algo.get(TARGET), overrides)
-    if ":" in (settings.env.id or ""):
-        require_consent("env.id", settings.env.id, overrides)
     settings.resume = str(folder.path)
     return settings
 
@@ -54,24 +52,36 @@ def resume(trainer: Trainer, settings: Settings, folder: RunFolder, fingerprint:
     _require_same_shapes(trainer.objective.state_dict(), checkpoint["training"]["objective"], f"resume={folder.path}")
     trainer.load_state_dict(checkpoint["training"])
     log.info("Resuming from step %d", trainer.step)
+    if trainer.step and trainer.compile and not trainer.compiled and folder.recorded()["compile"]:
+        log.info("Running eager instead, as the run did before")  # the two paths round differently
+        trainer.compile = False
 
 
 def initialise(objective: Objective, settings: Settings, table: Table) -> None:
     """Load the policy of the run `init`, with its normaliser, and all else that the two objectives share."""
     if settings.init is None:
         return
-    checkpoint = RunFolder(settings.init).checkpoints.load("last")
+    checkpoint, what = RunFolder(settings.init).checkpoints.load("last"), f"init={settings.init}"
+    here, there = describe(objective.policy), checkpoint["policy"]["description"]
+    for name in ("inputs", "action_shape", "action_count"):
+        if here and there and here[name] != there[name]:
+            raise DataError(f"{what} does not fit this data: {name} is {there[name]} there and {here[name]} here")
     own, saved = objective.state_dict(), checkpoint["training"]["objective"]
     shared = {name: saved[name] for name in own if name in saved}
-    _require_same_shapes({name: own[name] for name in shared}, shared, f"init={settings.init}")
-    fresh = [name for name, weight in objective.named_parameters() if name not in shared]
+    _require_same_shapes({name: own[name] for name in shared}, shared, what)
+    fresh = {name: weight for name, weight in objective.named_parameters() if name not in shared}
     if len(fresh) == len(list(objective.parameters())):
-        raise RlpipeError(f"init={settings.init} has none of this algorithm's weights")
+        raise RlpipeError(f"{what} has none of this algorithm's weights")
+
     objective.load_state_dict(shared, strict=False)
+    for stage in objective.stages():
+        if isinstance(stage, Track):  # a target that the other algorithm lacks starts from its source
+            for source, target in zip(stage.sources, stage.targets, strict=True):
+                if any(target is weight for weight in fresh.values()):
+                    target.copy_(source.detach())
     log.info("Starting from step %d of %s", checkpoint["step"], settings.init)
-    if fresh:
-        parts = dict.fromkeys(name.partition(".net.")[0].partition(".hidden.")[0].partition(".head.")[0] for name in fresh)
-        log.info("That run lacks these, which start afresh: %s", ", ".join(parts))
+    if parts := dict.fromkeys(name.partition(".")[0] for name in fresh if fresh[name].requires_grad):
+        log.info("That run lacks some or all weights of: %s. Those start afresh", ", ".join(parts))
     policy = objective.policy
     if isinstance(policy, Policy) and policy.action_count is None:
         low, high = policy.module.action_low.cpu(), policy.module.action_high.cpu()
@@ -80,8 +90,8 @@ def initialise(objective: Objective, settings: Settings, table: Table) -> None:
 
 def _require_same_shapes(own: Mapping[str, Any], saved: Mapping[str, Any], what: str) -> None:
     for name in dict.fromkeys([*own, *saved]):
-        here, there = (tuple(value.shape) if isinstance(value := side.get(name), Tensor) else None for side in (own, saved))
+        here, there = (
+            tuple(value.shape) if isinstance(value := side.get(name), Tensor) else None for side in (own, saved)
+        )
         if here != there:
-            raise RlpipeError(
-                f"{what} does not fit this data or these network sizes: {name} has shape {there} there and {here} here"
-            )
+            raise RlpipeError(f"{what} has other network sizes: {name} has shape {there} there and {here} here")

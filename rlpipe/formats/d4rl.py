@@ -46,7 +46,9 @@ def parse(arrays: Mapping[str, Any], source: str) -> Recording:
         found = ", ".join(sorted({name.split("/")[0] for name in arrays})[:12]) or "nothing"
         raise DataError(f"{source}: missing key {', '.join(map(repr, missing))}. Found: {found}")
     if "episode_terminals" in arrays:
-        raise DataError(f"{source}: 'episode_terminals' marks d3rlpy's layout, whose flags mean other things than D4RL's")
+        raise DataError(
+            f"{source}: 'episode_terminals' marks d3rlpy's layout, whose flags mean other things than D4RL's"
+        )
 
     columns = {name: _array(arrays.pop(name), name, source) for name in REQUIRED + OPTIONAL if name in arrays}
     infos: dict[str, np.ndarray] = {}
@@ -66,10 +68,10 @@ def parse(arrays: Mapping[str, Any], source: str) -> Recording:
 
     return Recording(
         source=source,
-        **columns,  # type: ignore[arg-type]
+        **columns,
         infos=infos["infos"] if list(infos) == ["infos"] else infos,  # Kitchen's is one array, not a group
         metadata=metadata,
-        terminal_resets="goal" not in infos,  # the mark of a maze
+        terminal_resets="infos/goal" not in arrays,  # the mark of a maze
     )
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -47,7 +48,7 @@ class Descend:
     def __init__(
         self,
         loss: Loss,
-        parameters: nn.Module | nn.Parameter | Mapping[nn.Module | nn.Parameter, Adam],
+        parameters: nn.Module | nn.Parameter | Mapping[Any, Adam],
         optimizer: Adam | None = None,
         *,
         every: int = 1,
@@ -81,5 +82,18 @@ class Track:
     _: KW_ONLY
     every: int = 1
 
+    @property
+    def sources(self) -> list[Tensor]:
+        return _floats(self.source)
+
+    @property
+    def targets(self) -> list[Tensor]:
+        return _floats(self.target)
+
 
 Stage = Descend | Track
+
+
+def _floats(owner: nn.Module | Sequence[Tensor]) -> list[Tensor]:
+    tensors = [*owner.parameters(), *owner.buffers()] if isinstance(owner, nn.Module) else owner
+    return [tensor for tensor in tensors if tensor.is_floating_point()]

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from itertools import count
+from itertools import accumulate, count
 from pathlib import Path
 
 import gymnasium
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 # New policies or another recipe need a new name, so that runs on the old file can still resume.
 FILE_NAME = "walker2d-demo-1.hdf5"
-ROWS_PER_POLICY = 25_000
+ROWS_BY_POLICY = (10_000, 15_000, 25_000, 50_000)
 
 _COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
 
@@ -30,11 +30,12 @@ def collect(task: Task, target: Path) -> None:
     log.info("Collecting the demo data into %s", target)
     rng, seeds = np.random.default_rng(0), count()
     rows: list[tuple[object, ...]] = []
-    with make_env(task.env) as env, progress_bar("Collecting", total=len(policies) * ROWS_PER_POLICY, unit="row") as progress:
-        for number, policy in enumerate(policies, start=1):
-            while len(rows) < number * ROWS_PER_POLICY:
+    total = sum(ROWS_BY_POLICY)
+    with make_env(task.env) as env, progress_bar("Collecting", total=total, unit="row") as progress:
+        for policy, enough in zip(policies, accumulate(ROWS_BY_POLICY), strict=True):
+            while len(rows) < enough:
                 rows.extend(_episode(env, policy, next(seeds), rng))
-                progress.update(min(len(rows), progress.total) - progress.n)
+                progress.update(min(len(rows), total) - progress.n)
     d4rl.write(target, {name: np.array(column) for name, column in zip(_COLUMNS, zip(*rows, strict=True), strict=True)})
 
 
@@ -46,7 +47,9 @@ def _episode(
         hidden = ((observation - policy["mean"]) / policy["std"]).clip(-10, 10)
         for layer in (0, 1):
             hidden = np.tanh(policy[f"weight{layer}"] @ hidden + policy[f"bias{layer}"])
-        action = rng.normal(policy["weight2"] @ hidden + policy["bias2"], policy["noise"]).clip(-1, 1).astype(np.float32)
+        action = (
+            rng.normal(policy["weight2"] @ hidden + policy["bias2"], policy["noise"]).clip(-1, 1).astype(np.float32)
+        )
         successor, reward, terminal, timeout, _ = env.step(action)
         successor = successor.astype(np.float32)
         yield observation, action, np.float32(reward), successor, terminal, timeout

@@ -4,7 +4,7 @@ import logging
 import os
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from rlpipe.errors import DataError
 from rlpipe.files import home
@@ -28,7 +28,7 @@ def locate(task: Task) -> Path:
     target = places[0]
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_name(f".{target.name}.lock")):
+        with _turn(target):
             if target.exists():  # another run got the lock first
                 pass
             elif task.name == DEMO:
@@ -36,13 +36,25 @@ def locate(task: Task) -> Path:
             else:
                 download(task.urls, target, checksum)
     except OSError as error:
-        raise DataError(f"{target} is missing and cannot be written ({error})") from error
+        address = f"Get it from {task.urls[0]}, or choose" if task.urls else "Choose"
+        raise DataError(
+            f"{target} is missing and cannot be written ({error}). {address} another cache folder"
+        ) from error
     return target
 
 
 def is_official(task: Task, path: Path) -> bool:
     """Tell whether a checksum is published for the task, and `path` matches it."""
     return task.file_name in CHECKSUMS and CHECKSUMS[task.file_name].matches(path)
+
+
+def _turn(target: Path) -> AcquireReturnProxy:
+    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    try:
+        return lock.acquire(blocking=False)
+    except Timeout:
+        log.info("Waiting for another run, which is getting %s", target.name)
+        return lock.acquire()
 
 
 def _d4rl_folders() -> list[Path]:

@@ -14,7 +14,7 @@ from tensordict.nn import TensorDictModuleBase
 from rlpipe.errors import RlpipeError
 from rlpipe.files import atomic
 from rlpipe.policies.policy import describe, rebuild
-from rlpipe.training.hook import Hook
+from rlpipe.training.hook import ClosingHook
 from rlpipe.training.meter import Diverged
 from rlpipe.training.trainer import Trainer
 
@@ -51,7 +51,9 @@ class Checkpoints:
             with atomic(path) as partial:
                 torch.save({"format": FORMAT, "step": trainer.step, "policy": saved, **extra}, partial)
         except (OSError, RuntimeError) as error:
-            raise RlpipeError(f"cannot write {path}; is the disk full? Earlier checkpoints are kept ({error})") from error
+            raise RlpipeError(
+                f"cannot write {path}; is the disk full? Earlier checkpoints are kept ({error})"
+            ) from error
 
     def newest(self) -> Checkpoint | None:
         """Return the newest whole checkpoint, if there is one."""
@@ -119,7 +121,7 @@ def load_policy(
     return policy_of(Checkpoints(Path(run_folder).expanduser()).load(checkpoint), into)
 
 
-class SaveCheckpoints(Hook):
+class SaveCheckpoints(ClosingHook):
     """Saves all that resuming needs, and keeps the newest `keep`."""
 
     def __init__(self, checkpoints: Checkpoints, *, every: int, keep: int, fingerprint: str) -> None:

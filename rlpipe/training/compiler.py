@@ -59,6 +59,8 @@ def compile_update(
         with _as_untraceable("Inductor failed"), torch.no_grad():
             graph.graph.eliminate_dead_code()
             graph.recompile()
+            for node in graph.graph.nodes:
+                node.meta.clear()  # the tracer's example values would clash with Inductor's own
             compiled = torch._inductor.compile(graph, [*plain, *batch.values()], _OPTIONS)
 
     @torch.no_grad()

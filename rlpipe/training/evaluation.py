@@ -8,13 +8,13 @@ from typing import Any
 
 from rlpipe.envs.evaluator import Evaluator
 from rlpipe.training.checkpoints import Checkpoints, Damaged, read
-from rlpipe.training.hook import Hook
+from rlpipe.training.hook import ClosingHook
 from rlpipe.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-class Evaluate(Hook):
+class Evaluate(ClosingHook):
     """`video` is true for every evaluation, or "last" for the one that ends the run."""
 
     def __init__(

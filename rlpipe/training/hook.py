@@ -77,5 +77,9 @@ class Hook:
         return metrics
 
 
+class ClosingHook(Hook):
+    """A hook that must have the last word: it is called again if the run ends at a step that it has already seen."""
+
+
 def acts_inside_the_update(hook: Hook) -> bool:
     return any(getattr(getattr(hook, name), "__func__", None) is not getattr(Hook, name) for name in INSIDE_THE_UPDATE)

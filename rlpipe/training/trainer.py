@@ -13,7 +13,7 @@ from rlpipe.buffers.batches import Batches
 from rlpipe.objectives import Objective
 from rlpipe.progress import progress_bar
 from rlpipe.training.compiler import Untraceable
-from rlpipe.training.hook import Hook
+from rlpipe.training.hook import ClosingHook, Hook
 from rlpipe.training.meter import Meter
 from rlpipe.training.precision import Precision
 from rlpipe.training.updater import Tuning, Updater
@@ -72,12 +72,15 @@ class Trainer:
             if not self.finished:
                 self.compiled = self.compile and self._compile()
             stack.enter_context(self.signals)
+            visited: list[Hook] = []
             with progress_bar("Training", total=self.steps, initial=self.step, unit="update") as self.progress:
-                while not (self.finished or self.interrupted):
+                while not self._ending():
                     self._advance()
-                    if not (self.finished or self.interrupted):
-                        self._visit([hook for hook in self.hooks if hook.every and self.step % hook.every == 0])
-            self._visit(self.hooks)
+                    due = [hook for hook in self.hooks if hook.every and self.step % hook.every == 0]
+                    visited = [] if self._ending() else due
+                    self._visit(visited)
+            # A stop or a signal may have come while hooks were running. Those have had their turn at this step.
+            self._visit([hook for hook in self.hooks if hook not in visited or isinstance(hook, ClosingHook)])
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -101,6 +104,9 @@ class Trainer:
         for name, hook in self._named_hooks().items():
             if name in state["hooks"]:
                 hook.load_state_dict(state["hooks"][name])
+
+    def _ending(self) -> bool:
+        return self.finished or self.signals.requested
 
     def _compile(self) -> bool:
         started = time.perf_counter()

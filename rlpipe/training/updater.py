@@ -38,7 +38,7 @@ class Updater:
         precision: Precision,
         *,
         steps: int,
-        tuning: Tuning = Tuning(),  # noqa: B008
+        tuning: Tuning = Tuning(),
         hooks: Sequence[Hook] = (),
     ) -> None:
         self.objective = objective.to(precision.device)
@@ -106,7 +106,7 @@ class Updater:
                 metrics |= {f"{name}/{number}" if name in metrics else name: value for name, value in readings.items()}
             else:
                 with torch.no_grad():
-                    torch._foreach_lerp_(_tracked(stage.target), _tracked(stage.source), stage.tau)
+                    torch._foreach_lerp_(stage.targets, stage.sources, stage.tau)
         with torch.no_grad():
             if self.scaler:
                 # An overflow in any stage undoes the whole update: weights, moments and targets.
@@ -180,18 +180,15 @@ class Updater:
         return optimizers
 
     def _named_optimizers(self) -> list[tuple[str, AdamState]]:
-        return [(f"{number}/{name}", state) for number, group in self.optimizers.items() for name, state in group.items()]
+        return [
+            (f"{number}/{name}", state) for number, group in self.optimizers.items() for name, state in group.items()
+        ]
 
     def _learned(self) -> list[Tensor]:
         """Return every tensor that a stage moves."""
         stepped = [tensor for _, state in self._named_optimizers() for tensor in (*state.parameters, *state.tensors())]
-        tracked = [tensor for stage in self.stages if isinstance(stage, Track) for tensor in _tracked(stage.target)]
+        tracked = [tensor for stage in self.stages if isinstance(stage, Track) for tensor in stage.targets]
         return _unique(stepped + tracked)
-
-
-def _tracked(owner: nn.Module | Sequence[Tensor]) -> list[Tensor]:
-    tensors = [*owner.parameters(), *owner.buffers()] if isinstance(owner, nn.Module) else owner
-    return [tensor for tensor in tensors if tensor.is_floating_point()]
 
 
 def _norm(tensors: list[Tensor]) -> Tensor:

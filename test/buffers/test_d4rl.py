@@ -125,8 +125,11 @@ def test_the_two_modes_differ_only_in_the_last_row_and_at_episode_ends(real_file
     ours = D4RLExperienceReplay(real_files / name, 8, **options)[:]
     theirs = D4RLExperienceReplay(real_files / name, 8, from_env=False, **options)[:]
     assert len(theirs) == len(ours) - 1
-    for key in ("observation", "action", ("next", "reward"), ("next", "terminal"), ("next", "done")):
-        assert torch.equal(ours[key][:-1], theirs[key])
+    successors = [("next", "observation"), ("next", "known")]
+    assert (ours[:-2].exclude(*successors) == theirs[:-1].exclude(*successors)).all()
+    # Their recording stops a row sooner, which makes that row a timeout.
+    stops = [("next", "timeout"), ("next", "truncated")]
+    assert (ours[-2].exclude(*successors, *stops) == theirs[-1].exclude(*successors, *stops)).all()
     differs = (ours["next", "observation"][:-1] != theirs["next", "observation"]).any(1)
     assert torch.equal(differs, ours["episode"][1:] != ours["episode"][:-1])
 

@@ -29,7 +29,9 @@ def test_keys_shapes_and_dtypes():
     rows = rlpipe.load(arrays(TWO_EPISODES))[:]
     flags = ("known", "terminal", "timeout", "done", "terminated", "truncated")
     assert {key: (tuple(value.shape), value.dtype) for key, value in rows.items(True, True)} == {
-        **dict.fromkeys(["observation", "action", ("next", "observation"), ("next", "reward")], ((6, 1), torch.float32)),
+        **dict.fromkeys(
+            ["observation", "action", ("next", "observation"), ("next", "reward")], ((6, 1), torch.float32)
+        ),
         **dict.fromkeys(["episode", "step"], ((6,), torch.int64)),
         **{("next", flag): ((6, 1), torch.bool) for flag in flags},
     }
@@ -58,7 +60,12 @@ def test_an_unflagged_jump_and_an_unflagged_tail_are_timeouts():
 def test_jumps_are_found_across_blocks():
     successors = np.arange(1, 20_001)
     successors[[8191, 8192, 16_383]] = -1
-    assert where(rlpipe.load(arrays(range(20_000), successors=successors))[:], "timeout") == [8191, 8192, 16_383, 19_999]
+    assert where(rlpipe.load(arrays(range(20_000), successors=successors))[:], "timeout") == [
+        8191,
+        8192,
+        16_383,
+        19_999,
+    ]
 
 
 def test_timeouts_alone_split_episodes():
@@ -117,7 +124,9 @@ def test_a_recording_without_rewards_has_no_reward_key_and_samples_every_row():
 
 
 @given(
-    st.lists(st.tuples(st.integers(1, 6), st.sampled_from(["terminal", "timeout", "both", "none"])), min_size=1, max_size=6),
+    st.lists(
+        st.tuples(st.integers(1, 6), st.sampled_from(["terminal", "timeout", "both", "none"])), min_size=1, max_size=6
+    ),
     st.booleans(),
 )
 def test_random_episodes_come_back_as_they_went_in(episodes, with_successors):
@@ -135,5 +144,10 @@ def test_random_episodes_come_back_as_they_went_in(episodes, with_successors):
     states = np.array([row[2] for row in expected])
     data = arrays(states, terminals=terminals, timeouts=timeouts, successors=states + 1 if with_successors else None)
     rows = rlpipe.load(data)[:]
-    keys = [("episode",), ("step",), ("observation",), *(("next", k) for k in ("observation", "known", "terminal", "timeout"))]
+    keys = [
+        ("episode",),
+        ("step",),
+        ("observation",),
+        *(("next", k) for k in ("observation", "known", "terminal", "timeout")),
+    ]
     assert list(zip(*(column(rows, *key) for key in keys), strict=True)) == expected

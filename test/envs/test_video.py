@@ -37,7 +37,12 @@ def test_an_environment_that_cannot_render_costs_only_the_videos(train, caplog):
 
 @pytest.mark.end_to_end
 def test_a_missing_renderer_costs_only_the_videos_and_names_the_package(tmp_path):
-    data = {"observations": np.zeros((4, 11)), "actions": np.zeros((4, 3)), "rewards": np.ones(4), "terminals": np.ones(4)}
+    data = {
+        "observations": np.zeros((4, 11)),
+        "actions": np.zeros((4, 3)),
+        "rewards": np.ones(4),
+        "terminals": np.ones(4),
+    }
     arguments = [f"data.path={write(tmp_path / 'hopper.hdf5', data)}", "train.steps=1", f"out={tmp_path / 'run'}"]
     variables = os.environ | {"MUJOCO_GL": "absent"}
     result = command("rlpipe.train", "task=hopper-medium-v2", "algo=bc", *arguments, env=variables)

@@ -77,7 +77,9 @@ def test_a_folder_that_holds_a_run_is_not_overwritten(train):
 
 
 def test_discrete_actions_saved_as_floats_follow_the_environment_and_only_bc_takes_them(train, tmp_path):
-    path = write(tmp_path / "choices.hdf5", point_data() | {"actions": (point_data()["actions"] > 0).astype(np.float32)})
+    path = write(
+        tmp_path / "choices.hdf5", point_data() | {"actions": (point_data()["actions"] > 0).astype(np.float32)}
+    )
     options = (f"data.path={path}", "env.id=PointDiscrete-v0", "eval.video=false")
     with pytest.raises(rlpipe.DataError, match="iql needs continuous actions"):
         train(*options)

@@ -65,7 +65,9 @@ def test_extending_recomputes_the_schedule(train):
     assert rlpipe.fit(f"resume={folder}", "train.steps=40")["steps"] == 40
     rates = [line["lr/actor"] for line in metrics(folder)]
     assert rates[19] < 3e-6
-    assert rates[20:] == pytest.approx([1.5e-4 * (1 + math.cos(math.pi * done / 40)) for done in range(20, 40)], rel=1e-3)
+    assert rates[20:] == pytest.approx(
+        [1.5e-4 * (1 + math.cos(math.pi * done / 40)) for done in range(20, 40)], rel=1e-3
+    )
     assert rlpipe.fit(f"resume={folder}")["steps"] == 40
 
 
@@ -132,7 +134,9 @@ def test_init_from_another_algorithm_takes_what_they_share(train, caplog):
     first = train("algo=bc", name="first")
     policy, observations = rlpipe.load_policy(train(f"init={first}", "train.steps=0")), torch.randn(4, 2)
     assert torch.equal(policy(observations), rlpipe.load_policy(first)(observations))
-    assert "start afresh: actor.log_std, critic, critic_target, value" in caplog.text
+    assert "lacks some or all weights of: actor, critic, value." in caplog.text
+    weights = learned(train(f"init={first}", "algo=td3_bc", "train.steps=0", name="td3"))["objective"]
+    assert torch.equal(weights["actor_target.net.head.bias"], learned(first)["objective"]["actor.net.head.bias"])
 
 
 def test_init_refuses_data_that_does_not_fit(train, tmp_path):
@@ -140,6 +144,8 @@ def test_init_refuses_data_that_does_not_fit(train, tmp_path):
     other = write(tmp_path / "other.hdf5", point_data() | {"actions": np.zeros((2000, 3))})
     with pytest.raises(rlpipe.RlpipeError, match="does not fit this data"):
         train(f"init={first}", f"data.path={other}")
+    with pytest.raises(rlpipe.RlpipeError, match="other network sizes"):
+        train(f"init={first}", "algo.hidden=[16,8]")
     assert not (tmp_path / "run").exists()
 
 
@@ -157,7 +163,9 @@ def test_a_policy_of_ones_own_loads_into_a_module(train):
         rlpipe.load_policy(folder)
     with pytest.raises(rlpipe.RlpipeError, match="made in Python"):
         rlpipe.fit(f"resume={folder}")
-    assert_identical(rlpipe.load_policy(folder, into=objective(profiles[0]).policy).state_dict(), policies[0].state_dict())
+    assert_identical(
+        rlpipe.load_policy(folder, into=objective(profiles[0]).policy).state_dict(), policies[0].state_dict()
+    )
 
 
 def test_a_run_folder_of_format_1_opens_and_resumes(tmp_path):

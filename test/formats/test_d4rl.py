@@ -46,7 +46,11 @@ def test_linked_arrays_and_attributes_are_read(tmp_path):
 
 
 def test_nothing_else_in_the_file_is_lost():
-    extra = {"costs": np.arange(6), "infos": {"arm": {"x": np.full(6, np.nan)}, "note": np.array(list("abcdef"))}, "seed": 3}
+    extra = {
+        "costs": np.arange(6),
+        "infos": {"arm": {"x": np.full(6, np.nan)}, "note": np.array(list("abcdef"))},
+        "seed": 3,
+    }
     buffer = rlpipe.load(CLEAN | extra)
     assert column(buffer[:], "info", "costs") == list(range(6))
     assert buffer[:]["info", "arm", "x"].isnan().all()
@@ -86,7 +90,8 @@ def test_bad_content_is_named(tmp_path, change, message):
 
 
 @pytest.mark.parametrize(
-    ("keep", "message"), [(0, "0 bytes in no known format"), (100, "cut short"), (20_000, "cut short"), (-1, "cut short")]
+    ("keep", "message"),
+    [(0, "0 bytes in no known format"), (100, "cut short"), (20_000, "cut short"), (-1, "cut short")],
 )
 def test_a_cut_file_is_named(tmp_path, keep, message):
     path = write(tmp_path / "cut.hdf5", point_data())

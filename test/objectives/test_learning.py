@@ -30,5 +30,7 @@ def test_imitating_that_data_does_not(train):
 )
 def test_bc_matches_an_expert(tmp_path, env, expert):
     data = roll_out(env, expert, 50)
-    result = fit("algo=bc", f"env.id={env}", "train.steps=400", "algo.lr=3e-3", f"out={tmp_path}", *RUN, data=rlpipe.load(data))
+    result = fit(
+        "algo=bc", f"env.id={env}", "train.steps=400", "algo.lr=3e-3", f"out={tmp_path}", *RUN, data=rlpipe.load(data)
+    )
     assert result["eval"]["return_mean"] > data["rewards"].sum() / 50 - 0.7

@@ -51,7 +51,12 @@ def test_other_input_is_refused_by_name():
 def test_actions_far_from_zero_are_learned_without_an_environment_and_outlive_the_data(tmp_path):
     rng = np.random.default_rng(0)
     actions = np.r_[0, 100, rng.normal(70, 1, 498)]
-    data = {"observations": rng.normal(500, 50, (500, 3)), "actions": actions, "rewards": actions, "terminals": np.ones(500)}
+    data = {
+        "observations": rng.normal(500, 50, (500, 3)),
+        "actions": actions,
+        "rewards": actions,
+        "terminals": np.ones(500),
+    }
     path = write(tmp_path / "data.hdf5", data)
     fit("algo=bc", f"data.path={path}", "train.steps=300", "algo.lr=3e-3", f"out={tmp_path / 'run'}")
     path.unlink()

@@ -6,7 +6,7 @@ from rlpipe.tasks import demo
 
 def test_the_demo_collects_mixed_data_once(tmp_path, monkeypatch):
     monkeypatch.setenv("RLPIPE_HOME", str(tmp_path))
-    monkeypatch.setattr(demo, "ROWS_PER_POLICY", 2000)
+    monkeypatch.setattr(demo, "ROWS_BY_POLICY", [2000] * 4)
     buffer = rlpipe.load("walker2d-demo")
     rows, returns = buffer[:], buffer.storage.returns()
     assert len(rows) >= 8000

@@ -1,13 +1,16 @@
 """The compiled update against the eager one."""
 
+import shutil
+
 import pytest
 import torch
 import yaml
 
 import rlpipe
-from helpers import ALGORITHMS, At, Crash, assert_identical, crash, learned, metrics, summary
+from helpers import ALGORITHMS, assert_identical, learned, metrics, summary
 from rlpipe.experiments import fit
 from rlpipe.objectives.bc import BC
+from rlpipe.training.checkpoints import Checkpoints
 
 RUN = ("log.every=1", "checkpoint.every=11", "train.clip=1.0")
 
@@ -24,8 +27,7 @@ def test_compiled_matches_eager_and_resumes_bit_for_bit(train, tmp_path, algo, d
     torch.testing.assert_close(losses(compiled), losses(eager), rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(learned(compiled), learned(eager), rtol=1e-4, atol=1e-5)
 
-    with pytest.raises(Crash):
-        train(*options, "compile=true", name="broken", hooks=[At(15, crash)])
+    Checkpoints(shutil.copytree(compiled, tmp_path / "broken")).path(20).unlink()
     assert rlpipe.fit(f"resume={tmp_path / 'broken'}")["compiled"]
     exact = {"rtol": 0, "atol": 0} if device == "cpu" else {}
     torch.testing.assert_close(learned(tmp_path / "broken"), learned(compiled), **exact)
@@ -63,6 +65,14 @@ def test_a_python_hook_selects_eager_and_fires_every_time(train, caplog):
     assert not summary(train("compile=true", hooks=[hook := Counter()]))["compiled"]
     assert hook.calls == 20
     assert "eager instead: the hook Counter" in caplog.text
+
+
+def test_a_run_that_fell_back_resumes_eager(train):
+    class Impure(rlpipe.Hook):
+        def after_step(self, stage, metrics):
+            return metrics
+
+    assert not rlpipe.fit(f"resume={train('compile=true', hooks=[Impure()])}", "train.steps=25")["compiled"]
 
 
 def test_a_module_hook_selects_eager(train, caplog):

@@ -46,7 +46,12 @@ def test_td_batches_skip_rows_without_a_target_and_depend_on_seed_and_update_alo
 
     assert set(states(["observation", ("next", "observation")])) == {0, 1, 100, 101}
     assert set(states(["observation"])) == {0, 1, 2, 100, 101}
-    assert states(["observation"], 1, 0) != states(["observation"]) == states(["observation"]) != states(["observation"], 0, 1)
+    assert (
+        states(["observation"], 1, 0)
+        != states(["observation"])
+        == states(["observation"])
+        != states(["observation"], 0, 1)
+    )
 
 
 def test_best_goes_by_return_also_across_a_resume(train):
@@ -117,7 +122,7 @@ def test_a_hook_adds_metrics_keeps_state_and_stops_the_run(train):
             return {"visits": self.visits}
 
         def on_metrics(self, trainer, metrics):
-            if metrics["visits"] == 7:
+            if metrics.get("visits") == 7:
                 trainer.stop()
 
         def state_dict(self):
@@ -129,6 +134,7 @@ def test_a_hook_adds_metrics_keeps_state_and_stops_the_run(train):
     folder = train(*EVALUATED, hooks=[Patience()])
     assert rlpipe.fit(f"resume={folder}", "train.steps=100", hooks=[Patience()])["steps"] == 28
     assert [line["step"] for line in metrics(folder) if "eval/return_mean" in line] == [20, 28]
+    assert [line["visits"] for line in metrics(folder) if "visits" in line] == [1, 2, 3, 4, 5, 6, 7]
 
 
 def test_tensorboard_gets_the_metrics(train):

@@ -62,7 +62,9 @@ def test_steps_match_torch_optim_with_decay_clipping_and_a_schedule():
 
 def test_tuning_replaces_the_stages_schedule():
     objective = Regression(lambda self: [Descend(self.fit_loss, self.net, Adam(1.0, schedule="cosine"))])
-    lines = run(Updater(objective, CPU, steps=6, tuning=Tuning(schedule="linear", warmup=2)), 6, {"x": torch.ones(2, 3)})
+    lines = run(
+        Updater(objective, CPU, steps=6, tuning=Tuning(schedule="linear", warmup=2)), 6, {"x": torch.ones(2, 3)}
+    )
     assert [line["lr/net"] for line in lines] == [0.5, 1, 1, 0.75, 0.5, 0.25]
 
 
@@ -109,7 +111,9 @@ def test_hook_points_come_in_order_around_scaling_and_clipping(device):
 
 
 @pytest.mark.amp
-@pytest.mark.parametrize(("amp", "dtype"), [("false", torch.float32), ("bf16", torch.bfloat16), ("fp16", torch.float16)])
+@pytest.mark.parametrize(
+    ("amp", "dtype"), [("false", torch.float32), ("bf16", torch.bfloat16), ("fp16", torch.float16)]
+)
 def test_hidden_layers_use_the_half_type_and_heads_fp32_in_training_and_evaluation(train, amp, dtype, device):
     seen = set()
 
@@ -117,10 +121,17 @@ def test_hidden_layers_use_the_half_type_and_heads_fp32_in_training_and_evaluati
         def on_start(self, trainer):
             actor, critic = trainer.objective.actor.net, trainer.objective.critic.net
             for name, layer in {"hidden": actor.hidden[0], "q": critic.hidden[1], "head": critic.head}.items():
-                layer.register_forward_hook(lambda module, _, out, name=name: seen.add((name, module.training, out.dtype)))
+                layer.register_forward_hook(
+                    lambda module, _, out, name=name: seen.add((name, module.training, out.dtype))
+                )
 
     train(f"amp={amp}", f"device={device}", "env.id=Point-v0", "eval.video=false", "train.steps=2", hooks=[Watch()])
-    assert seen == {("hidden", True, dtype), ("hidden", False, dtype), ("q", True, dtype), ("head", True, torch.float32)}
+    assert seen == {
+        ("hidden", True, dtype),
+        ("hidden", False, dtype),
+        ("q", True, dtype),
+        ("head", True, torch.float32),
+    }
 
 
 @pytest.mark.amp
@@ -144,7 +155,10 @@ def test_an_overflow_in_any_stage_leaves_weights_moments_and_targets(algo, which
     updater, batch = offline(algo, Precision(torch.device(device), "fp16"), [hook := Overflow()])
     updater.scaler.scale.fill_(64)
     assert run(updater, 1, batch)[0]["amp/skipped"] == 0
-    before, hook.stage = everything(updater), [stage for stage in updater.stages if isinstance(stage, Descend)][which].name
+    before, hook.stage = (
+        everything(updater),
+        [stage for stage in updater.stages if isinstance(stage, Descend)][which].name,
+    )
     assert updater.update(batch, 1).values.isfinite().all()
     assert_identical(everything(updater), before)
     assert updater.scaler.scale == 32
@@ -169,5 +183,12 @@ def test_the_scale_follows_torchs_grad_scaler(monkeypatch):
 @pytest.mark.parametrize("amp", ["false", "bf16", "fp16"])
 def test_actions_at_the_bounds_give_finite_losses(tmp_path, amp, device):
     data = point_data() | {"actions": (point_data()["actions"] > 0) * 2.0 - 1}
-    rlpipe.fit(f"amp={amp}", f"device={device}", "train.steps=3", "train.batch_size=8", f"out={tmp_path}", data=rlpipe.load(data))
+    rlpipe.fit(
+        f"amp={amp}",
+        f"device={device}",
+        "train.steps=3",
+        "train.batch_size=8",
+        f"out={tmp_path}",
+        data=rlpipe.load(data),
+    )
     assert math.isfinite(metrics(tmp_path)[0]["loss_actor"])

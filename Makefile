@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: setup demo test test-d4rl test-amp test-end-to-end test-install lint bench
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml setup.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --upgrade pip
+	$(BIN)/python -m pip install --editable '.[adroit,tensorboard,wandb,d4rl,dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/python -m rlpipe.train task=walker2d-demo $(ARGS)
+
+test: setup
+	$(PYTEST) $(ARGS)
+
+test-d4rl: setup
+	$(PYTEST) -m d4rl $(ARGS)
+
+test-amp: setup
+	$(PYTEST) -m amp $(ARGS)
+
+test-end-to-end: setup
+	$(PYTEST) -m end_to_end $(ARGS)
+
+test-install: setup
+	bash scripts/check_install.sh
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python benchmarks/update_speed.py $(ARGS)
+	$(BIN)/python benchmarks/load_speed.py

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# A headless renderer and a C++ compiler, on Debian or Ubuntu.
+set -euo pipefail
+packages=(libegl1 libegl-mesa0 libgl1-mesa-dri libgl1 g++ make git)
+if ! dpkg -s "${packages[@]}" > /dev/null 2>&1; then
+    as_root=$([ "$(id -u)" = 0 ] || echo sudo)
+    $as_root apt-get update -qq
+    $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${packages[@]}"
+fi
