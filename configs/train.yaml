@@ -56,6 +56,9 @@ checkpoint:
 
 # rlpipe keeps its own run folder and messages, so Hydra writes nothing.
 hydra:
+  help:
+    header: |
+      Train a policy: python -m rlpipe.train task=NAME algo=NAME [KEY=VALUE ...]
   output_subdir: null
   run:
     dir: .

@@ -13,6 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from rlpipe.experiments import config
 from rlpipe.experiments.command import as_command, exit_on_mistake
 from rlpipe.experiments.fit import fit, run
+from rlpipe.tasks import TASKS
 from rlpipe.training.evaluation import describe_results
 
 __all__: list[str] = []
@@ -26,7 +27,8 @@ def _job(composed: DictConfig) -> None:
 
 def _report(summary: dict[str, Any]) -> None:
     score = describe_results(summary["eval"]) if summary["eval"]["episodes"] else "no score"
-    data = "" if summary["dataset"]["official"] else " (data not verified as an official file)"
+    published = summary["task"] in TASKS and TASKS[summary["task"]].urls
+    data = " (data not verified as the official file)" if published and not summary["dataset"]["official"] else ""
     print(f"{summary['algo']} on {summary['task']}{data}, {summary['steps']:,} updates: {score}")
     print(f"{summary['updates_per_second']:.0f} updates/s. The run is in {summary['out']}")
 

@@ -79,8 +79,9 @@ def point_data():
 
 
 @functools.cache
-def expert_data():
-    return roll_out("Point-v0", lambda observation, _: np.clip(-10 * observation[:1], -2, 2), 50)
+def sloppy_data():
+    """Pushes that go the right way on average."""
+    return roll_out("Point-v0", lambda state, rng: rng.normal(-3 * state[:1], 1.5).clip(-2, 2).astype(np.float32), 100)
 
 
 def arrays(states, *, terminals=(), timeouts=(), successors=None):

@@ -6,13 +6,13 @@ import torch
 from torchrl.objectives import SoftUpdate
 
 import rlpipe
-from helpers import ROOT, expert_data, point_data, summary, write
+from helpers import ROOT, point_data, sloppy_data, summary, write
 from rlpipe.experiments.profiling import profile_of
 from rlpipe.training.precision import Precision
 from rlpipe.training.updater import Updater
 
 
-@pytest.mark.parametrize(("name", "data"), [("torchrl_loss", expert_data), ("own_algorithm", point_data)])
+@pytest.mark.parametrize(("name", "data"), [("torchrl_loss", sloppy_data), ("own_algorithm", point_data)])
 def test_an_example_learns(name, data, tmp_path, monkeypatch):
     options = [
         "task=custom",
@@ -27,12 +27,15 @@ def test_an_example_learns(name, data, tmp_path, monkeypatch):
     assert summary(tmp_path / "run")["eval"]["return_mean"] > -5  # standing still gets -10
 
 
-def test_a_stock_loss_is_stepped_as_in_torchrls_own_loop():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_stock_loss_is_stepped_as_in_torchrls_own_loop(compiled):
     buffer = rlpipe.load(point_data(), batch_size=32)
     make = runpy.run_path(str(ROOT / "examples/torchrl_loss.py"))["td3_bc"]
     ours, theirs = make(profile_of(buffer.storage)), make(profile_of(buffer.storage))
     theirs.load_state_dict(copy.deepcopy(ours.state_dict()))
     updater = Updater(ours, Precision(torch.device("cpu")), steps=5)
+    if compiled:
+        updater.compile({key: buffer.sample()[key] for key in ours.in_keys})
     optimizer, targets = torch.optim.Adam(theirs.loss.parameters(), 3e-4), SoftUpdate(theirs.loss, tau=0.005)
     for step in range(5):
         batch = buffer.sample()
@@ -47,4 +50,4 @@ def test_a_stock_loss_is_stepped_as_in_torchrls_own_loop():
     for name in ("actor_network_params", "qvalue_network_params"):
         for params in (name, f"target_{name}"):
             found, expected = (getattr(objective.loss, params).data.to_dict() for objective in (ours, theirs))
-            torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
+            torch.testing.assert_close(found, expected, rtol=1e-5, atol=2e-5 if compiled else 1e-6)

@@ -9,7 +9,10 @@ from rlpipe.schema import Recording
 
 
 def checked(recording: Recording) -> Recording:
-    """Return the recording with float32 values, int64 discrete actions, and rewards and flags of shape (N,)."""
+    """Return the recording with float32 values, int64 discrete actions, and rewards and flags of shape (N,).
+
+    Successors are left for `require_finite`: all but each episode's last are equal to an observation checked here.
+    """
     source = recording.source
     conversions = {
         "observations": _vectors,
@@ -17,7 +20,7 @@ def checked(recording: Recording) -> Recording:
         "rewards": _rewards,
         "terminals": _flags,
         "timeouts": _flags,
-        "next_observations": _vectors,
+        "next_observations": _floats,
     }
     columns = {name: np.asarray(array) for name in conversions if (array := getattr(recording, name)) is not None}
     infos = recording.infos
@@ -44,14 +47,24 @@ def checked(recording: Recording) -> Recording:
     return replace(recording, **columns)  # type: ignore[arg-type]
 
 
-def _vectors(array: np.ndarray, name: str) -> np.ndarray:
+def require_finite(array: np.ndarray, name: str, row_numbers: np.ndarray | None = None) -> None:
     with np.errstate(over="ignore", invalid="ignore"):
-        array = np.ascontiguousarray(array, dtype=np.float32)
         # One fast pass: the sum of squares is finite only if every value is.
         suspect = not np.isfinite(np.vdot(array, array))
     if suspect and (rows := np.flatnonzero(~np.isfinite(array).reshape(len(array), -1).all(axis=1))).size:
-        raise DataError(f"{name} has NaN or infinite values in {rows.size:,} of its rows, first in row {rows[0]}")
-    return array[:, None] if array.ndim == 1 else array
+        first = rows[0] if row_numbers is None else row_numbers[rows[0]]
+        raise DataError(f"{name} has NaN or infinite values in {rows.size:,} of its rows, first in row {first}")
+
+
+def _floats(array: np.ndarray, name: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return np.ascontiguousarray(array[:, None] if array.ndim == 1 else array, dtype=np.float32)
+
+
+def _vectors(array: np.ndarray, name: str) -> np.ndarray:
+    array = _floats(array, name)
+    require_finite(array, name)
+    return array
 
 
 def _actions(array: np.ndarray, name: str) -> np.ndarray:

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict
 
 from rlpipe import schema
-from rlpipe.buffers.checks import checked
+from rlpipe.buffers.checks import checked, require_finite
 from rlpipe.buffers.table import Table
 from rlpipe.schema import Recording
 
@@ -43,6 +43,7 @@ def build_table(recording: Recording, *, use_timeout_as_done: bool = True, time_
         known, finals = ~last, np.zeros((len(ends), *observations.shape[1:]), observations.dtype)
     else:
         known, finals = np.ones(count, bool), successors[ends]
+        require_finite(finals, f"{recording.source}: 'next_observations'", ends)
 
     per_row = {
         schema.KNOWN: known,

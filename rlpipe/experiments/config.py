@@ -14,7 +14,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException
+from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -87,6 +87,10 @@ def settings_of(config: DictConfig, algo_name: str) -> Settings:
 def explain(error: Exception, overrides: Sequence[str]) -> RlpipeError:
     """Shorten an error of Hydra's. Where it found no such task, algorithm or key, name the nearest."""
     text = str(error)
+    if isinstance(error, OverrideParseException):
+        return RlpipeError(
+            f"cannot read {error.override!r}. Write KEY=VALUE, and put odd values in quotes: \"KEY='a,b'\""
+        )
     if missing := re.search(r"Could not find '(task|algo)/(.*)'", text):
         known = ALGORITHMS if missing[1] == "algo" else [*TASKS, CUSTOM]
         return RlpipeError(unknown_name("algorithm" if missing[1] == "algo" else "task", missing[2], known))

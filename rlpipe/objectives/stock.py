@@ -4,6 +4,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.objectives import LossModule
+from torchrl.objectives.common import _updater_check_forward_prehook
 
 from rlpipe import schema
 from rlpipe.objectives.base import Objective
@@ -38,7 +39,11 @@ class TorchRLLoss(Objective):
         self.policy = policy
         self.optimizer = optimizer
         self.tau = tau
-        # The stages below move the targets; without this TorchRL warns that nothing does.
+        # The stages below move the targets. So TorchRL's warning that nothing does is wrong, and the hook that
+        # raises it would only keep the update from being compiled.
+        for key, hook in list(loss._forward_pre_hooks.items()):
+            if hook is _updater_check_forward_prehook:
+                del loss._forward_pre_hooks[key]
         loss._has_update_associated.update(dict.fromkeys(loss._has_update_associated, True))
 
     def stages(self) -> list[Stage]:

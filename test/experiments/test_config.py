@@ -48,6 +48,7 @@ def test_the_docs_explain_every_setting():
         ("train.steps=-1", "train.steps=-1: input should be greater than or equal to 0"),
         ("train.batch_size=many", "train.batch_size=many: input should be a valid integer"),
         ("amp=fp8", "amp=fp8: input should be a valid boolean"),
+        ("walker2d", "cannot read 'walker2d'. Write KEY=VALUE"),
         ("device=gpu", "device=gpu"),
         ("device=cuda:99", "no such GPU"),
         ("algo.expectile=7", "algo.expectile=7: input should be less than or equal to 1"),

@@ -77,6 +77,7 @@ def test_actions_are_kept_as_recorded():
         ({key: array[:0] for key, array in CLEAN.items()}, "is empty"),
         (spoiled("observations", 3, np.nan), "'observations' has NaN or infinite values .* row 3"),
         (spoiled("next_observations", 5, -np.inf), "'next_observations' has NaN or infinite values .* row 5"),
+        (spoiled("next_observations", 1, np.nan), "'next_observations' has NaN or infinite values .* row 1"),
         (spoiled("actions", 1, 1e300), "'actions' has NaN or infinite values .* row 1"),
         (spoiled("rewards", 0, np.inf), "'rewards' has NaN or infinite values .* row 0"),
         (spoiled("terminals", 4, np.nan), "'terminals' must be 0 or 1, but row 4"),
