@@ -1,6 +1,6 @@
 """Train the walkers that collect the `walker2d-demo` data set.
 
-One PPO run is kept at four stages, from stumbling to running. It takes about 20 minutes on one core:
+One PPO run is kept at four stages, from stumbling to running. It takes about half an hour on one core:
 
     python scripts/train_demo_policies.py rlpipe/tasks/demo_policies.npz
 """

@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +91,7 @@ def read(path: Path) -> Checkpoint:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise Damaged(f"{path}: holds more than tensors and plain values, so it is not loaded") from error
-    except (zipfile.BadZipFile, OSError, RuntimeError, EOFError, ValueError) as error:
+    except (zipfile.BadZipFile, zlib.error, OSError, RuntimeError, EOFError, ValueError) as error:
         raise Damaged(f"{path}: cut short or damaged") from error
     if not isinstance(checkpoint, dict) or "format" not in checkpoint:
         raise Damaged(f"{path}: not a checkpoint of rlpipe's")
