@@ -16,6 +16,7 @@ from rlpipe.errors import RlpipeError
 from rlpipe.files import atomic
 
 _FRAMES_PER_SECOND = 25
+_FLOOR_GROWTH = 20
 
 
 def make_filmed_env(spec: EnvSpec, max_steps: int | None) -> gymnasium.Env:
@@ -26,8 +27,16 @@ def make_filmed_env(spec: EnvSpec, max_steps: int | None) -> gymnasium.Env:
     if hasattr(env.unwrapped, "mujoco_renderer"):
         if not choose_renderer():
             raise RlpipeError(ADVICE)
+        model, renderer = env.unwrapped.model, env.unwrapped.mujoco_renderer  # type: ignore[attr-defined]
+        cameras = [model.camera(number).name for number in range(model.ncam)]
+        if "track" in cameras and renderer.camera_id == -1:  # the free camera stays behind as the robot walks off
+            renderer.camera_id = cameras.index("track")
+            # A plane's size only limits what is drawn, and a good runner leaves it.
+            planes = model.geom_type == 0
+            model.geom_size[planes, :2] *= _FLOOR_GROWTH
+            for material in set(model.geom_matid[planes]) - {-1}:
+                model.mat_texrepeat[material] *= 1 if model.mat_texuniform[material] else _FLOOR_GROWTH
         # Without a GPU, these effects take most of a frame's time.
-        model = env.unwrapped.model  # type: ignore[attr-defined]
         model.light_castshadow[:] = model.mat_reflectance[:] = model.vis.quality.offsamples = 0
     try:
         env.reset(seed=0)

@@ -10,6 +10,7 @@ from helpers import command, summary, unavailable, write
 from rlpipe.envs.evaluator import Evaluator
 from rlpipe.envs.make import EnvSpec
 from rlpipe.envs.renderer import choose_renderer
+from rlpipe.envs.video import make_filmed_env
 
 
 def test_videos_play_in_real_time_and_frames_vary_also_in_a_second_evaluator(tmp_path):
@@ -26,6 +27,18 @@ def test_videos_play_in_real_time_and_frames_vary_also_in_a_second_evaluator(tmp
         assert len(frames) == 5  # 25 steps of 8 ms
         assert min(frame.std() for frame in frames) > 10
         assert np.abs(frames[0] - frames[-1]).mean() > 0.5
+
+
+@pytest.mark.parametrize("name", ["Walker2d-v4", "HalfCheetah-v4"])
+def test_robot_and_floor_stay_in_view_far_from_the_start(name):
+    if not choose_renderer():
+        unavailable("no renderer")
+    with make_filmed_env(EnvSpec(name), None) as env:
+        near, robot = env.render().astype(float), env.unwrapped
+        robot.set_state(robot.data.qpos + 300 * np.eye(robot.model.nq)[0], robot.data.qvel)
+        far = env.render().astype(float)
+    assert np.abs(near[:230] - far[:230]).mean() < 0.1  # the sky and the robot's top
+    assert far[400:].std() > 50  # the floor's squares
 
 
 @pytest.mark.filterwarnings("ignore:.*render_mode")
