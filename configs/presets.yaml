@@ -1,5 +1,29 @@
 # What differs from the defaults: by algorithm, then by task. Both are shell patterns, and later entries win.
 # The values for D4RL's tasks are CORL's (github.com/corl-team/CORL).
+act:
+  "*":
+    train: {steps: 80000, batch_size: 8}
+
+act_small:
+  "*":
+    data: {image_size: 96}
+    train: {steps: 20000, batch_size: 32, schedule: cosine, warmup: 200}
+    eval: {every: 2000}
+    log: {every: 250}
+    checkpoint: {every: 2000}
+
+diffusion:
+  "*":
+    train: {steps: 200000, batch_size: 64}
+
+diffusion_small:
+  "*":
+    data: {image_size: 96}
+    train: {steps: 20000, batch_size: 128}
+    eval: {every: 2000}
+    log: {every: 250}
+    checkpoint: {every: 2000}
+
 "*":
   walker2d-demo:
     train: {steps: 20000}

@@ -17,8 +17,12 @@ resume: null  # a run folder to continue
 init: null  # a run folder whose weights and normaliser start this run
 
 data:
-  path: null  # a file to use in place of the task's own
+  path: null  # a file, a folder or a hub id to use in place of the task's own data
   time_limit: null  # where to cut episodes in data with neither timeouts nor successors
+  cameras: null  # those to use; all by default, and [] for none
+  image_size: null  # [height, width], or a limit on the shorter side
+  fps: null  # the source's by default
+  holdout: null  # the share of episodes to validate on; by default 0.1 for imitation with no simulator, or else 0
 
 env:
   id: null  # a Gymnasium id

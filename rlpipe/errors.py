@@ -5,6 +5,9 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+# gym-xarm declares an old MuJoCo that it does not need, so pip must not follow its dependencies.
+_AFTER_EXTRA = {"xarm": "pip install --no-deps gym-xarm==0.1.1"}
+
 
 class RlpipeError(Exception):
     """A mistake in the settings or the surroundings, or a run that cannot go on."""
@@ -25,6 +28,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        more = f", then {_AFTER_EXTRA[extra]}" if extra in _AFTER_EXTRA else ""
         raise RlpipeError(
-            f"{module} is needed. It comes with the `{extra}` extra: pip install '.[{extra}]' in a clone ({error})"
+            f"{module} is needed. It comes with the `{extra}` extra: pip install '.[{extra}]' in a clone{more} ({error})"
         ) from error

@@ -1,9 +1,10 @@
 """Evaluate a run's policy, and write eval.json into its folder.
 
 usage: python -m rlpipe.eval run=FOLDER [eval.checkpoint=last|best|STEP] [eval.KEY=VALUE] [env.id=NAME]
-                             [device=auto|cpu|cuda] [amp=false|true|bf16|fp16]
+                             [device=auto|cpu|cuda] [amp=false|true|bf16|fp16] [data.path=PATH]
+                             [algo.execute=N] [algo.ensemble=X] [algo.sampler=ddpm|ddim] [algo.sampling_steps=N]
 
-Settings that are not given are those of the run.
+Settings that are not given are those of the run. With no simulator, it compares actions on held-out episodes.
 """
 
 import sys
@@ -12,6 +13,7 @@ from rlpipe.experiments import config
 from rlpipe.experiments.command import as_command
 from rlpipe.experiments.scoring import evaluate_run
 from rlpipe.training.evaluation import describe_results
+from rlpipe.training.validation import describe_validation
 
 __all__: list[str] = []
 
@@ -22,7 +24,10 @@ def _main() -> None:
         return
     with as_command():
         report = evaluate_run(config.parse(config.quote_paths(sys.argv[1:])))
-        print(f"{report['env']}, step {report['step']:,}: {describe_results(report)}")
+        if "validation" in report:
+            print(f"Step {report['step']:,}: {describe_validation(report['validation'])}")
+        else:
+            print(f"{report['env']}, step {report['step']:,}: {describe_results(report)}")
 
 
 if __name__ == "__main__":

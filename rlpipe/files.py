@@ -1,13 +1,18 @@
 """The cache folder, and writes that a crash cannot leave half done."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import AcquireReturnProxy, FileLock, Timeout
+
+log = logging.getLogger(__name__)
+
 
 def home() -> Path:
-    """Return the folder that holds downloaded and collected data."""
+    """Return the folder that holds downloaded, collected and decoded data."""
     return Path(os.environ.get("RLPIPE_HOME") or "~/.cache/rlpipe").expanduser()
 
 
@@ -29,6 +34,16 @@ def atomic(target: Path) -> Iterator[Path]:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def turn(target: Path) -> AcquireReturnProxy:
+    """Wait until no other process is making `target`."""
+    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    try:
+        return lock.acquire(blocking=False)
+    except Timeout:
+        log.info("Waiting for another run, which is getting %s", target.name)
+        return lock.acquire()
 
 
 def write_text(target: Path, text: str) -> None:

@@ -15,6 +15,7 @@ from rlpipe.experiments.command import as_command, exit_on_mistake
 from rlpipe.experiments.fit import fit, run
 from rlpipe.tasks import TASKS
 from rlpipe.training.evaluation import describe_results
+from rlpipe.training.validation import describe_validation
 
 __all__: list[str] = []
 
@@ -27,7 +28,9 @@ def _job(composed: DictConfig) -> None:
 
 def _report(summary: dict[str, Any]) -> None:
     score = describe_results(summary["eval"]) if summary["eval"]["episodes"] else "no score"
-    published = summary["task"] in TASKS and TASKS[summary["task"]].urls
+    if "validation" in summary:
+        score += f"; {describe_validation(summary['validation'])}"
+    published = (task := TASKS.get(summary["task"])) and (task.urls or task.hub_id)
     data = " (data not verified as the official file)" if published and not summary["dataset"]["official"] else ""
     print(f"{summary['algo']} on {summary['task']}{data}, {summary['steps']:,} updates: {score}")
     print(f"{summary['updates_per_second']:.0f} updates/s. The run is in {summary['out']}")

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# A headless renderer and a C++ compiler, on Debian or Ubuntu.
+# A headless renderer, what OpenCV needs in gym-pusht, and a C++ compiler, on Debian or Ubuntu.
 set -euo pipefail
-packages=(libegl1 libegl-mesa0 libgl1-mesa-dri libgl1 g++ make git)
+packages=(libegl1 libegl-mesa0 libgl1-mesa-dri libgl1 libglib2.0-0 g++ make git)
 if ! dpkg -s "${packages[@]}" > /dev/null 2>&1; then
     as_root=$([ "$(id -u)" = 0 ] || echo sudo)
     $as_root apt-get update -qq

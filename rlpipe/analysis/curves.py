@@ -31,7 +31,8 @@ def draw_curves(metrics: Path, picture: Path, title: str) -> None:
     logged = dict.fromkeys(name for line in lines for name in line)
     score = "eval/normalized_score" if "eval/normalized_score" in logged else "eval/return_mean"
     names = [name for name in (score, "eval/success_rate") if name in logged]
-    names += [name for name in logged if name.startswith("loss")]
+    names += ["eval/max_reward_mean"] if {"eval/success_rate", "eval/max_reward_mean"} <= set(logged) else []
+    names += [name for prefix in ("validation/", "loss") for name in logged if name.startswith(prefix)]
     if not names:
         return
 
@@ -45,11 +46,11 @@ def draw_curves(metrics: Path, picture: Path, title: str) -> None:
         axes.plot(
             [line["step"] for line in points],
             [line[name] for line in points],
-            color="C1" if name.startswith("eval/") else "C0",
+            color="C1" if not name.startswith("loss") else "C0",
             marker="o" if len(points) < 30 else None,
             markersize=4,
         )
-        axes.set_title(name.removeprefix("eval/").replace("_", " "), parse_math=False)
+        axes.set_title(name.removeprefix("eval/").replace("_", " ").replace("/", " "), parse_math=False)
         axes.set_xlabel("updates")
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))

@@ -12,6 +12,7 @@ from torchrl.data.replay_buffers.utils import pin_memory_output
 
 from rlpipe import schema
 from rlpipe.buffers.table import PaddedEpisodes, Table
+from rlpipe.buffers.windows import Offsets, Windows, windowed_rows
 from rlpipe.errors import DataError
 
 # What TorchRL's samplers look at to find episodes.
@@ -26,12 +27,19 @@ class OfflineBuffer(TensorDictReplayBuffer):
     """
 
     def __init__(
-        self, table: Table, *, all_rows: bool = False, padded: bool = False, pin_memory: bool = False, **options: Any
+        self,
+        table: Table,
+        *,
+        all_rows: bool = False,
+        padded: bool = False,
+        windows: Offsets | None = None,
+        pin_memory: bool = False,
+        **options: Any,
     ) -> None:
         self._table = table
         self._all_rows = all_rows or padded or schema.REWARD not in table.columns
         super().__init__(
-            storage=PaddedEpisodes(table) if padded else table,
+            storage=PaddedEpisodes(table) if padded else windowed_rows(table, windows) if windows else table,
             writer=ImmutableDatasetWriter(),
             pin_memory=pin_memory and torch.cuda.is_available(),
             **options,
@@ -46,16 +54,18 @@ class OfflineBuffer(TensorDictReplayBuffer):
     def specs(self) -> Composite:
         """TorchRL specs of one row. The action's bounds are the extremes of the data."""
         specs = Composite()
-        for key, value in self._table.get(0).items(include_nested=True, leaves_only=True):
+        row = (self._storage if isinstance(self._storage, Windows) else self._table).get(0)
+        for key, value in row.items(include_nested=True, leaves_only=True):
             flag = value.dtype == torch.bool
             specs[key] = (
                 Categorical(2, value.shape, dtype=torch.bool) if flag else Unbounded(value.shape, dtype=value.dtype)
             )
         low, high = self._table.columns[schema.ACTION].aminmax(dim=0)
+        shape = row[schema.ACTION].shape
         if low.is_floating_point() or low < 0:
-            specs[schema.ACTION] = Bounded(low, high, low.shape, dtype=low.dtype)
+            specs[schema.ACTION] = Bounded(low.expand(shape), high.expand(shape), shape, dtype=low.dtype)
         else:
-            specs[schema.ACTION] = Categorical(int(high) + 1)
+            specs[schema.ACTION] = Categorical(int(high) + 1, shape)
         return specs
 
     def update_priority(self, index: Any, priority: Any) -> None:
@@ -74,7 +84,7 @@ class OfflineBuffer(TensorDictReplayBuffer):
 
     @cached_property
     def _candidates(self) -> TensorStorage:
-        if self._storage is not self._table:
+        if isinstance(self._storage, PaddedEpisodes):
             return TensorStorage(self._drawable)
         return TensorStorage(TensorDict(self._table.gather(self._drawable, _BOUNDARY_KEYS), self._drawable.shape))
 

@@ -1,50 +1,71 @@
 """Validate a recording, and bring its arrays to the dtypes and shapes of a row."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from rlpipe.errors import DataError
-from rlpipe.schema import Recording
+from rlpipe.schema import Footage, Recording
 
 
 def checked(recording: Recording) -> Recording:
-    """Return the recording with float32 values, int64 discrete actions, and rewards and flags of shape (N,).
+    """Return the recording with float32 values, int64 discrete actions, rewards and flags of shape (N,), and arrays
+    of frames as (N, 3, H, W).
 
     Successors are left for `require_finite`: all but each episode's last are equal to an observation checked here.
     """
     source = recording.source
-    conversions = {
+    conversions: dict[str, Callable[[np.ndarray, str], np.ndarray]] = {
         "observations": _vectors,
         "actions": _actions,
         "rewards": _rewards,
         "terminals": _flags,
         "timeouts": _flags,
+        "successes": _flags,
         "next_observations": _floats,
     }
-    columns = {name: np.asarray(array) for name in conversions if (array := getattr(recording, name)) is not None}
-    infos = recording.infos
-    named_infos = {f"infos/{name}": infos[name] for name in infos} if isinstance(infos, dict) else {"infos": infos}
-    named_infos = {name: np.asarray(array) for name, array in named_infos.items()}
+    columns = {field: _named(field, value) for field in conversions if (value := getattr(recording, field)) is not None}
+    if not columns["observations"]:
+        raise DataError(f"{source}: there is neither a state nor a camera to observe")
+    first, rows = next(iter(columns["observations"].items()))
+    for field, named in (*columns.items(), ("infos", _named("infos", recording.infos))):
+        for name, array in named.items():
+            if isinstance(array, np.ndarray) and (array.dtype.kind not in "biuf" or array.ndim == 0):
+                raise DataError(
+                    f"{source}: {name!r} must hold numbers per row, but is {array.dtype} of shape {array.shape}"
+                )
+            if len(array) != len(rows):
+                raise DataError(
+                    f"{source}: arrays differ in length: {name!r} has {len(array):,} rows and {first!r} has {len(rows):,}"
+                )
+            if isinstance(array, np.ndarray) and field != "infos":
+                if array.size == 0:
+                    raise DataError(f"{source}: {name!r} is empty, with shape {array.shape}")
+                convert = _frames if name.startswith(f"{field}/images/") else conversions[field]
+                named[name] = convert(array, f"{source}: {name!r}")
 
-    for name, array in (columns | named_infos).items():
-        if array.dtype.kind not in "biuf" or array.ndim == 0:
-            raise DataError(
-                f"{source}: {name!r} must hold numbers per row, but is {array.dtype} of shape {array.shape}"
-            )
-        if len(array) != (rows := len(columns["observations"])):
-            raise DataError(
-                f"{source}: arrays differ in length: {name!r} has {len(array):,} rows and 'observations' has {rows:,}"
-            )
-    for name, array in columns.items():
-        if array.size == 0:
-            raise DataError(f"{source}: {name!r} is empty, with shape {array.shape}")
+    if "next_observations" in columns:
+        now = {name: getattr(part, "shape", None) for name, part in columns["observations"].items()}
+        after = {name.removeprefix("next_"): part.shape for name, part in columns["next_observations"].items()}
+        for name in now | after:
+            if now.get(name) != after.get(name):
+                raise DataError(f"{source}: 'next_{name}' has shape {after.get(name)} and {name!r} has {now.get(name)}")
+    lengths = recording.episode_lengths
+    if lengths is not None and (sum(lengths) != len(rows) or min(lengths) < 1):
+        raise DataError(f"{source}: the episodes' lengths must be positive and add up to the {len(rows):,} rows")
+    return replace(recording, **{field: _unnamed(field, named) for field, named in columns.items()})
 
-    columns = {name: conversions[name](array, f"{source}: {name!r}") for name, array in columns.items()}
-    shape = columns["observations"].shape
-    if (successors := columns.get("next_observations")) is not None and successors.shape != shape:
-        raise DataError(f"{source}: 'next_observations' has shape {successors.shape} and 'observations' has {shape}")
-    return replace(recording, **columns)  # type: ignore[arg-type]
+
+def _named(field: str, value: Any) -> dict[str, Any]:
+    """Return a field's arrays under the names that messages use."""
+    named = {f"{field}/{name}": value[name] for name in value} if isinstance(value, Mapping) else {field: value}
+    return {name: part if isinstance(part, Footage) else np.asarray(part) for name, part in named.items()}
+
+
+def _unnamed(field: str, named: dict[str, Any]) -> Any:
+    return named[field] if field in named else {name.removeprefix(f"{field}/"): part for name, part in named.items()}
 
 
 def require_finite(array: np.ndarray, name: str, row_numbers: np.ndarray | None = None) -> None:
@@ -65,6 +86,12 @@ def _vectors(array: np.ndarray, name: str) -> np.ndarray:
     array = _floats(array, name)
     require_finite(array, name)
     return array
+
+
+def _frames(array: np.ndarray, name: str) -> np.ndarray:
+    if array.dtype != np.uint8 or array.ndim != 4 or 3 not in (array.shape[1], array.shape[3]):
+        raise DataError(f"{name} must hold RGB frames as uint8, but is {array.dtype} of shape {array.shape}")
+    return np.ascontiguousarray(array if array.shape[1] == 3 else array.transpose(0, 3, 1, 2))
 
 
 def _actions(array: np.ndarray, name: str) -> np.ndarray:

@@ -75,8 +75,8 @@ def qlearning_rows(
     d4rl returns no timeouts. The kept rows get the true ones, `timeouts`, so that episodes still end where they did.
     """
     recording = checked(recording)
-    if recording.rewards is None or recording.terminals is None:
-        raise DataError(f"{recording.source}: from_env=False needs rewards and terminals")
+    if recording.rewards is None or recording.terminals is None or not isinstance(recording.observations, np.ndarray):
+        raise DataError(f"{recording.source}: from_env=False needs rewards, terminals and one array of observations")
     final = recording.timeouts
     if final is None:
         if step_limit is None:
@@ -94,6 +94,8 @@ def qlearning_rows(
         rewards=recording.rewards[kept],
         terminals=recording.terminals[kept],
         timeouts=timeouts[kept],
+        successes=None,
+        episode_lengths=None,
         next_observations=recording.observations[kept + 1],
         infos={name: array[kept] for name, array in infos.items()} if isinstance(infos, dict) else infos[kept],
     )

@@ -11,6 +11,8 @@ from torch import Tensor
 from torchrl.data import TensorStorage
 
 from rlpipe import schema
+from rlpipe.buffers.frames import Frames
+from rlpipe.errors import DataError
 from rlpipe.schema import Key
 
 
@@ -47,39 +49,57 @@ class Table(ReadOnlyStorage):
     """Every row of a data set.
 
     Inside an episode a row's successor is the following row, so only each episode's final observation is
-    stored apart, in `finals`. `last` marks the rows that lead to one.
+    stored apart, in `finals`. `last` marks the rows that lead to one. The columns of `cameras` may be on disk.
     """
 
     def __init__(
-        self, columns: TensorDict, *, last: Tensor, finals: Tensor, source: str, metadata: dict[str, Any]
+        self,
+        columns: TensorDict,
+        *,
+        last: Tensor,
+        finals: dict[Key, Tensor],
+        cameras: dict[str, Frames],
+        source: str,
+        metadata: dict[str, Any],
     ) -> None:
         super().__init__(columns)
         self.columns: dict[Key, Tensor] = dict(columns.items(include_nested=True, leaves_only=True))
         self.last = last
         self.finals = finals
+        self.cameras = cameras
         self.source = source
         self.metadata = metadata
-        self.keys: list[Key] = [*self.columns, schema.NEXT_OBSERVATION]
+        self.ends = last.nonzero()[:, 0] + 1
+        self.starts = torch.cat([self.ends.new_zeros(1), self.ends[:-1]])
+        self._observed: dict[Key, Key] = {schema.next_key(key): key for key in finals}
+        self.keys: list[Key] = [*self.columns, *self._observed]
 
     @property
     def episodes(self) -> int:
-        return len(self.finals)
+        return len(self.ends)
+
+    def leaves(self, group: Key) -> list[Key]:
+        """Return the keys that `group` is or holds."""
+        if not (keys := [key for key in self.keys if schema.within(key, group)]):
+            raise DataError(f"{self.source}: {group!r} is needed, but the data lacks it")
+        return keys
 
     def gather(self, index: Tensor, keys: Iterable[Key]) -> dict[Key, Tensor]:
         """Copy out only `keys`, without the cost of a TensorDict."""
         return {
-            key: self._successors(index) if key == schema.NEXT_OBSERVATION else self.columns[key].index_select(0, index)
+            key: self.columns[key].index_select(0, index) if key in self.columns else self._successors(key, index)
             for key in keys
         }
 
     def take(self, index: Tensor) -> TensorDict:
         return TensorDict(self.gather(index, self.keys), index.shape)
 
-    def _successors(self, index: Tensor) -> Tensor:
-        successors = self.columns[schema.OBSERVATION].index_select(0, (index + 1).clamp_(max=len(self.last) - 1))
+    def _successors(self, key: Key, index: Tensor) -> Tensor:
+        key = self._observed[key]
+        successors = self.columns[key].index_select(0, (index + 1).clamp_(max=len(self.last) - 1))
         at_end = self.last.index_select(0, index).nonzero()[:, 0]
         if len(at_end):
-            successors[at_end] = self.finals[self.columns[schema.EPISODE][index[at_end]]]
+            successors[at_end] = self.finals[key][self.columns[schema.EPISODE][index[at_end]]]
         return successors
 
     def td_rows(self) -> Tensor:
@@ -94,9 +114,13 @@ class Table(ReadOnlyStorage):
     def fingerprint(self) -> str:
         """Return a hash of all that training reads. Checkpoints store it, so its recipe is part of their format."""
         digest = hashlib.sha256()
-        keys = (schema.OBSERVATION, schema.ACTION, schema.REWARD, schema.TERMINAL, schema.KNOWN)
-        for tensor in (*(self.columns[key] for key in keys if key in self.columns), self.last, self.finals):
-            digest.update(tensor.numpy().data)
+        cached = {schema.camera_key(name): frames.digest for name, frames in self.cameras.items() if frames.digest}
+        observed = [key for key in self.finals if key not in cached]
+        keys = (*observed, schema.ACTION, schema.REWARD, schema.TERMINAL, schema.KNOWN)
+        columns = [self.columns[key] for key in keys if key in self.columns]
+        for tensor in (*columns, self.last, *(self.finals[key] for key in observed)):
+            digest.update(tensor.contiguous().numpy().data)
+        digest.update(b"".join(cached.values()))
         return digest.hexdigest()
 
 
@@ -104,14 +128,12 @@ class PaddedEpisodes(ReadOnlyStorage):
     """A table's episodes, each padded with zeros to the longest. `mask` is true on recorded steps."""
 
     def __init__(self, table: Table) -> None:
-        ends = table.last.nonzero()[:, 0] + 1
-        self.lengths = ends.diff(prepend=ends.new_zeros(1))
-        self.starts = ends - self.lengths
+        self.lengths = table.ends - table.starts
         self.steps = torch.arange(int(self.lengths.max()))
         self.table = table
-        super().__init__(self.starts)
+        super().__init__(table.starts)
 
     def take(self, index: Tensor) -> TensorDict:
         mask = self.steps < self.lengths[index, None]
-        episodes = self.table.get((self.starts[index, None] + self.steps) * mask)
-        return episodes.masked_fill_(~mask, 0).set("mask", mask)
+        episodes = self.table.get((self.table.starts[index, None] + self.steps) * mask)
+        return episodes.masked_fill_(~mask, 0).set(schema.MASK, mask)

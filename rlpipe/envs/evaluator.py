@@ -1,7 +1,8 @@
 """Score a policy over seeded episodes, several at a time."""
 
 import logging
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import gymnasium
@@ -13,10 +14,25 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from rlpipe import schema
 from rlpipe.envs.make import EnvSpec, make_env
+from rlpipe.envs.observing import observe
 from rlpipe.envs.video import Camera, film, make_filmed_env
 from rlpipe.errors import RlpipeError
+from rlpipe.schema import Key
 
 log = logging.getLogger(__name__)
+
+
+@contextmanager
+def evaluating(module: torch.nn.Module, device: torch.device, seed: int) -> Iterator[None]:
+    """Put `module` in its greedy mode, with random numbers that leave the caller's as they were."""
+    with ExitStack() as stack:
+        stack.callback(module.train, module.training)
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(set_exploration_type(ExplorationType.DETERMINISTIC))
+        module.eval()
+        torch.manual_seed(seed)
+        yield
 
 
 class Evaluator:
@@ -50,12 +66,7 @@ class Evaluator:
         """Run the episodes greedily, and film the first into `video`."""
         outcomes: list[_Outcome] = []
         with ExitStack() as stack:
-            stack.callback(policy.train, policy.training)
-            stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-            stack.enter_context(torch.no_grad())
-            stack.enter_context(set_exploration_type(ExplorationType.DETERMINISTIC))
-            policy.eval()
-            torch.manual_seed(self.seeds[0])
+            stack.enter_context(evaluating(policy, device, self.seeds[0]))
             camera = stack.enter_context(film(self.envs[0], video)) if video and self.can_film else None
             for first in range(0, len(self.seeds), len(self.envs)):
                 outcomes += self._play(policy, device, self.seeds[first : first + len(self.envs)], camera)
@@ -72,14 +83,21 @@ class Evaluator:
         """Play one episode per seed. Finished ones keep their place, so that row i is always environment i."""
         observations = [env.reset(seed=seed)[0] for env, seed in zip(self.envs, seeds, strict=False)]
         outcomes = [_Outcome() for _ in seeds]
+        vectors = getattr(policy, "vectors", None)
+        if vectors is None:  # a module of the user's
+            vectors = [key for key in policy.in_keys if schema.within(key, schema.OBSERVATION)]
+        cameras = {name: each.recorded_size for name, each in getattr(policy, "cameras", {}).items()}
+        seen: list[dict[Key, np.ndarray]] = [{} for _ in seeds]
         step = 0
         while running := [number for number, outcome in enumerate(outcomes) if not outcome.over]:
             if camera is not None and 0 in running:
                 camera.shoot(step)
-            inputs = {
-                schema.OBSERVATION: torch.as_tensor(np.array(observations, np.float32)),
-                "is_init": torch.full((len(seeds), 1), step == 0),
-            }
+            wanted = cameras if cameras and (step == 0 or policy.needs_images) else {}
+            for number in running:
+                seen[number] |= observe(self.envs[number], observations[number], vectors, wanted)
+            keys = [*vectors, *map(schema.camera_key, wanted)]
+            inputs = {key: torch.from_numpy(np.stack([each[key] for each in seen])) for key in keys}
+            inputs["is_init"] = torch.full((len(seeds), 1), step == 0)
             actions = policy(TensorDict(inputs, [len(seeds)], device=device))[schema.ACTION].cpu()
             actions = (actions.float() if actions.is_floating_point() else actions).numpy()
             for number in running:
@@ -94,6 +112,7 @@ class Evaluator:
             "episodes": len(outcomes),
             "return_mean": float(returns.mean()),
             "return_std": float(returns.std()),
+            "max_reward_mean": float(np.mean([outcome.best_reward for outcome in outcomes])),
             "length_mean": float(np.mean([outcome.length for outcome in outcomes])),
         }
         if self.reference_returns is not None:
@@ -107,12 +126,14 @@ class Evaluator:
 class _Outcome:
     def __init__(self) -> None:
         self.reward = 0.0
+        self.best_reward = -float("inf")
         self.length = 0
         self.over = False
         self.success: bool | None = None
 
     def add(self, reward: float, over: bool, success: bool | None) -> None:
         self.reward += reward
+        self.best_reward = max(self.best_reward, reward)
         self.length += 1
         self.over = over
         if success is not None:

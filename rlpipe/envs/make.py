@@ -8,10 +8,21 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from rlpipe.envs.aloha import Aloha
+from rlpipe.envs.pusht import PushT
+from rlpipe.envs.renderer import choose_renderer
+from rlpipe.envs.robot import Robot
+from rlpipe.envs.xarm import XArm
 from rlpipe.errors import RlpipeError, import_extra
 
 # Families that their own package registers: the start of the id, the package and its extra.
-_FAMILIES = {"AdroitHand": ("gymnasium_robotics", "adroit")}
+_FAMILIES = {
+    "AdroitHand": ("gymnasium_robotics", "adroit"),
+    "gym_aloha/": ("gym_aloha", "aloha"),
+    "gym_pusht/": ("gym_pusht", "pusht"),
+    "gym_xarm/": ("gym_xarm", "xarm"),
+}
+_ROBOTS: dict[str, type[Robot]] = {"gym_aloha": Aloha, "gym_pusht": PushT, "gym_xarm": XArm}
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,9 @@ class EnvSpec:
 
 def make_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = False) -> gymnasium.Env:
     """Make an environment. `max_steps` replaces its own time limit."""
+    robot = _ROBOTS.get(spec.id.partition("/")[0])
+    if robot and robot.uses_opengl:
+        choose_renderer()  # these packages settle on one as they are imported
     for prefix, (package, extra) in _FAMILIES.items():
         if spec.id.startswith(prefix):
             import_extra(package, extra)
@@ -34,6 +48,8 @@ def make_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = Fals
             env = gymnasium.make(spec.id, **options)
     except (gymnasium.error.Error, ImportError, TypeError, OSError) as error:
         raise RlpipeError(f"cannot make the environment {spec.id!r}: {error}") from error
+    if robot:
+        return gymnasium.wrappers.TimeLimit(robot(env.unwrapped), max_steps or robot.time_limit)
     if spec.pad_observation:
         padding = np.zeros(spec.pad_observation)
         width = gymnasium.spaces.flatdim(env.observation_space) + len(padding)

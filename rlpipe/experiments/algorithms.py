@@ -27,21 +27,27 @@ def make_objective(algo: str, buffer: TensorDictReplayBuffer, **changes: Any) ->
         changes: Settings that replace the algorithm's defaults.
     """
     settings = config.compose([f"task={config.CUSTOM}", f"algo={algo}"])
-    return build_objective(settings.algo | changes, profile_of(table_behind(buffer)))
+    profile = profile_of(table_behind(buffer), images=objective_class(settings.algo).reads_images)
+    return build_objective(settings.algo | changes, profile)
+
+
+def objective_class(algo: Mapping[str, Any]) -> type[Objective]:
+    target = str(algo.get(TARGET))
+    module, _, name = target.rpartition(".")
+    try:
+        found = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise RlpipeError(f"cannot import algo.{TARGET}={target}: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, Objective)):
+        raise RlpipeError(f"algo.{TARGET}={target} is not a subclass of rlpipe.objectives.Objective")
+    return found
 
 
 def build_objective(algo: Mapping[str, Any], profile: Profile) -> Objective:
     """Call the class that `_target_` names with the other settings, checked against its annotations."""
-    target = str(algo.get(TARGET))
-    module, _, name = target.rpartition(".")
-    try:
-        objective_class = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise RlpipeError(f"cannot import algo.{TARGET}={target}: {error}") from error
-    if not (isinstance(objective_class, type) and issubclass(objective_class, Objective)):
-        raise RlpipeError(f"algo.{TARGET}={target} is not a subclass of rlpipe.objectives.Objective")
-    objective = objective_class.__new__(objective_class)
-    constructor: Callable[..., None] = objective_class.__init__
+    kind = objective_class(algo)
+    objective = kind.__new__(kind)
+    constructor: Callable[..., None] = kind.__init__
     checks = validate_call(config=ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False))
     with explained("algo."):
         checks(constructor)(objective, profile, **{key: algo[key] for key in algo if key != TARGET})

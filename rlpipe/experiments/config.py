@@ -29,7 +29,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIG_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 ALGORITHMS = sorted(path.stem for path in (CONFIG_FOLDER / "algo").glob("*.yaml"))
 
-_PATH_OVERRIDE = re.compile(r"(data\.path|out|resume|init|run)=(?!null$|['\"])(.+)", re.DOTALL)
+_PATH_OVERRIDE = re.compile(r"(data\.path|algo\.pretrained|out|resume|init|run)=(?!null$|['\"])(.+)", re.DOTALL)
 
 
 @functools.cache
@@ -45,7 +45,7 @@ def register() -> None:
     presets = _plain(OmegaConf.load(CONFIG_FOLDER / "presets.yaml"))
     for algo in ALGORITHMS:
         entries = [entry for pattern in presets if fnmatchcase(algo, pattern) for entry in presets[pattern].items()]
-        for name in TASKS:
+        for name in (*TASKS, CUSTOM):
             if changes := [change for pattern, change in entries if fnmatchcase(name, pattern)]:
                 store.store(name, OmegaConf.merge(*changes), group=f"preset/{algo}", package="_global_")
 

@@ -14,17 +14,20 @@ import numpy as np
 import torch
 from torchrl.data import TensorDictReplayBuffer
 
+from rlpipe import schema
 from rlpipe.analysis.curves import DrawCurves
 from rlpipe.buffers.batches import Batches
+from rlpipe.buffers.windows import Windows
 from rlpipe.envs.make import make_env
 from rlpipe.errors import RlpipeError
 from rlpipe.experiments import config, starts
-from rlpipe.experiments.algorithms import build_objective
-from rlpipe.experiments.dataset import Dataset, open_dataset
-from rlpipe.experiments.folder import RunFolder
+from rlpipe.experiments.algorithms import build_objective, objective_class
+from rlpipe.experiments.dataset import Dataset, held_out_episodes, open_dataset, windows_for
+from rlpipe.experiments.folder import RunFolder, locked
 from rlpipe.experiments.profiling import profile_of
-from rlpipe.experiments.scoring import make_evaluator, why_no_score
+from rlpipe.experiments.scoring import make_evaluator, make_validation, why_no_score
 from rlpipe.experiments.settings import Settings
+from rlpipe.hub import is_hub_id
 from rlpipe.objectives import Objective
 from rlpipe.policies.profile import Profile
 from rlpipe.training.checkpoints import SaveCheckpoints
@@ -40,6 +43,8 @@ from rlpipe.training.updater import Tuning
 log = logging.getLogger(__name__)
 
 ObjectiveFactory = Callable[[Profile], Objective]
+
+_HOLDOUT = 0.1
 
 
 def fit(
@@ -80,9 +85,13 @@ def run(
         RunFolder(settings.out).require_unused()
     precision = Precision(choose_device(settings.device), settings.amp)
     settings.compile = _choose_compile(settings)
-    dataset = open_dataset(settings, data)
-    objective = _make_objective(settings, dataset, factory)
-    batches = Batches(dataset.table, objective.in_keys, size=settings.train.batch_size, seed=settings.seed)
+    dataset, objective, windows = _prepare(settings, data, factory)
+    if settings.data.holdout is None:
+        imitates = not windows.reads(schema.NEXT_OBSERVATION)
+        settings.data.holdout = _HOLDOUT if imitates and settings.env.id is None else 0
+    held_out = held_out_episodes(dataset.table, settings.data.holdout)
+    pin = precision.device.type == "cuda"
+    batches = Batches(windows, size=settings.train.batch_size, seed=settings.seed, held_out=held_out, pin=pin)
     fingerprint = dataset.table.fingerprint()
 
     with ExitStack() as stack:
@@ -93,6 +102,7 @@ def run(
             evaluate = Evaluate(
                 evaluator, folder.checkpoints, folder.videos, every=settings.eval.every, video=settings.eval.video
             )
+        validate = make_validation(settings, folder, windows, held_out, decides_best=evaluate is None)
         trainer = Trainer(
             objective,
             batches,
@@ -100,11 +110,11 @@ def run(
             steps=settings.train.steps,
             tuning=Tuning(settings.train.clip, settings.train.schedule, settings.train.warmup),
             compile=settings.compile,
-            hooks=_all_hooks(settings, folder, fingerprint, [*([evaluate] if evaluate else []), *hooks]),
+            hooks=_all_hooks(settings, folder, fingerprint, [*filter(None, [evaluate, validate]), *hooks]),
         )
         if not settings.resume:
             starts.initialise(objective, settings, dataset.table)
-        stack.enter_context(folder.locked())
+        stack.enter_context(locked(folder.path))
         if settings.resume:
             starts.resume(trainer, settings, folder, fingerprint)
         else:
@@ -122,6 +132,7 @@ def run(
             log.info("This run will have no score: %s", why_no_score(settings))
         _train(trainer, folder)
         summary = _summary(settings, trainer, dataset, evaluate.results if evaluate else {"episodes": 0})
+        summary |= {"validation": validate.results} if validate else {}
         folder.write_json(folder.summary, summary)
     return summary | {"out": str(folder.path)}
 
@@ -129,7 +140,7 @@ def run(
 def _with_absolute_paths(settings: Settings) -> Settings:
     """Let the run resume from any working directory."""
     settings = settings.model_copy(deep=True)
-    if settings.data.path is not None:
+    if settings.data.path is not None and not is_hub_id(settings.data.path):
         settings.data.path = str(Path(settings.data.path).expanduser().absolute())
     if settings.init is not None:
         settings.init = str(Path(settings.init).expanduser().absolute())
@@ -150,20 +161,34 @@ def _choose_compile(settings: Settings) -> bool:
     return choice
 
 
-def _make_objective(settings: Settings, dataset: Dataset, factory: ObjectiveFactory | None) -> Objective:
-    with ExitStack() as stack:
-        env = stack.enter_context(make_env(spec)) if (spec := settings.env.spec) else None
-        profile = profile_of(dataset.table, env, settings.action.low, settings.action.high)
+def _make_objective(settings: Settings, profile: Profile, factory: ObjectiveFactory | None) -> Objective:
     random.seed(settings.seed)
     np.random.seed(settings.seed)  # noqa: NPY002
     torch.manual_seed(settings.seed)
-    if factory is not None:
-        objective = factory(profile)
-        settings.algo_name, settings.algo = type(objective).__name__, {}
-        return objective
-    if not settings.algo:
+    if factory is None:
+        return build_objective(settings.algo, profile)
+    objective = factory(profile)
+    settings.algo_name, settings.algo = type(objective).__name__, {}
+    return objective
+
+
+def _prepare(
+    settings: Settings, data: TensorDictReplayBuffer | None, factory: ObjectiveFactory | None
+) -> tuple[Dataset, Objective, Windows]:
+    """Open the data, and make an objective that fits it and the environment."""
+    if factory is None and not settings.algo:
         raise RlpipeError("this run's objective was made in Python: resume it with rlpipe.fit(..., objective=...)")
-    return build_objective(settings.algo, profile)
+    images = factory is not None or objective_class(settings.algo).reads_images
+    with ExitStack() as stack:
+        # Before the data: a missing simulator should not wait for frames to be decoded.
+        env = stack.enter_context(make_env(spec)) if (spec := settings.env.spec) else None
+        dataset = open_dataset(settings, data, images=images)
+        profile = profile_of(dataset.table, env, settings.action.low, settings.action.high, images=images)
+    if schema.OBSERVATION not in profile.inputs:
+        inputs = ", ".join(f"{'/'.join(key[1:])} {shape}" for key, shape in profile.inputs.items())
+        log.info("The policy takes: %s%s", inputs, "" if images else f" ({settings.algo_name} reads no images)")
+    objective = _make_objective(settings, profile, factory)
+    return dataset, objective, windows_for(objective, profile, dataset.table)
 
 
 def _new_folder(settings: Settings) -> str:

@@ -25,6 +25,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
         self.curves = self.path / "curves.png"
+        self.predictions = self.path / "predictions.png"
         self.videos = self.path / "videos"
         self.checkpoints = Checkpoints(self.path)
 
@@ -33,19 +34,6 @@ class RunFolder:
             raise RlpipeError(
                 f"{self.path} already holds a run. Continue it with resume={self.path}, or choose another out"
             )
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other runs out. The lock goes when the process does, however it ends."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout as error:
-            raise RlpipeError(f"{self.path} is in use by another run") from error
-        except OSError as error:
-            raise RlpipeError(f"cannot write the run folder {self.path}: {error.strerror}") from error
-        with lock:
-            yield
 
     def write_settings(self, settings: Settings) -> None:
         values = {"format": FORMAT, **settings.model_dump(exclude={"out", "resume"})}
@@ -87,6 +75,20 @@ class RunFolder:
         if (version := values.pop("format")) != FORMAT:
             raise RlpipeError(f"{self.config} has format {version}, which needs a newer rlpipe")
         return values
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out. The lock goes when the process does, however it ends."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise RlpipeError(f"{folder} is in use by another run") from error
+    except OSError as error:
+        raise RlpipeError(f"cannot write the folder {folder}: {error.strerror}") from error
+    with lock:
+        yield
 
 
 def require_consent(key: str, value: str | None, overrides: Mapping[str, Any]) -> None:

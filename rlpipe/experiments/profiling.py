@@ -5,57 +5,65 @@ from typing import Any
 
 import gymnasium
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Discrete
 from torch import Tensor
 
 from rlpipe import schema
 from rlpipe.buffers.table import Table
+from rlpipe.envs.observing import require_fit
 from rlpipe.errors import DataError, RlpipeError
-from rlpipe.policies.profile import Profile
+from rlpipe.policies.profile import Camera, Profile
 
 log = logging.getLogger(__name__)
 
 Bound = float | list[float] | None
 
 
-def profile_of(table: Table, env: gymnasium.Env | None = None, low: Bound = None, high: Bound = None) -> Profile:
+def profile_of(
+    table: Table, env: gymnasium.Env | None = None, low: Bound = None, high: Bound = None, *, images: bool = True
+) -> Profile:
     """Action bounds come from `low` and `high`, or else the environment, or else the data."""
-    observations, actions = table.columns[schema.OBSERVATION], table.columns[schema.ACTION]
-    space = None if env is None else env.action_space
+    cameras = {
+        name: Camera((frames.pixels.shape[2], frames.pixels.shape[3]), frames.recorded_size)
+        for name, frames in (table.cameras if images else {}).items()
+    }
+    # Objects' poses stand in for cameras. Beside them, a policy would learn to lean on what a real robot lacks.
+    unused = (schema.IMAGES, schema.ENVIRONMENT_STATE) if cameras else (schema.IMAGES,)
+    keys = [key for key in table.finals if not any(schema.within(key, group) for group in unused)]
+    vectors = {key: tuple(table.columns[key].shape[1:]) for key in keys}
+    if keys == [schema.OBSERVATION]:
+        observations = table.columns[schema.OBSERVATION]
+    else:
+        observations = torch.cat([torch.empty(len(table), 0), *(table.columns[key].flatten(1) for key in keys)], dim=1)
+
+    actions, space = table.columns[schema.ACTION], None if env is None else env.action_space
     discrete = not actions.is_floating_point() if space is None else isinstance(space, Discrete)
     if env is not None:
         action_shape = () if actions.shape[1:].numel() == 1 and discrete else actions.shape[1:]
-        require_fit(env, observations.shape[1:], action_shape, table.source)
+        sizes = {name: camera.recorded_size for name, camera in cameras.items()}
+        require_fit(env, vectors, sizes, action_shape, table.source)
 
-    action_fields: dict[str, Any] = {}
+    fields: dict[str, Any] = {}
     if discrete:
-        action_fields["action_count"] = _action_count(actions, space, table.source)
+        fields["action_count"] = _action_count(actions, space, table.source)
     else:
-        action_fields["action_low"], action_fields["action_high"] = _bounds(actions, space, low, high, table.source)
-    std, mean = torch.std_mean(observations, dim=0, correction=0)
+        fields["action_low"], fields["action_high"] = _bounds(actions, space, low, high, table.source)
+        fields["action_std"], fields["action_mean"] = _std_mean(actions.float())
+    fields["observation_std"], fields["observation_mean"] = _std_mean(observations)
+    fields["observation_low"], fields["observation_high"] = observations.aminmax(dim=0)
     returns = table.returns() if schema.REWARD in table.columns else None
+    fps = table.metadata.get("fps") or (env.metadata.get("render_fps") if env is not None else None)
     return Profile(
-        observation_mean=mean,
-        observation_std=std,
+        vectors=vectors,
+        cameras=cameras,
         return_span=None if returns is None else float(returns.max() - returns.min()),
-        fps=float(fps) if env is not None and (fps := env.metadata.get("render_fps")) else None,
-        **action_fields,
+        fps=float(fps) if isinstance(fps, int | float) else None,
+        **fields,
     )
 
 
-def require_fit(env: gymnasium.Env, observation: tuple[int, ...], action: tuple[int, ...], source: str) -> None:
-    """Check the shapes of one observation and one action. A discrete action has the shape ()."""
-    name = env.spec.id if env.spec else str(env)
-    for what, shape, space in (
-        ("observations", observation, env.observation_space),
-        ("actions", action, env.action_space),
-    ):
-        if not (isinstance(space, Box) or (what == "actions" and isinstance(space, Discrete) and space.start == 0)):
-            raise RlpipeError(f"{name} has {what} in {space}. rlpipe needs a Box or, for actions, a Discrete from 0")
-        if tuple(shape) != space.shape:
-            given = f"have shape {tuple(shape)}" if shape else "are discrete"
-            wanted = f"shape {space.shape}" if space.shape else str(space)
-            raise DataError(f"{source} does not fit the environment {name}: its {what} {given}, and {name}'s {wanted}")
+def _std_mean(values: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.std_mean(values, dim=0, correction=0) if values.numel() else (values[0], values[0])
 
 
 def _action_count(actions: Tensor, space: gymnasium.Space | None, source: str) -> int:

@@ -2,20 +2,31 @@
 
 from collections.abc import Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any
 
-from rlpipe import schema
-from rlpipe.envs.evaluator import Evaluator
-from rlpipe.errors import RlpipeError
-from rlpipe.experiments import config
-from rlpipe.experiments.folder import RunFolder
-from rlpipe.experiments.profiling import require_fit
-from rlpipe.experiments.settings import Settings
-from rlpipe.tasks import TASKS
-from rlpipe.training.checkpoints import policy_of
-from rlpipe.training.precision import Precision, choose_device
+import torch
+from torch import Tensor
 
-_CHANGEABLE = ("eval.*", "env.*", "device", "amp")
+from rlpipe.analysis.predictions import draw_predictions
+from rlpipe.buffers.windows import Windows
+from rlpipe.envs.evaluator import Evaluator
+from rlpipe.envs.observing import require_fit
+from rlpipe.errors import DataError, RlpipeError
+from rlpipe.experiments import config
+from rlpipe.experiments.dataset import held_out_episodes, open_dataset
+from rlpipe.experiments.folder import RunFolder
+from rlpipe.experiments.settings import Settings
+from rlpipe.policies.chunks import ChunkPolicy
+from rlpipe.policies.policy import Policy
+from rlpipe.policies.stored import ACTING
+from rlpipe.schema import NEXT_OBSERVATION
+from rlpipe.tasks import TASKS
+from rlpipe.training.checkpoints import Best, policy_of
+from rlpipe.training.precision import Precision, choose_device
+from rlpipe.training.validation import Validate, predict
+
+_CHANGEABLE = ("eval.*", "env.*", "data.path", "device", "amp", *(f"algo.{name}" for name in ACTING))
 
 
 def make_evaluator(settings: Settings) -> Evaluator | None:
@@ -31,6 +42,18 @@ def make_evaluator(settings: Settings) -> Evaluator | None:
         reference_returns=task.reference_returns if task else None,
         video=bool(settings.eval.video),
     )
+
+
+def make_validation(
+    settings: Settings, folder: RunFolder, windows: Windows, episodes: Tensor, *, decides_best: bool
+) -> Validate | None:
+    if not len(episodes):
+        return None
+    # A TD loss can be low for a bad policy, so only imitation's may choose the best one.
+    decides_best &= not windows.reads(NEXT_OBSERVATION)
+    best = Best(folder.checkpoints, "validation_loss") if decides_best else None
+    draw = partial(draw_predictions, picture=folder.predictions)
+    return Validate(windows, episodes, every=settings.eval.every, best=best, draw=draw)
 
 
 def why_no_score(settings: Settings) -> str:
@@ -52,14 +75,32 @@ def evaluate_run(overrides: Mapping[str, Any]) -> dict[str, Any]:
         settings.eval.episodes = config.compose([]).eval.episodes
     precision = Precision(choose_device(settings.device), settings.amp)
     checkpoint = folder.checkpoints.load(which)
-    policy = policy_of(checkpoint).to(precision.device)
+    acting = {name: overrides[f"algo.{name}"] for name in ACTING if f"algo.{name}" in overrides}
+    policy = policy_of(checkpoint, **acting).to(precision.device)
 
-    if (evaluator := make_evaluator(settings)) is None:
-        remedy = "" if settings.env.id else ". Add env.id=NAME"
-        raise RlpipeError(f"nothing to evaluate: {why_no_score(settings)}{remedy}")
-    with closing(evaluator), precision.autocast(frozen=True):
-        require_fit(evaluator.envs[0], policy.inputs[schema.OBSERVATION], policy.action_shape, "the policy")
-        results = evaluator(policy, precision.device, folder.videos / f"eval-{checkpoint['step']:09d}.mp4")
-    report = {"task": settings.task, "env": settings.env.id, "checkpoint": which, "step": checkpoint["step"], **results}
+    with precision.autocast(frozen=True):
+        if evaluator := make_evaluator(settings):
+            with closing(evaluator):
+                sizes = {name: camera.recorded_size for name, camera in getattr(policy, "cameras", {}).items()}
+                require_fit(evaluator.envs[0], policy.vectors, sizes, policy.action_shape, "the policy")
+                results = evaluator(policy, precision.device, folder.videos / f"eval-{checkpoint['step']:09d}.mp4")
+        else:
+            results = _validate(policy, settings, folder, precision.device)
+    report = {"task": settings.task, "env": settings.env.id, "checkpoint": which, "step": checkpoint["step"]}
+    report |= ({"acting": acting} if acting else {}) | results
     folder.write_json(folder.path / "eval.json", report)
     return report
+
+
+def _validate(policy: Policy, settings: Settings, folder: RunFolder, device: torch.device) -> dict[str, Any]:
+    """With no simulator, hold the policy's actions against those of the run's held-out episodes."""
+    if settings.data.holdout and (settings.data.path or settings.task in TASKS):
+        table = open_dataset(settings, None, images=isinstance(policy, ChunkPolicy)).table
+        if table.fingerprint() != folder.checkpoints.load("last")["fingerprint"]:
+            raise DataError(f"{table.source} differs from the data that the run was trained on")
+        if len(episodes := held_out_episodes(table, settings.data.holdout)):
+            predictions = predict(policy, table, episodes, device, batch_size=settings.train.batch_size)
+            draw_predictions(predictions, folder.path / "eval-predictions.png")
+            return {"validation": {"episodes": len(episodes), "action_error": predictions.error}}
+    remedy = "" if settings.env.id else ". Add env.id=NAME"
+    raise RlpipeError(f"nothing to evaluate: {why_no_score(settings)}{remedy}")

@@ -12,16 +12,21 @@ from rlpipe.errors import RlpipeError
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
-class _Section(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
-class Data(_Section):
+class Data(Section):
     path: str | None
     time_limit: PositiveInt | None
+    # A default here is for the run folders that lack the setting.
+    cameras: list[str] | None = None
+    image_size: PositiveInt | Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None = None
+    fps: PositiveFloat | None = None
+    holdout: Annotated[float, Field(ge=0, lt=1)] | None = 0
 
 
-class Env(_Section):
+class Env(Section):
     id: str | None
     kwargs: dict[str, Any]
     pad_observation: NonNegativeInt
@@ -31,12 +36,12 @@ class Env(_Section):
         return EnvSpec(self.id, self.kwargs, self.pad_observation) if self.id else None
 
 
-class Action(_Section):
+class Action(Section):
     low: float | list[float] | None
     high: float | list[float] | None
 
 
-class Train(_Section):
+class Train(Section):
     steps: NonNegativeInt
     batch_size: PositiveInt
     clip: PositiveFloat | None
@@ -44,7 +49,7 @@ class Train(_Section):
     warmup: NonNegativeInt | None
 
 
-class Eval(_Section):
+class Eval(Section):
     every: NonNegativeInt
     episodes: NonNegativeInt
     batch_size: PositiveInt
@@ -53,18 +58,18 @@ class Eval(_Section):
     video: bool | Literal["last"]
 
 
-class Log(_Section):
+class Log(Section):
     every: NonNegativeInt
     logger: Literal["tensorboard", "wandb"] | None
     project: str
 
 
-class Checkpoint(_Section):
+class Checkpoint(Section):
     every: NonNegativeInt
     keep: PositiveInt
 
 
-class Settings(_Section):
+class Settings(Section):
     task: str
     algo_name: str
     algo: dict[str, Any]

@@ -14,7 +14,8 @@ from rlpipe.experiments.folder import RunFolder, require_consent
 from rlpipe.experiments.profiling import warn_if_out_of_bounds
 from rlpipe.experiments.settings import Settings
 from rlpipe.objectives import Objective, Track
-from rlpipe.policies.policy import Policy, describe
+from rlpipe.policies.policy import Policy
+from rlpipe.policies.stored import describe
 from rlpipe.training.trainer import Trainer
 
 log = logging.getLogger(__name__)

@@ -1,6 +1,6 @@
 """D4RL's layout: flat arrays in one HDF5 file, or in the dict that `get_dataset()` returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from rlpipe.errors import DataError
 from rlpipe.files import atomic
+from rlpipe.formats._shared import missing_keys, open_hdf5
 from rlpipe.schema import Recording
 
 NAME = "D4RL HDF5"
@@ -20,22 +21,19 @@ def matches(path: Path) -> bool:
     return h5py.is_hdf5(path)
 
 
-def read(path: Path) -> Recording:
+def read(path: Path, cameras: Sequence[str] | None) -> Recording:
     arrays: dict[str, Any] = {}
 
     def keep(name: str, item: h5py.HLObject) -> None:
         if isinstance(item, h5py.Dataset):
             arrays[name] = item[()]
 
-    try:
-        with h5py.File(path, "r", locking=False) as file:
-            file.visititems(keep)
-            # The visit passes over links, and over the second of two names for one array.
-            for name in {*REQUIRED, *OPTIONAL}.intersection(file).difference(arrays):
-                keep(name, file[name])
-            arrays.update({f"metadata/{name}": value for name, value in file.attrs.items()})
-    except (RuntimeError, KeyError, ValueError) as error:  # h5py's other ways to report damage
-        raise OSError(error) from error
+    with open_hdf5(path) as file:
+        file.visititems(keep)
+        # The visit passes over links, and over the second of two names for one array.
+        for name in {*REQUIRED, *OPTIONAL}.intersection(file).difference(arrays):
+            keep(name, file[name])
+        arrays.update({f"metadata/{name}": value for name, value in file.attrs.items()})
     return parse(arrays, str(path))
 
 
@@ -43,8 +41,7 @@ def parse(arrays: Mapping[str, Any], source: str) -> Recording:
     """Sort D4RL's names into a recording. Arrays under other names become infos or metadata."""
     arrays = _flatten(arrays)
     if missing := [name for name in REQUIRED if name not in arrays]:
-        found = ", ".join(sorted({name.split("/")[0] for name in arrays})[:12]) or "nothing"
-        raise DataError(f"{source}: missing key {', '.join(map(repr, missing))}. Found: {found}")
+        raise missing_keys(source, missing, {name.split("/")[0] for name in arrays})
     if "episode_terminals" in arrays:
         raise DataError(
             f"{source}: 'episode_terminals' marks d3rlpy's layout, whose flags mean other things than D4RL's"

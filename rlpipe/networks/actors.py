@@ -49,7 +49,3 @@ class CategoricalActor(_Actor):
     def imitation_loss(self, observation: Tensor, action: Tensor) -> Tensor:
         """Return each row's negative log-likelihood, with shape (B, 1)."""
         return -self.net(observation).log_softmax(-1).gather(-1, action[..., None])
-
-
-# All that a checkpoint can ask to have built. The names are part of its format.
-ACTORS = {actor.__name__: actor for actor in (DeterministicActor, GaussianActor, CategoricalActor)}

@@ -1,13 +1,15 @@
 """What every algorithm is."""
 
 import copy
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, TypeVar
 
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from rlpipe.objectives.stages import Descend, Stage
+from rlpipe.schema import Key
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -23,6 +25,10 @@ class Objective(TensorDictModuleBase):
 
     policy: TensorDictModuleBase
     out_keys: list[str] = []  # noqa: RUF012
+    windows: Mapping[Key, Sequence[int]] = {}
+    """Offsets in steps, for the keys that it reads over time. Batches then have them as `rlpipe.load` gives them."""
+    reads_images: ClassVar[bool] = False
+    """If false, no camera is decoded for it."""
 
     def stages(self) -> list[Stage]:
         """Return the steps of one update, in order."""

@@ -1,16 +1,14 @@
 """A whole policy: raw observations in, the environment's actions out."""
 
-from typing import Any
-
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, dispatch
 from torch import Tensor, nn
 
 from rlpipe import schema
-from rlpipe.errors import DataError, RlpipeError
-from rlpipe.networks.actors import ACTORS
+from rlpipe.errors import DataError
 from rlpipe.policies.profile import Profile
+from rlpipe.schema import Key
 
 
 class Policy(TensorDictModule):
@@ -21,8 +19,12 @@ class Policy(TensorDictModule):
     """
 
     def __init__(self, profile: Profile, actor: nn.Module) -> None:
-        super().__init__(_Controller(profile, actor), in_keys=[schema.OBSERVATION], out_keys=[schema.ACTION])
-        self.inputs = {schema.OBSERVATION: tuple(profile.observation_mean.shape)}
+        inputs = self._inputs(profile)
+        if not inputs:
+            raise DataError("this algorithm reads no images, and the data has no state. Try algo=act or algo=diffusion")
+        super().__init__(_Controller(profile, actor), in_keys=list(inputs), out_keys=[schema.ACTION])
+        self.inputs = inputs
+        self.vectors = profile.vector_inputs
         self.action_shape = profile.action_shape
         self.action_count = profile.action_count
         self.fps = profile.fps
@@ -30,16 +32,18 @@ class Policy(TensorDictModule):
     @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         for key, shape in self.inputs.items():
-            value = tensordict.get(key, None)
-            if not isinstance(value, Tensor):
-                found = list(tensordict.keys(include_nested=True, leaves_only=True))
-                raise DataError(f"the policy needs a tensor under {key!r}, but got the keys {found}")
-            if value.shape[-len(shape) :] != shape:
-                raise DataError(f"the policy needs {key!r} to end in the shape {shape}, but got {tuple(value.shape)}")
-        return tensordict.set(schema.ACTION, self.module(tensordict.get(schema.OBSERVATION)))
+            require_input(tensordict, key, shape)
+        action = self.module.actor(self.normalize(tensordict.get(schema.OBSERVATION)))
+        return tensordict.set(schema.ACTION, self.module.from_unit(action))
 
-    def normalize(self, observation: Tensor) -> Tensor:
-        """Return raw observations as the actor takes them."""
+    def reset(self) -> None:
+        """Forget the episode so far, in every environment. A true `is_init` in the input does so for one."""
+
+    def normalize(self, observation: Tensor | TensorDictBase) -> Tensor:
+        """Return raw observations as the actor takes them. Of a nested observation, this joins all but the images."""
+        if not isinstance(observation, Tensor):
+            values = [observation.get(key[1:]).flatten(-len(shape)).float() for key, shape in self.vectors.items()]
+            observation = torch.cat(values, dim=-1)
         return self.module.normalize(observation)
 
     def to_unit(self, action: Tensor) -> Tensor:
@@ -50,37 +54,21 @@ class Policy(TensorDictModule):
         # A joint that never moves has no range; it maps to 0 and back to its constant.
         return ((2 * action - (high + low)) / (high - low).where(high > low, 1)).flatten(-low.ndim)
 
-
-def describe(policy: nn.Module) -> dict[str, Any] | None:
-    """Return the plain values from which `rebuild` makes this policy, or None if it has classes of the user's."""
-    if type(policy) is not Policy or type(actor := policy.module.actor) not in ACTORS.values():
-        return None
-    return {
-        "actor": type(actor).__name__,
-        "settings": actor.settings,
-        "inputs": policy.inputs,
-        "action_shape": policy.action_shape,
-        "action_count": policy.action_count,
-        "fps": policy.fps,
-    }
+    @staticmethod
+    def _inputs(profile: Profile) -> dict[Key, tuple[int, ...]]:
+        return profile.vector_inputs
 
 
-def rebuild(description: dict[str, Any]) -> Policy:
-    """Make the described policy, ready for its weights and statistics to be loaded."""
-    if description["actor"] not in ACTORS:
-        raise RlpipeError(f"this version of rlpipe has no actor named {description['actor']!r}")
-    observation = torch.zeros(description["inputs"][schema.OBSERVATION])
-    bound = None if description["action_count"] else torch.zeros(description["action_shape"])
-    profile = Profile(
-        observation_mean=observation,
-        observation_std=observation,
-        action_low=bound,
-        action_high=bound,
-        action_count=description["action_count"],
-        fps=description["fps"],
-    )
-    with torch.random.fork_rng([]):  # loading a policy must not shift the caller's random numbers
-        return Policy(profile, ACTORS[description["actor"]](**description["settings"]))
+def require_input(tensordict: TensorDictBase, key: Key, *shapes: tuple[int, ...]) -> Tensor:
+    """Return the tensor under `key`, which must end in one of the shapes."""
+    found = list(tensordict.keys(include_nested=True, leaves_only=True))
+    if key not in found:
+        raise DataError(f"the policy needs a tensor under {key!r}, but got the keys {found}")
+    value = tensordict.get(key)
+    if not any(value.shape[-len(shape) :] == shape for shape in shapes):
+        wanted = " or ".join(map(str, dict.fromkeys(shapes)))
+        raise DataError(f"the policy needs {key!r} to end in the shape {wanted}, but got {tuple(value.shape)}")
+    return value
 
 
 class _Controller(nn.Module):
@@ -105,8 +93,7 @@ class _Controller(nn.Module):
     def normalize(self, observation: Tensor) -> Tensor:
         return ((observation.float() - self.mean) / self.std).flatten(-self.mean.ndim)
 
-    def forward(self, observation: Tensor) -> Tensor:
-        action = self.actor(self.normalize(observation))
+    def from_unit(self, action: Tensor) -> Tensor:
         if self.action_low is None or self.action_high is None:
             return action
         share = (action.float().unflatten(-1, self.action_low.shape) + 1) / 2

@@ -1,9 +1,21 @@
 """What a policy or an objective needs to know about its data."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
+
+from rlpipe import schema
+from rlpipe.schema import Key, Size
+
+
+class Camera(NamedTuple):
+    size: Size
+    """What the network sees."""
+    recorded_size: Size
+    """What the camera gave, before any resizing."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +30,21 @@ class Profile:
     return_span: float | None = None
     """The best episode's return less the worst one's."""
     fps: float | None = None
+    vectors: Mapping[Key, tuple[int, ...]] | None = None
+    """The shapes of a nested observation's numbers. The statistics describe them flattened and joined in this order."""
+    cameras: Mapping[str, Camera] = field(default_factory=dict)
+    observation_low: Tensor | None = None
+    observation_high: Tensor | None = None
+    action_mean: Tensor | None = None
+    action_std: Tensor | None = None
+
+    @property
+    def vector_inputs(self) -> dict[Key, tuple[int, ...]]:
+        return {schema.OBSERVATION: tuple(self.observation_mean.shape)} if self.vectors is None else dict(self.vectors)
+
+    @property
+    def inputs(self) -> dict[Key, tuple[int, ...]]:
+        return self.vector_inputs | {schema.camera_key(name): (3, *self.cameras[name].size) for name in self.cameras}
 
     @property
     def observation_size(self) -> int:

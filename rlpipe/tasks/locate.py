@@ -4,10 +4,9 @@ import logging
 import os
 from pathlib import Path
 
-from filelock import AcquireReturnProxy, FileLock, Timeout
-
+from rlpipe import hub
 from rlpipe.errors import DataError
-from rlpipe.files import home
+from rlpipe.files import home, turn
 from rlpipe.tasks import demo
 from rlpipe.tasks.checksums import CHECKSUMS
 from rlpipe.tasks.download import download
@@ -17,6 +16,8 @@ log = logging.getLogger(__name__)
 
 
 def locate(task: Task) -> Path:
+    if task.hub_id is not None:
+        return locate_on_hub(task.hub_id)
     checksum = CHECKSUMS.get(task.file_name)
     places = [home() / demo.FILE_NAME] if task.name == DEMO else [folder / task.file_name for folder in _d4rl_folders()]
     for path in places:
@@ -28,7 +29,7 @@ def locate(task: Task) -> Path:
     target = places[0]
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with _turn(target):
+        with turn(target):
             if target.exists():  # another run got the lock first
                 pass
             elif task.name == DEMO:
@@ -43,18 +44,19 @@ def locate(task: Task) -> Path:
     return target
 
 
+def locate_on_hub(hub_id: str) -> Path:
+    lerobot_copy = Path(os.environ.get("HF_LEROBOT_HOME") or "~/.cache/huggingface/lerobot").expanduser() / hub_id
+    if (lerobot_copy / "meta/info.json").is_file():
+        return lerobot_copy
+    try:
+        return hub.fetch(hub_id, "dataset")
+    except hub.Unavailable as error:
+        raise DataError(f"{hub_id}: no such file or folder. As a data set on the hub: {error}") from error
+
+
 def is_official(task: Task, path: Path) -> bool:
     """Tell whether a checksum is published for the task, and `path` matches it."""
     return task.file_name in CHECKSUMS and CHECKSUMS[task.file_name].matches(path)
-
-
-def _turn(target: Path) -> AcquireReturnProxy:
-    lock = FileLock(target.with_name(f".{target.name}.lock"))
-    try:
-        return lock.acquire(blocking=False)
-    except Timeout:
-        log.info("Waiting for another run, which is getting %s", target.name)
-        return lock.acquire()
 
 
 def _d4rl_folders() -> list[Path]:

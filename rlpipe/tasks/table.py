@@ -9,6 +9,7 @@ from rlpipe.envs.make import EnvSpec
 
 LOCOMOTION_STEP_LIMIT = 1000
 DEMO = "walker2d-demo"
+ALOHA_ENVS = {"transfer_cube": "gym_aloha/AlohaTransferCube-v0", "insertion": "gym_aloha/AlohaInsertion-v0"}
 
 _D4RL = "http://rail.eecs.berkeley.edu/datasets/offline_rl"
 _MIRROR = "https://huggingface.co/datasets/imone/D4RL/resolve/main"
@@ -19,9 +20,11 @@ class Task:
     name: str
     urls: tuple[str, ...] = ()
     """The data's official address, then its mirrors."""
+    hub_id: str | None = None
+    """The data's name on the Hugging Face hub, in place of `urls`."""
     env: EnvSpec | None = None
     step_limit: int
-    reference_returns: tuple[float, float]
+    reference_returns: tuple[float, float] | None = None
     """The returns that score 0 and 100."""
     recorded_with_limit: bool = False
     """The recorder reset at `step_limit`, so the limit can stand in for missing timeouts."""
@@ -135,7 +138,22 @@ def _kitchen() -> Iterator[Task]:
         )
 
 
-TASKS = {task.name: task for family in (_locomotion, _adroit, _antmaze, _maze2d, _kitchen) for task in family()}
+def _robots() -> Iterator[Task]:
+    def task(name: str, env: str | None, step_limit: int, algo: str) -> Task:
+        spec = EnvSpec(env) if env else None
+        return Task(name=name, hub_id=f"lerobot/{name}", env=spec, step_limit=step_limit, algo=algo)
+
+    for (job, env), author in product(ALOHA_ENVS.items(), ["human", "scripted"]):
+        # As long as the demonstrations. gym-aloha's own 300 steps end before an insertion succeeds.
+        yield task(f"aloha_sim_{job}_{author}", env, 500 if (job, author) == ("insertion", "human") else 400, "act")
+    for job, quality in product(["lift", "push"], ["medium", "medium_replay"]):
+        # gym-xarm implements lifting alone. Each of these steps is two of its 300.
+        yield task(f"xarm_{job}_{quality}", "gym_xarm/XarmLift-v0" if job == "lift" else None, 150, "diffusion")
+    yield task("pusht", "gym_pusht/PushT-v0", 300, "diffusion")
+
+
+_FAMILIES = (_locomotion, _adroit, _antmaze, _maze2d, _kitchen, _robots)
+TASKS = {task.name: task for family in _FAMILIES for task in family()}
 TASKS[DEMO] = replace(TASKS["walker2d-medium-v2"], name=DEMO, urls=())
 
 

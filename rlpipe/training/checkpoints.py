@@ -1,20 +1,23 @@
 """A run's checkpoints: tensors and plain values, written atomically and read without running code."""
 
+import contextlib
+import functools
 import logging
+import math
 import os
 import pickle
 import re
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from tensordict.nn import TensorDictModuleBase
 
 from rlpipe.errors import RlpipeError
 from rlpipe.files import atomic
-from rlpipe.policies.policy import describe, rebuild
+from rlpipe.policies.stored import describe, rebuild
 from rlpipe.training.hook import ClosingHook
 from rlpipe.training.meter import Diverged
 from rlpipe.training.trainer import Trainer
@@ -31,7 +34,7 @@ class Damaged(RlpipeError):
 
 
 class Checkpoints:
-    """`step-N.pt` holds all that resuming needs. `best.pt` holds a policy and its return."""
+    """`step-N.pt` holds all that resuming needs. `best.pt` holds a policy, and its return or its validation loss."""
 
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "checkpoints"
@@ -75,7 +78,9 @@ class Checkpoints:
             return checkpoint
         if which == "best":
             if not self.best.exists():
-                raise RlpipeError(f"{self.folder.parent} has no best checkpoint, because the run was never evaluated")
+                raise RlpipeError(
+                    f"{self.folder.parent} has no best checkpoint, because the run was never evaluated or validated"
+                )
             return read(self.best)
         if not str(which).isdecimal() or int(which) not in self.steps():
             names = ["last", *(["best"] if self.best.exists() else []), *map(str, self.steps())]
@@ -100,17 +105,23 @@ def read(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def policy_of(checkpoint: Checkpoint, into: TensorDictModuleBase | None = None) -> TensorDictModuleBase:
+def policy_of(checkpoint: Checkpoint, into: TensorDictModuleBase | None = None, **acting: Any) -> TensorDictModuleBase:
+    if into is not None and acting:
+        raise RlpipeError(f"{', '.join(acting)} cannot change in a policy that is already built")
     description = checkpoint["policy"]["description"]
     if into is None and description is None:
         raise RlpipeError("this policy has classes that are not rlpipe's. Build it, and call load_policy(..., into=it)")
-    policy = rebuild(description) if into is None else into
+    policy = rebuild(description, acting) if into is None else into
     policy.load_state_dict(checkpoint["policy"]["weights"])
     return policy.eval().requires_grad_(False)
 
 
 def load_policy(
-    run_folder: str | os.PathLike[str], checkpoint: str | int = "last", *, into: TensorDictModuleBase | None = None
+    run_folder: str | os.PathLike[str],
+    checkpoint: str | int = "last",
+    *,
+    into: TensorDictModuleBase | None = None,
+    **acting: Any,
 ) -> TensorDictModuleBase:
     """Return a run's policy on the CPU: a raw `observation` in, the environment's greedy `action` out.
 
@@ -118,8 +129,29 @@ def load_policy(
         run_folder: The run's `out`.
         checkpoint: `last`, `best` or a step.
         into: A module to load the weights into. Only policies with classes of your own need it.
+        acting: Other values for `execute`, `ensemble`, `sampler` or `sampling_steps`, where the policy has them.
     """
-    return policy_of(Checkpoints(Path(run_folder).expanduser()).load(checkpoint), into)
+    return policy_of(Checkpoints(Path(run_folder).expanduser()).load(checkpoint), into, **acting)
+
+
+class Best:
+    """Keeps the policy with the highest return, or with the lowest validation loss."""
+
+    def __init__(self, checkpoints: Checkpoints, measure: Literal["return", "validation_loss"]) -> None:
+        self.checkpoints = checkpoints
+        self.measure = measure
+        self.sign = 1 if measure == "return" else -1
+
+    def offer(self, value: float, trainer: Trainer) -> None:
+        if self.sign * value > self._highest:
+            self._highest = self.sign * value
+            self.checkpoints.save(self.checkpoints.best, trainer, **{self.measure: value})
+
+    @functools.cached_property
+    def _highest(self) -> float:
+        with contextlib.suppress(Damaged, KeyError):  # also when there is none yet
+            return self.sign * read(self.checkpoints.best)[self.measure]
+        return -math.inf
 
 
 class SaveCheckpoints(ClosingHook):

@@ -1,13 +1,12 @@
 """Evaluate during training, and keep the best policy."""
 
-import contextlib
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rlpipe.envs.evaluator import Evaluator
-from rlpipe.training.checkpoints import Checkpoints, Damaged, read
+from rlpipe.training.checkpoints import Best, Checkpoints
 from rlpipe.training.hook import ClosingHook
 from rlpipe.training.trainer import Trainer
 
@@ -21,17 +20,12 @@ class Evaluate(ClosingHook):
         self, evaluator: Evaluator, checkpoints: Checkpoints, videos: Path, *, every: int, video: bool | str
     ) -> None:
         self.evaluator = evaluator
-        self.checkpoints = checkpoints
+        self.best = Best(checkpoints, "return")
         self.videos = videos
         self.every = every
         self.video = video
         self.step: int | None = None
         self.results: dict[str, float] = {}
-        self.best_return = -float("inf")
-
-    def on_start(self, trainer: Trainer) -> None:
-        with contextlib.suppress(Damaged):  # also when there is none yet
-            self.best_return = read(self.checkpoints.best)["return"]
 
     def measure(self, trainer: Trainer) -> Mapping[str, float]:
         video = self.videos / f"step-{trainer.step:09d}.mp4"
@@ -42,9 +36,7 @@ class Evaluate(ClosingHook):
         with trainer.precision.autocast(frozen=True):
             self.results = self.evaluator(trainer.objective.policy, trainer.precision.device, video if filmed else None)
         self.step = trainer.step
-        if self.results["return_mean"] > self.best_return:
-            self.best_return = self.results["return_mean"]
-            self.checkpoints.save(self.checkpoints.best, trainer, **{"return": self.best_return})
+        self.best.offer(self.results["return_mean"], trainer)
         if not trainer.finished:
             log.info("Step %s: %s", f"{trainer.step:,}", describe_results(self.results))
         return {} if repeated else {f"eval/{name}": value for name, value in self.results.items()}
@@ -59,7 +51,8 @@ class Evaluate(ClosingHook):
 def describe_results(results: Mapping[str, float]) -> str:
     parts = [f"return {results['return_mean']:.1f} +- {results['return_std']:.1f} over {results['episodes']} episodes"]
     if "success_rate" in results:
-        parts.insert(0, f"success rate {results['success_rate']:.0%}")
+        best = [f"mean best reward {results['max_reward_mean']:.2f}"] if "max_reward_mean" in results else []
+        parts = [f"success rate {results['success_rate']:.0%}", *best, *parts]
     if "normalized_score" in results:
         parts.insert(0, f"normalized score {results['normalized_score']:.1f}")
     return ", ".join(parts)

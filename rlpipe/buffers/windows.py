@@ -1,0 +1,70 @@
+"""Rows that reach backwards and forwards in time, by offsets given per key."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from rlpipe import schema
+from rlpipe.buffers.table import ReadOnlyStorage, Table
+from rlpipe.errors import DataError
+from rlpipe.schema import Key
+
+Offsets = Mapping[Key, Sequence[int]]
+
+
+class Windows(ReadOnlyStorage):
+    """`keys` of a table. Each that `offsets` covers gains a time axis, and a mask under `("mask", *key)`.
+
+    An offset past an episode's edge repeats the edge, and its mask is false. Offsets for a group of keys hold for
+    all of its members that have none of their own.
+    """
+
+    def __init__(self, table: Table, keys: Iterable[Key], offsets: Offsets) -> None:
+        super().__init__(table.columns[schema.EPISODE])
+        self.table = table
+        by_depth = sorted(offsets, key=lambda group: len(schema.parts(group)))
+        chosen = {key: _checked(group, offsets[group]) for group in by_depth for key in table.leaves(group)}
+        self.keys_by_offsets: dict[tuple[int, ...], list[Key]] = {}
+        for key in keys:
+            self.keys_by_offsets.setdefault(chosen.get(key, ()), []).append(key)
+
+    def reads(self, group: Key) -> bool:
+        return any(schema.within(key, group) for keys in self.keys_by_offsets.values() for key in keys)
+
+    def gather(self, index: Tensor) -> dict[Key, Tensor]:
+        """Copy out the items, without the cost of a TensorDict."""
+        items: dict[Key, Tensor] = {}
+        for offsets, keys in self.keys_by_offsets.items():
+            if not offsets:
+                items |= self.table.gather(index, keys)
+                continue
+            episode = self.table.columns[schema.EPISODE][index, None]
+            wanted = index[:, None] + torch.tensor(offsets)
+            rows = wanted.clamp(self.table.starts[episode], self.table.ends[episode] - 1)
+            for key, values in self.table.gather(rows.flatten(), keys).items():
+                items[key] = values.unflatten(0, rows.shape)
+                items[schema.MASK, *schema.parts(key)] = rows == wanted
+        return items
+
+    def take(self, index: Tensor) -> TensorDict:
+        return TensorDict(self.gather(index), index.shape)
+
+
+def windowed_rows(table: Table, offsets: Offsets) -> Windows:
+    """Return whole rows, less the successors' frames where no window names them: they would double the reading."""
+    named = {key for group in offsets for key in table.leaves(group)}
+    unread = schema.next_key(schema.IMAGES)
+    return Windows(table, [key for key in table.keys if key in named or not schema.within(key, unread)], offsets)
+
+
+def _checked(key: Key, offsets: Sequence[int]) -> tuple[int, ...]:
+    try:
+        steps = tuple(map(operator.index, offsets))
+    except TypeError:
+        steps = ()
+    if not steps:
+        raise DataError(f"the window of {key!r} must list whole numbers of steps, such as [-1, 0], not {offsets!r}")
+    return steps

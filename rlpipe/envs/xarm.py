@@ -1,0 +1,51 @@
+"""gym-xarm, in the units of the published data, with a renderer that works under Gymnasium 1."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
+
+from rlpipe.envs.robot import Robot
+from rlpipe.schema import Size
+
+_REPEATS = 2  # as in the published data
+
+
+class XArm(Robot):
+    time_limit = 300 // _REPEATS
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        self.renderers: dict[Size, MujocoRenderer] = {}
+
+    def sense(self) -> dict[str, np.ndarray]:
+        arm = self.simulator
+        # The data has the gripper's place in the world. gym-xarm's `agent_pos` subtracts the table's centre twice.
+        return {"state": np.concatenate([arm.eef + arm.center_of_table, arm.gripper_angle])}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        total = 0.0
+        for _ in range(_REPEATS):
+            observation, reward, terminal, timeout, info = super().step(np.clip(action, -1, 1, dtype=np.float32))
+            total += reward
+            if terminal:
+                break
+        return observation, total, terminal, timeout, info
+
+    def photograph(self, camera: str, size: Size) -> np.ndarray:
+        self.require_renderer()
+        if size in self.renderers:  # Gymnasium draws in whichever context was made last
+            self.renderers[size].viewer.make_context_current()  # type: ignore[union-attr]
+        else:
+            model = self.simulator.model
+            model.vis.global_.offheight, model.vis.global_.offwidth = size
+            self.renderers[size] = MujocoRenderer(model, self.simulator.data, None, *size[::-1], camera_name="camera0")
+        return self.renderers[size].render("rgb_array")
+
+    def render(self) -> Any:
+        return self.photograph("image", (360, 360))
+
+    def close(self) -> None:
+        while self.renderers:
+            self.renderers.popitem()[1].close()

@@ -1,0 +1,27 @@
+"""Pick frames out of a video by their times."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import av
+import numpy as np
+
+from rlpipe.errors import DataError
+from rlpipe.formats._shared import reading
+
+
+def frames_at(path: Path, seconds: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the frame within half a period of each of the rising times, so that rounding cannot shift a row."""
+    # Naming the container keeps a playlist in disguise from opening other files or addresses.
+    with reading(path, av.FFmpegError, IndexError), av.open(path, format="mp4") as container:
+        stream = container.streams.video[0]
+        half = 0.5 / float(stream.guessed_rate or stream.average_rate or 1)
+        container.seek(int(max(seconds[0] - half, 0) / (stream.time_base or 1)), stream=stream)
+        decoded = container.decode(stream)
+        frame = next(decoded, None)
+        for second in seconds.tolist():
+            while frame is not None and frame.time < second - half:
+                frame = next(decoded, None)
+            if frame is None or not frame.time <= second + half:
+                raise DataError(f"{path}: no frame at {second:.3f} s; the video may be cut short")
+            yield frame.to_ndarray(format="rgb24")

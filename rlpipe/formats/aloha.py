@@ -1,0 +1,162 @@
+"""ALOHA's layout: one HDF5 file per episode, with raw or JPEG frames."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from rlpipe.errors import DataError
+from rlpipe.files import atomic
+from rlpipe.formats._shared import decode_image, join, listing, missing_keys, open_hdf5
+from rlpipe.images import choose_cameras
+from rlpipe.schema import Clip, Footage, Recording
+
+NAME = "ALOHA HDF5 (a file or a folder)"
+FPS = 50  # the files do not say
+
+_IMAGES = "observations/images"
+_OBSERVED = {"observations/qpos": "state", "observations/env_state": "environment_state"}
+_END_OF_JPEG = b"\xff\xd9"
+
+
+def matches(path: Path) -> bool:
+    for file in _files(path):
+        if h5py.is_hdf5(file):
+            with open_hdf5(file) as opened:
+                return isinstance(opened.get("observations"), h5py.Group) and "actions" not in opened
+    return False
+
+
+def read(path: Path, cameras: Sequence[str] | None) -> Recording:
+    episodes = [_Episode.read(file, cameras) for file in _files(path)]
+    _require_alike(path, episodes)
+    shared = [name for name in episodes[0].arrays if all(name in episode.arrays for episode in episodes)]
+    arrays = {name: join(name, {str(episode.file): episode.arrays[name] for episode in episodes}) for name in shared}
+    observations: dict[str, np.ndarray | Footage] = {
+        ours: arrays.pop(theirs) for theirs, ours in _OBSERVED.items() if theirs in arrays
+    }
+    for camera in episodes[0].compressed:
+        observations[f"images/{camera}"] = Footage([episode.clip(camera) for episode in episodes])
+    # A mobile robot's base is driven too, so its two velocities follow the joints.
+    actions = np.column_stack([arrays.pop(name) for name in ("action", "base_action") if name in arrays])
+    return Recording(
+        source=str(path),
+        observations=observations,
+        actions=actions,
+        episode_lengths=[episode.length for episode in episodes],
+        infos={name.removeprefix("observations/"): array for name, array in arrays.items()},
+        metadata={"fps": FPS, "files": [episode.file.name for episode in episodes]},
+    )
+
+
+def write(path: Path, actions: np.ndarray, steps: Iterable[Mapping[str, np.ndarray]]) -> None:
+    """Write a simulated episode. Each step holds what was observed before its action, by ALOHA's names."""
+    with atomic(path) as partial_file, h5py.File(partial_file, "w") as file:
+        file.attrs["sim"] = True
+        file["action"] = actions.astype(np.float32)
+        group = file.create_group("observations")
+        group.create_group("images")
+        for row, step in enumerate(steps):
+            for name, value in step.items():
+                if name.startswith("images/") and row == 0:
+                    shape = (len(actions), *value.shape)
+                    group.create_dataset(name, shape, np.uint8, chunks=(1, *value.shape), compression=1)
+                elif row == 0:
+                    group.create_dataset(name, (len(actions), *value.shape), np.float32)
+                group[name][row] = value
+
+
+def _files(path: Path) -> list[Path]:
+    """Return the episodes' files in the order of their numbers. Hidden files are a system's own, or half written."""
+    if not path.is_dir():
+        return [path]
+    files = [file for file in path.iterdir() if file.suffix.lower() in (".hdf5", ".h5") and file.name[0] != "."]
+    return sorted(files, key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name), file.name))
+
+
+@dataclass(frozen=True)
+class _Episode:
+    file: Path
+    length: int
+    arrays: dict[str, np.ndarray]
+    compressed: dict[str, bool]
+    """By camera."""
+
+    @classmethod
+    def read(cls, path: Path, wanted: Sequence[str] | None) -> "_Episode":
+        with open_hdf5(path) as file:
+            datasets = {
+                name: item
+                for name in (*file, *(f"observations/{name}" for name in file.get("observations", ())))
+                if isinstance(item := file[name], h5py.Dataset) and item.ndim and name != "compress_len"
+            }
+            if missing := [name for name in ("action", "observations/qpos") if name not in datasets]:
+                raise missing_keys(path, missing, datasets)
+            if not (length := len(datasets["action"])):
+                raise DataError(f"{path}: the episode has no steps")
+            names = [name for name in file.get(_IMAGES, ()) if "depth" not in name.lower()]
+            cameras = {name: file[_IMAGES][name] for name in choose_cameras(names, wanted, path)}
+            needed = [datasets[name] for name in (*_OBSERVED, "base_action") if name in datasets]
+            for item in (*needed, *cameras.values()):
+                if len(item) != length:
+                    raise DataError(f"{path}: {item.name[1:]!r} has {len(item):,} rows and 'action' has {length:,}")
+            arrays = {
+                name: item[()]
+                for name, item in datasets.items()
+                if len(item) == length and item.ndim <= 2 and item.dtype.kind in "biuf"
+            }
+            for name in ("action", "base_action", *_OBSERVED):
+                if name in datasets and (name not in arrays or not np.isfinite(arrays[name]).all()):
+                    raise DataError(f"{path}: {name!r} must hold one vector per step, with no NaN or infinite values")
+            return cls(path, length, arrays, {name: _is_compressed(item, path) for name, item in cameras.items()})
+
+    def clip(self, camera: str) -> Clip:
+        decode = partial(_decode, self.file, camera)
+        source = f"{self.file}, camera {camera!r}"
+        return Clip(source=source, count=self.length, decode=decode, files=[self.file], selection=camera.encode())
+
+
+def _is_compressed(frames: h5py.Dataset, path: Path) -> bool:
+    """Only the rank tells: folders' names and the attributes `sim` and `compress` are often wrong or absent."""
+    if getattr(frames, "ndim", 0) in (1, 2):
+        return True
+    if getattr(frames, "ndim", 0) == 4 and frames.shape[3] == 3 and frames.dtype == np.uint8:
+        return False
+    raise DataError(
+        f"{path}: {frames.name[1:]!r} holds neither JPEG rows nor uint8 frames of shape (steps, height, width, 3). "
+        "Leave it out by naming the other cameras (data.cameras)"
+    )
+
+
+def _require_alike(folder: Path, episodes: Sequence[_Episode]) -> None:
+    jpeg, raw = ([e.file.name for e in episodes if kind in e.compressed.values()] for kind in (True, False))
+    if jpeg and raw:
+        raise DataError(f"{folder} mixes JPEG frames (in {listing(jpeg)}) with raw frames (in {listing(raw)})")
+    first = episodes[0]
+    for episode in episodes:
+        if episode.compressed.keys() != first.compressed.keys():
+            raise DataError(
+                f"{episode.file} has the cameras {list(episode.compressed)}, but {first.file.name} has "
+                f"{list(first.compressed)}. Name those to use (data.cameras)"
+            )
+        if ("base_action" in episode.arrays) != ("base_action" in first.arrays):
+            raise DataError(f"{folder}: only one of {first.file.name} and {episode.file.name} has a 'base_action'")
+
+
+def _decode(path: Path, camera: str) -> Iterator[np.ndarray]:
+    with open_hdf5(path) as file:
+        frames = file[_IMAGES][camera]
+        for step in range(len(frames)):
+            if frames.ndim == 4:
+                yield frames[step]
+                continue
+            # `compress_len` is no help: its rows follow an order of cameras that is not saved.
+            data, source = bytes(frames[step]).rstrip(b"\0"), f"{path}, camera {camera!r}, frame {step}"
+            if _END_OF_JPEG not in data[-16:]:
+                raise DataError(f"{source}: not a whole JPEG")
+            # The recorders hand RGB frames to OpenCV, which takes them for BGR.
+            yield decode_image(data, source)[..., ::-1]

@@ -1,0 +1,118 @@
+"""The PushT demonstrations of Diffusion Policy (Chi et al., 2023): a zarr store with no rewards and no flags."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlpipe.errors import DataError, import_extra
+from rlpipe.formats._shared import missing_keys, reading
+from rlpipe.schema import Clip, Footage, Recording
+
+NAME = "PushT zarr"
+FPS = 10
+
+_GOAL = np.array([[256, 256, np.pi / 4]])
+_SUCCESS = 0.95
+# The corners of the T's bar and stem, in the order of gym-pusht's keypoints.
+_CORNERS = np.array([(-60, 0), (60, 0), (60, 30), (-60, 30), (-15, 30), (15, 30), (15, 120), (-15, 120)])
+_OUTLINE = [0, 1, 2, 5, 6, 7, 4, 3]
+_DAMAGE = (RuntimeError, ValueError, KeyError, TypeError)
+# Other codecs can unpickle.
+_CODECS = {"blosc", "zstd", "zlib", "gzip", "lz4", "bz2", "lzma"}
+
+
+def matches(path: Path) -> bool:
+    return _store(path) is not None
+
+
+def read(path: Path, cameras: Sequence[str] | None) -> Recording:
+    path = _store(path) or path
+    names = [f"{file.parent.parent.name}/{file.parent.name}" for file in path.glob("*/*/.zarray")]
+    if missing := [name for name in ("data/state", "data/action", "meta/episode_ends") if name not in names]:
+        raise missing_keys(path, missing, names)
+    arrays = {name: _open(path / name) for name in sorted(names) if name.startswith("data/")}
+    frames = arrays.pop("data/img", None)
+    with reading(path, *_DAMAGE):
+        ends = _open(path / "meta/episode_ends")[:].astype(np.int64)
+        data = {name.removeprefix("data/"): array[:] for name, array in arrays.items()}
+    state, actions = data.pop("state"), data.pop("action")
+    if state.shape[1:] != (5,) or not np.isfinite(state).all():
+        raise DataError(f"{path}: 'data/state' must hold PushT's five finite values per row, and has {state.shape}")
+    lengths = np.diff(ends, prepend=0)
+    if not len(ends) or ends[-1] != len(state) or lengths.min() < 1:
+        raise DataError(f"{path}: 'meta/episode_ends' must rise to the number of rows, {len(state):,}")
+
+    # A row's reward belongs to the state after its action. That is not stored for an episode's last row.
+    after = np.arange(1, len(state) + 1)
+    after[ends - 1] -= 1
+    covered = coverage(state[:, 2:])[after]
+    observations: dict[str, np.ndarray | Footage] = {
+        "state": state[:, :2],
+        "environment_state": keypoints(state[:, 2:]).reshape(len(state), -1),
+    }
+    if frames is not None:
+        observations["images/image"] = _footage(frames, path / "data/img")
+    return Recording(
+        source=str(path),
+        observations=observations,
+        actions=actions,
+        rewards=(covered / _SUCCESS).clip(0, 1),
+        successes=covered > _SUCCESS,
+        episode_lengths=lengths.tolist(),
+        infos={"block_pose": state[:, 2:], **data},
+        metadata={"fps": FPS},
+    )
+
+
+def keypoints(poses: np.ndarray) -> np.ndarray:
+    """Return the T's corners, (N, 8, 2), for its positions and angles, (N, 3)."""
+    x, y, angle = poses.astype(np.float64).T[..., None]
+    corners = (_CORNERS @ [1, 1j]) * np.exp(1j * angle) + x + 1j * y
+    return np.stack([corners.real, corners.imag], axis=-1)
+
+
+def coverage(poses: np.ndarray) -> np.ndarray:
+    """Return the share of the goal that the T covers."""
+    shapely = import_extra("shapely", "pusht")
+    goal, blocks = (shapely.polygons(keypoints(each)[:, _OUTLINE]) for each in (_GOAL, poses))
+    return shapely.area(shapely.intersection(blocks, goal)) / shapely.area(goal)
+
+
+def _store(path: Path) -> Path | None:
+    """Return `path`, or the one store in it, as the published archive unpacks."""
+    stores = [path] if (path / ".zgroup").is_file() else [file.parent for file in path.glob("*/.zgroup")]
+    return stores[0] if len(stores) == 1 else None
+
+
+def _open(folder: Path) -> Any:
+    zarr = import_extra("zarr", "pusht")
+    with reading(folder, *_DAMAGE):
+        array = zarr.open_array(folder, mode="r", zarr_format=2)
+    codecs = {codec.codec_id for codec in (*array.filters, *array.compressors)}
+    if codecs - _CODECS or array.dtype.kind not in "biuf":
+        raise DataError(f"{folder}: refused to load {array.dtype} with the codecs {sorted(codecs)}")
+    # zarr reads an absent chunk as zeros, which would pass for data.
+    if folder.name in ("state", "action", "img") and array.nchunks_initialized < array.nchunks:
+        raise DataError(f"{folder}: only {array.nchunks_initialized} of its {array.nchunks} chunks are there")
+    return array
+
+
+def _footage(frames: Any, folder: Path) -> Footage:
+    if frames.ndim != 4 or frames.shape[3] != 3:
+        raise DataError(f"{folder} must have the shape (rows, height, width, 3), not {frames.shape}")
+    files = sorted(file for file in folder.rglob("*") if file.is_file() and file.name[0].isdigit())
+    clip = Clip(source=str(folder), count=frames.shape[0], decode=partial(_decode, folder), files=files, selection=b"")
+    return Footage([clip])
+
+
+def _decode(folder: Path) -> Iterator[np.ndarray]:
+    frames = _open(folder)
+    for first in range(0, frames.shape[0], frames.chunks[0]):
+        with reading(folder, *_DAMAGE):
+            chunk = frames[first : first + frames.chunks[0]]
+        if not ((chunk >= 0) & (chunk <= 255) & (np.rint(chunk) == chunk)).all():
+            raise DataError(f"{folder}: pixels must be whole numbers from 0 to 255, unlike some from row {first} on")
+        yield from chunk.astype(np.uint8)

@@ -1,0 +1,147 @@
+"""ACT's conditional VAE (Zhao, Kumar, Levine and Finn, 2023)."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rlpipe.errors import RlpipeError
+from rlpipe.networks.planner import Planner, in_fp32, sinusoids
+from rlpipe.networks.vision import Backbone
+
+
+class ACTNetwork(Planner):
+    """Inside, actions are standardised by `action_mean` and `action_std`."""
+
+    action_mean: Tensor
+    action_std: Tensor
+
+    def __init__(
+        self,
+        *,
+        state_size: int,
+        action_size: int,
+        cameras: int,
+        chunk: int,
+        width: int,
+        heads: int,
+        feedforward: int,
+        dropout: float,
+        latent_size: int,
+        latent_layers: int,
+        encoder_layers: int,
+        decoder_layers: int,
+        blocks: Sequence[int],
+        imagenet: bool,
+        distinct_queries: bool,
+    ) -> None:
+        settings = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        super().__init__()
+        if width % heads or width % 2:
+            raise RlpipeError(f"algo.width={width} must be even, and a multiple of algo.heads={heads}")
+        self.settings = settings | {"blocks": list(blocks)}
+        self.history, self.chunk, self.width, self.distinct_queries = 1, chunk, width, distinct_queries
+
+        def layers(count: int, *, cross: bool = False) -> nn.ModuleList:
+            return nn.ModuleList(_Layer(width, heads, feedforward, dropout, cross=cross) for _ in range(count))
+
+        self.class_token = nn.Parameter(torch.randn(1, 1, width))
+        self.latent_state = nn.Linear(state_size, width) if state_size else None
+        self.latent_actions = nn.Linear(action_size, width)
+        self.latent_encoder = layers(latent_layers)
+        self.latent_head = nn.Linear(width, 2 * latent_size)
+
+        self.backbone = Backbone(blocks, imagenet=imagenet) if cameras else None
+        self.embed_cells = nn.Conv2d(self.backbone.channels, width, 1) if self.backbone else None
+        self.embed_latent = nn.Linear(latent_size, width)
+        self.embed_state = nn.Linear(state_size, width) if state_size else None
+        self.token_positions = nn.Parameter(torch.randn(1 + bool(state_size), width))
+        self.encoder = layers(encoder_layers)
+
+        self.queries = nn.Parameter(torch.randn(chunk, width))
+        self.decoder = layers(decoder_layers, cross=True)
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, action_size)
+        for matrix in (*self.encoder.parameters(), *self.decoder.parameters()):
+            if matrix.ndim > 1:
+                nn.init.xavier_uniform_(matrix)
+        self.register_buffer("action_mean", torch.zeros(action_size))
+        self.register_buffer("action_std", torch.ones(action_size))
+
+    def forward(self, state: Tensor | None, images: list[Tensor]) -> Tensor:
+        latent = self.queries.new_zeros(len(images[0] if state is None else state), self.embed_latent.in_features)
+        return self.decode(state, images, latent) * self.action_std + self.action_mean
+
+    def standardize(self, actions: Tensor) -> Tensor:
+        return (actions - self.action_mean) / self.action_std
+
+    def posterior(self, state: Tensor | None, actions: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
+        """Return the latent's mean and log variance, from the standardised actions where `mask` is true."""
+        parts = [self.class_token.expand(len(actions), -1, -1)]
+        parts += [self.latent_state(state)] if self.latent_state else []
+        ignored = nn.functional.pad(~mask, (len(parts), 0))
+        tokens = torch.cat([*parts, self.latent_actions(actions)], dim=1)
+        positions = sinusoids(torch.arange(tokens.shape[1], device=tokens.device), self.width)
+        for layer in self.latent_encoder[:-1]:
+            tokens = layer(tokens, positions, ignored=ignored)
+        summary = self.latent_encoder[-1](tokens, positions, ignored=ignored, first_only=True)
+        return in_fp32(self.latent_head, summary[:, 0]).chunk(2, dim=-1)
+
+    def decode(self, state: Tensor | None, images: list[Tensor], latent: Tensor) -> Tensor:
+        """Return standardised actions."""
+        parts, places = [self.embed_latent(latent)[:, None]], [self.token_positions[:]]
+        parts += [self.embed_state(state)] if self.embed_state else []
+        for frames in images:
+            assert self.backbone and self.embed_cells
+            cells = self.embed_cells(self.backbone(frames[:, 0]))
+            parts.append(cells.flatten(2).mT)
+            places.append(self._cell_positions(*cells.shape[2:]))
+        memory, positions = torch.cat(parts, dim=1).float(), torch.cat(places)
+        for layer in self.encoder:
+            memory = layer(memory, positions)
+        # One copy serves the whole batch until the first look at the memory.
+        tokens = self.queries[None] if self.distinct_queries else torch.zeros_like(self.queries[None])
+        for layer in self.decoder:
+            tokens = layer(tokens, self.queries, memory=(memory, positions))
+        return in_fp32(self.head, self.norm(tokens))
+
+    def _cell_positions(self, height: int, width: int) -> Tensor:
+        axes = [torch.arange(1, side + 1, device=self.queries.device) * 2 * math.pi / side for side in (height, width)]
+        return sinusoids(torch.cartesian_prod(*axes), self.width // 2).flatten(1)
+
+
+class _Layer(nn.Module):
+    """A post-norm transformer layer. Unlike PyTorch's, it adds positions to queries and keys, and never to values."""
+
+    def __init__(self, width: int, heads: int, feedforward: int, dropout: float, *, cross: bool) -> None:
+        super().__init__()
+        self.attention = nn.MultiheadAttention(width, heads, dropout, batch_first=True)
+        self.cross_attention = nn.MultiheadAttention(width, heads, dropout, batch_first=True) if cross else None
+        self.feedforward = nn.Sequential(
+            nn.Linear(width, feedforward), nn.ReLU(), nn.Dropout(dropout), nn.Linear(feedforward, width)
+        )
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2 + cross))
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        *,
+        ignored: Tensor | None = None,
+        memory: tuple[Tensor, Tensor] | None = None,
+        first_only: bool = False,
+    ) -> Tensor:
+        """With `first_only`, compute just the first token's output."""
+        if memory is not None and self.training and self.dropout.p:
+            tokens = tokens.expand(len(memory[0]), -1, -1)  # each row needs its own dropout
+        keys, wanted = tokens + positions, slice(1 if first_only else None)
+        heard = self.attention(keys[:, wanted], keys, tokens, key_padding_mask=ignored, need_weights=False)[0]
+        tokens = self.norms[0](tokens[:, wanted] + self.dropout(heard))
+        if memory is not None and self.cross_attention:
+            values, places = memory
+            tokens = tokens.expand(len(values), -1, -1)
+            heard = self.cross_attention(tokens + positions, values + places, values, need_weights=False)[0]
+            tokens = self.norms[2](tokens + self.dropout(heard))
+        return self.norms[1](tokens + self.dropout(self.feedforward(tokens)))

@@ -1,0 +1,94 @@
+"""Diffusion Policy's denoiser and its sampling loop (Chi et al., 2023), on the schedulers of diffusers."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlpipe.errors import RlpipeError
+from rlpipe.networks.planner import Planner, sinusoids
+from rlpipe.networks.unet import GROUPS, UNet
+from rlpipe.networks.vision import Backbone, KeypointEncoder, crop
+
+
+class DiffusionNetwork(Planner):
+    """It denoises `horizon` actions, which start at the oldest observation's step."""
+
+    def __init__(
+        self,
+        *,
+        state_size: int,
+        action_size: int,
+        cameras: int,
+        history: int,
+        horizon: int,
+        widths: Sequence[int],
+        kernel: int,
+        step_size: int,
+        condition_hidden: Sequence[int],
+        blocks: Sequence[int],
+        imagenet: bool,
+        keypoints: int,
+        crop_share: float,
+        noise_steps: int,
+        prediction: str,
+        sampler: str,
+        sampling_steps: int,
+    ) -> None:
+        settings = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        super().__init__()
+        if horizon % (factor := 2 ** (len(widths) - 1)) or horizon < history:
+            raise RlpipeError(f"algo.horizon={horizon} must be a multiple of {factor}, and at least algo.history")
+        if any(width % GROUPS for width in widths) or kernel % 2 == 0:
+            raise RlpipeError(f"algo.widths must be multiples of {GROUPS}, and algo.kernel odd")
+        self.settings = settings | {name: list(settings[name]) for name in ("widths", "condition_hidden", "blocks")}
+        self.history, self.chunk = history, horizon - history + 1
+        self.shape, self.step_size, self.crop_share = (horizon, action_size), step_size, crop_share
+        self.scheduler = _scheduler(sampler, noise_steps, sampling_steps, prediction)
+
+        self.backbone = Backbone(blocks, imagenet=imagenet) if cameras else None
+        self.keypoints = KeypointEncoder(self.backbone.channels, keypoints) if self.backbone else None
+        sizes = [history * (state_size + cameras * 2 * keypoints), *condition_hidden]
+        layers = [layer for before, after in pairwise(sizes) for layer in (nn.Linear(before, after), nn.Mish())]
+        self.mix = nn.Sequential(*layers[:-1])  # the U-Net applies the last Mish
+        self.embed_step = nn.Sequential(
+            nn.Linear(step_size, 4 * step_size), nn.Mish(), nn.Linear(4 * step_size, step_size)
+        )
+        self.unet = UNet(action_size, sizes[-1] + step_size, widths, kernel)
+
+    def forward(self, state: Tensor | None, images: list[Tensor]) -> Tensor:
+        condition = self.condition(state, images)
+        actions = torch.randn(len(condition), *self.shape, device=condition.device)
+        for step in self.scheduler.timesteps:
+            predicted = self.denoise(actions, step.to(actions.device).expand(len(actions)), condition)
+            actions = self.scheduler.step(predicted, step, actions).prev_sample
+        return actions[:, self.history - 1 :]
+
+    def condition(self, state: Tensor | None, images: list[Tensor]) -> Tensor:
+        features = [] if state is None else [state]
+        for frames in images:
+            assert self.backbone and self.keypoints
+            maps = self.backbone(crop(frames.flatten(0, 1), self.crop_share, at_random=self.training))
+            features.append(self.keypoints(maps).float().unflatten(0, frames.shape[:2]))
+        return self.mix(torch.cat(features, dim=-1).flatten(1))
+
+    def denoise(self, noisy: Tensor, steps: Tensor, condition: Tensor) -> Tensor:
+        """Predict the noise, the clean actions or the velocity, as `prediction` says."""
+        code = self.embed_step(sinusoids(steps, self.step_size))
+        return self.unet(noisy, torch.cat([code.float(), condition.float()], dim=-1))
+
+
+def _scheduler(sampler: str, noise_steps: int, sampling_steps: int, prediction: str) -> Any:
+    if sampler not in ("ddpm", "ddim"):
+        raise RlpipeError(f"algo.sampler={sampler} must be ddpm or ddim")
+    if not (isinstance(sampling_steps, int) and 1 <= sampling_steps <= noise_steps):
+        raise RlpipeError(f"algo.sampling_steps={sampling_steps} must be from 1 to the {noise_steps} noise steps")
+    from diffusers import DDIMScheduler, DDPMScheduler  # seconds that other algorithms do not pay
+
+    scheduler: Any = (DDPMScheduler if sampler == "ddpm" else DDIMScheduler)(
+        noise_steps, beta_schedule="squaredcos_cap_v2", clip_sample=True, prediction_type=prediction
+    )
+    scheduler.set_timesteps(sampling_steps)
+    return scheduler

@@ -1,0 +1,34 @@
+"""What a network that predicts chunks of actions offers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlpipe.networks.vision import Backbone
+
+
+class Planner(nn.Module):
+    """Maps a state (B, history, S) or None, and frames (B, history, 3, H, W) per camera, to (B, chunk, A) actions.
+
+    The first action is for the last observation's step.
+    """
+
+    history: int
+    chunk: int
+    backbone: Backbone | None
+    settings: dict[str, Any]
+    """The constructor's arguments."""
+
+
+def in_fp32(layer: nn.Module, values: Tensor) -> Tensor:
+    """Run a last layer outside autocast: bf16 would round a joint's target to about 1 part in 256."""
+    with torch.autocast(values.device.type, enabled=False):
+        return layer(values.float())
+
+
+def sinusoids(positions: Tensor, channels: int) -> Tensor:
+    """Return sines and cosines of `positions`, in turn, at wavelengths up to 10,000 times the shortest."""
+    pairs = torch.arange(channels, device=positions.device) // 2
+    angles = positions[..., None] / 10_000 ** (2 * pairs / channels)
+    return torch.where(torch.arange(channels, device=positions.device) % 2 == 0, angles.sin(), angles.cos())

@@ -1,0 +1,89 @@
+"""Action Chunking with Transformers (Zhao, Kumar, Levine and Finn, 2023)."""
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlpipe.networks.act import ACTNetwork
+from rlpipe.objectives import losses, planning
+from rlpipe.objectives.base import Objective
+from rlpipe.objectives.losses import Share
+from rlpipe.objectives.stages import Adam, Descend, Stage
+from rlpipe.policies.chunks import ChunkPolicy
+from rlpipe.policies.profile import Profile
+from rlpipe.schema import ACTION, MASK, OBSERVATION
+
+_SMALLEST_SPREAD = 0.01  # of half the action's range, so that a joint that hardly moves does not fill the loss
+
+
+class ACT(Objective):
+    reads_images = True
+
+    def __init__(
+        self,
+        profile: Profile,
+        *,
+        chunk: PositiveInt,
+        execute: PositiveInt | None,
+        ensemble: float | None,
+        width: PositiveInt,
+        heads: PositiveInt,
+        feedforward: PositiveInt,
+        dropout: Share,
+        latent_size: PositiveInt,
+        latent_layers: PositiveInt,
+        encoder_layers: PositiveInt,
+        decoder_layers: PositiveInt,
+        distinct_queries: bool,
+        blocks: planning.Blocks,
+        pretrained: str | None,
+        kl_weight: NonNegativeFloat,
+        lr: PositiveFloat,
+        backbone_lr: NonNegativeFloat,
+        weight_decay: NonNegativeFloat,
+    ) -> None:
+        super().__init__()
+        losses.require_continuous_actions(profile, "act")
+        self.actor = ACTNetwork(
+            state_size=profile.observation_size,
+            action_size=profile.action_size,
+            cameras=len(profile.cameras),
+            chunk=chunk,
+            width=width,
+            heads=heads,
+            feedforward=feedforward,
+            dropout=dropout,
+            latent_size=latent_size,
+            latent_layers=latent_layers,
+            encoder_layers=encoder_layers,
+            decoder_layers=decoder_layers,
+            distinct_queries=distinct_queries,
+            blocks=blocks,
+            imagenet=pretrained is not None,
+        )
+        if self.actor.backbone and pretrained is not None:
+            self.actor.backbone.load_pretrained(pretrained)
+        self.policy = ChunkPolicy(profile, self.actor, execute=execute, ensemble=ensemble)
+        if profile.action_mean is not None and profile.action_std is not None:
+            mean = self.policy.to_unit(profile.action_mean)
+            self.actor.action_mean = mean
+            self.actor.action_std = (self.policy.to_unit(profile.action_mean + profile.action_std) - mean).clamp(
+                min=_SMALLEST_SPREAD
+            )
+        self.in_keys = [OBSERVATION, ACTION]
+        self.windows = {**self.policy.windows, ACTION: range(chunk)}
+        self.kl_weight, self.backbone_lr = kl_weight, backbone_lr
+        self.adam = Adam(lr, weight_decay=weight_decay)
+
+    def stages(self) -> list[Stage]:
+        return [Descend(self.losses, planning.optimizers(self.actor, self.adam, self.backbone_lr), clip=10)]
+
+    def losses(self, batch: TensorDictBase) -> dict[str, Tensor]:
+        state, images = self.policy.features(batch[OBSERVATION])
+        actions, mask = self.actor.standardize(self.policy.to_unit(batch[ACTION])), batch[MASK, ACTION]
+        mean, log_variance = self.actor.posterior(state, actions, mask)
+        latent = mean + (log_variance / 2).exp() * torch.randn_like(mean)
+        errors = (self.actor.decode(state, images, latent) - actions).abs().mean(-1)
+        divergence = (mean.square() + log_variance.exp() - 1 - log_variance).sum(-1).mean() / 2
+        return {"loss_l1": (errors * mask).sum() / mask.sum(), "loss_kl": self.kl_weight * divergence}

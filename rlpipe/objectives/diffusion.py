@@ -1,0 +1,89 @@
+"""Diffusion Policy (Chi et al., 2023), with the convolutional denoiser."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlpipe.networks.diffusion import DiffusionNetwork
+from rlpipe.objectives import losses, planning
+from rlpipe.objectives.base import Objective
+from rlpipe.objectives.stages import Adam, Descend, Stage
+from rlpipe.policies.chunks import ChunkPolicy
+from rlpipe.policies.profile import Profile
+from rlpipe.schema import ACTION, OBSERVATION
+
+
+class Diffusion(Objective):
+    reads_images = True
+
+    def __init__(
+        self,
+        profile: Profile,
+        *,
+        history: PositiveInt,
+        horizon: PositiveInt,
+        execute: PositiveInt | None,
+        widths: Annotated[Sequence[PositiveInt], Field(min_length=1)],
+        kernel: PositiveInt,
+        step_size: PositiveInt,
+        condition_hidden: Sequence[PositiveInt],
+        blocks: planning.Blocks,
+        pretrained: str | None,
+        keypoints: PositiveInt,
+        crop_share: Annotated[float, Field(gt=0, le=1)],
+        noise_steps: PositiveInt,
+        prediction: Literal["epsilon", "sample"],
+        sampler: Literal["ddpm", "ddim"],
+        sampling_steps: PositiveInt,
+        lr: PositiveFloat,
+        backbone_lr: NonNegativeFloat,
+        weight_decay: NonNegativeFloat,
+        warmup: NonNegativeInt,
+    ) -> None:
+        super().__init__()
+        losses.require_continuous_actions(profile, "diffusion")
+        self.actor = DiffusionNetwork(
+            state_size=profile.observation_size,
+            action_size=profile.action_size,
+            cameras=len(profile.cameras),
+            history=history,
+            horizon=horizon,
+            widths=widths,
+            kernel=kernel,
+            step_size=step_size,
+            condition_hidden=condition_hidden,
+            blocks=blocks,
+            imagenet=pretrained is not None,
+            keypoints=keypoints,
+            crop_share=crop_share,
+            noise_steps=noise_steps,
+            prediction=prediction,
+            sampler=sampler,
+            sampling_steps=sampling_steps,
+        )
+        if self.actor.backbone and pretrained is not None:
+            self.actor.backbone.load_pretrained(pretrained)
+        if (low := profile.observation_low) is not None and (high := profile.observation_high) is not None:
+            profile = replace(profile, observation_mean=(high + low) / 2, observation_std=(high - low) / 2)
+        self.policy = ChunkPolicy(profile, self.actor, execute=execute, ensemble=None)
+        self.in_keys = [OBSERVATION, ACTION]
+        self.windows = {**self.policy.windows, ACTION: range(1 - history, 1 - history + horizon)}
+        self.noise_steps, self.prediction, self.backbone_lr = noise_steps, prediction, backbone_lr
+        self.adam = Adam(lr, betas=(0.95, 0.999), weight_decay=weight_decay, schedule="cosine", warmup=warmup)
+
+    def stages(self) -> list[Stage]:
+        return [Descend(self.denoising_loss, planning.optimizers(self.actor, self.adam, self.backbone_lr), clip=10)]
+
+    def denoising_loss(self, batch: TensorDictBase) -> Tensor:
+        """Repeated edge actions count too, as published: sampling denoises a whole horizon, also at an episode's end."""
+        actions = self.policy.to_unit(batch[ACTION])
+        noise = torch.randn(actions.shape, device=actions.device)
+        steps = torch.randint(self.noise_steps, actions.shape[:1], device=actions.device)
+        noisy = self.actor.scheduler.add_noise(actions, noise, steps)
+        predicted = self.actor.denoise(noisy, steps, self.actor.condition(*self.policy.features(batch[OBSERVATION])))
+        return (predicted - (noise if self.prediction == "epsilon" else actions)).square().mean()

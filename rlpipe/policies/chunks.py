@@ -1,0 +1,142 @@
+"""A policy that plans several actions at once, and plays them out over the following calls."""
+
+from dataclasses import dataclass
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import dispatch
+from torch import Tensor
+
+from rlpipe import schema
+from rlpipe.errors import DataError, RlpipeError
+from rlpipe.images import resize
+from rlpipe.networks.planner import Planner
+from rlpipe.policies.policy import Policy, require_input
+from rlpipe.policies.profile import Profile
+from rlpipe.schema import Key
+
+
+@dataclass
+class _Memory:
+    """What each of B environments has seen and planned."""
+
+    age: Tensor
+    """(B,) steps since its reset."""
+    seen: dict[Key, Tensor]
+    """(B, history, ...) the latest inputs, oldest first."""
+    total: Tensor
+    """(B, chunk, A) the weighted sum of the predictions for each coming step."""
+    weight: Tensor
+    count: Tensor
+
+
+class ChunkPolicy(Policy):
+    """Call it once per step. Row i of every call must be the same environment.
+
+    Args:
+        execute: The number of steps between two plans. By default a whole chunk, or 1 under `ensemble`.
+        ensemble: Average all plans that cover a step, with the weight exp(-ensemble * i) for the i-th oldest.
+            With None, a new plan replaces the old one.
+    """
+
+    def __init__(self, profile: Profile, actor: Planner, *, execute: int | None, ensemble: float | None) -> None:
+        super().__init__(profile, actor)
+        if execute is not None and not (isinstance(execute, int) and 1 <= execute <= actor.chunk):
+            raise RlpipeError(f"algo.execute={execute} must be from 1 to {actor.chunk}, the length of a plan")
+        if ensemble is not None and not (isinstance(ensemble, int | float) and abs(ensemble) * actor.chunk < 80):
+            raise RlpipeError(f"algo.ensemble={ensemble} must be a small number, such as 0.01, or null")
+        self.cameras = dict(profile.cameras)
+        self.history, self.chunk = actor.history, actor.chunk
+        self.acting = {"execute": execute, "ensemble": ensemble}
+        self.execute = execute or (actor.chunk if ensemble is None else 1)
+        self.ensemble = ensemble
+        self.memory: _Memory | None = None
+
+    @property
+    def windows(self) -> dict[Key, range]:
+        """The offsets of the observations that a plan starts from."""
+        return {schema.OBSERVATION: range(1 - self.history, 1)}
+
+    @property
+    def needs_images(self) -> bool:
+        """Whether the next call reads the cameras. If not, and no environment resets, it may leave them out."""
+        return self.memory is None or bool((-self.memory.age % self.execute < self.history).any())
+
+    def reset(self) -> None:
+        self.memory = None
+
+    def features(self, observation: Tensor | TensorDictBase) -> tuple[Tensor | None, list[Tensor]]:
+        """Return a window of raw observations as the actor takes it: the state, and frames from 0 to 1."""
+        images = [observation["images", name] / 255 for name in self.cameras]  # type: ignore[index]
+        return self.normalize(observation) if self.vectors else None, images
+
+    def plan(self, observation: Tensor | TensorDictBase) -> Tensor:
+        """Return (B, chunk, ...) actions for windows of observations. It keeps nothing."""
+        return self.module.from_unit(self._unit_plan(observation))
+
+    @dispatch(auto_batch_size=False)
+    @torch.no_grad()
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        inputs, batch = self._read(tensordict)
+        memory = self._remember(inputs, tensordict.get("is_init", None), batch.numel())
+        if len(due := (memory.age % self.execute == 0).nonzero()[:, 0]):
+            seen = TensorDict({key: values[due] for key, values in memory.seen.items()})
+            self._add(memory, due, self._unit_plan(seen[schema.OBSERVATION]))
+        action = memory.total[:, 0] / memory.weight[:, 0]
+        memory.total, memory.weight, memory.count = map(_one_step_on, (memory.total, memory.weight, memory.count))
+        memory.age = memory.age + 1
+        return tensordict.set(schema.ACTION, self.module.from_unit(action.reshape(*batch, -1)))
+
+    @staticmethod
+    def _inputs(profile: Profile) -> dict[Key, tuple[int, ...]]:
+        return profile.inputs
+
+    def _unit_plan(self, observation: Tensor | TensorDictBase) -> Tensor:
+        return self.module.actor(*self.features(observation)).float().clamp(-1, 1)
+
+    def _read(self, tensordict: TensorDictBase) -> tuple[dict[Key, Tensor], torch.Size]:
+        """Return the inputs that this call needs with one batch axis, and the batch's shape as given."""
+        inputs = {key: require_input(tensordict, key, shape).float() for key, shape in self.vectors.items()}
+        is_init = tensordict.get("is_init", None)
+        given = schema.IMAGES in tensordict.keys(include_nested=True)
+        if given or self.needs_images or (is_init is not None and is_init.any()):
+            for name, camera in self.cameras.items():
+                key = schema.camera_key(name)
+                frames = require_input(tensordict, key, (3, *camera.recorded_size), (3, *camera.size))
+                if frames.dtype != torch.uint8:
+                    raise DataError(f"the policy needs {key!r} as uint8 from 0 to 255, but got {frames.dtype}")
+                inputs[key] = resize(frames, camera.size)
+        batches = {key: value.shape[: -len(self.inputs[key])] for key, value in inputs.items()}
+        if len(set(batches.values())) > 1:
+            raise DataError(f"the policy's inputs differ in their batch shapes: {batches}")
+        flat = {key: value.reshape(-1, *self.inputs[key]) for key, value in inputs.items()}
+        return flat, next(iter(batches.values()), tensordict.batch_size)
+
+    def _remember(self, inputs: dict[Key, Tensor], is_init: Tensor | None, count: int) -> _Memory:
+        if self.memory is None or len(self.memory.age) != count:
+            if missing := [key for key in self.inputs if key not in inputs]:
+                raise DataError(f"the policy needs {missing[0]!r} whenever the number of environments changes")
+            zeros = self.module.mean.new_zeros(count, self.chunk, 1)
+            seen = {key: value[:, None].expand(-1, self.history, *value.shape[1:]) for key, value in inputs.items()}
+            total = zeros.expand(-1, -1, self.module.action_low.numel())
+            self.memory = _Memory(torch.zeros(count, dtype=torch.int64), seen, total, zeros, zeros)
+        memory = self.memory
+        if is_init is not None:
+            memory.age = memory.age.masked_fill(is_init.cpu().bool().reshape(-1), 0)
+        for key, value in inputs.items():
+            memory.seen[key] = torch.cat([memory.seen[key][:, 1:], value[:, None]], dim=1)
+            memory.seen[key][memory.age == 0] = value[memory.age == 0, None]  # the first observation fills the history
+        return memory
+
+    def _add(self, memory: _Memory, rows: Tensor, plan: Tensor) -> None:
+        keep = ((memory.age[rows] > 0) & (self.ensemble is not None)).to(plan.device)[:, None, None]
+        total, weight, count = (values[rows].where(keep, 0) for values in (memory.total, memory.weight, memory.count))
+        share = torch.exp(-(self.ensemble or 0) * count)
+        rows = rows.to(plan.device)
+        memory.total = memory.total.index_copy(0, rows, total + share * plan)
+        memory.weight = memory.weight.index_copy(0, rows, weight + share)
+        memory.count = memory.count.index_copy(0, rows, count + 1)
+
+
+def _one_step_on(values: Tensor) -> Tensor:
+    return torch.nn.functional.pad(values[:, 1:], (0, 0, 0, 1))

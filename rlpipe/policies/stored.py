@@ -1,0 +1,76 @@
+"""Policies as plain values, so that a checkpoint can ask for one without naming any code."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from rlpipe import schema
+from rlpipe.errors import RlpipeError
+from rlpipe.networks.act import ACTNetwork
+from rlpipe.networks.actors import CategoricalActor, DeterministicActor, GaussianActor
+from rlpipe.networks.diffusion import DiffusionNetwork
+from rlpipe.policies.chunks import ChunkPolicy
+from rlpipe.policies.policy import Policy
+from rlpipe.policies.profile import Camera, Profile
+
+# All that a checkpoint can ask to have built. The names are part of its format.
+_ACTORS: dict[str, Any] = {
+    actor.__name__: actor
+    for actor in (DeterministicActor, GaussianActor, CategoricalActor, ACTNetwork, DiffusionNetwork)
+}
+# The settings that change how a trained policy acts, and none of its weights.
+ACTING = ("execute", "ensemble", "sampler", "sampling_steps")
+
+
+def describe(policy: nn.Module) -> dict[str, Any] | None:
+    """Return the plain values from which `rebuild` makes this policy, or None if it has classes of the user's."""
+    if not isinstance(policy, Policy) or type(policy) not in (Policy, ChunkPolicy):
+        return None
+    if type(actor := policy.module.actor) not in _ACTORS.values():
+        return None
+    description = {
+        "actor": type(actor).__name__,
+        "settings": actor.settings,
+        "inputs": policy.inputs,
+        "action_shape": policy.action_shape,
+        "action_count": policy.action_count,
+        "fps": policy.fps,
+    }
+    if isinstance(policy, ChunkPolicy):
+        description |= {"acting": policy.acting, "cameras": {name: tuple(c) for name, c in policy.cameras.items()}}
+    return description
+
+
+def rebuild(description: dict[str, Any], changes: Mapping[str, Any]) -> Policy:
+    """Make the described policy, ready for its weights and statistics to be loaded."""
+    if description["actor"] not in _ACTORS:
+        raise RlpipeError(f"this version of rlpipe has no actor named {description['actor']!r}")
+    settings, acting = dict(description["settings"]), dict(description.get("acting", {}))
+    changeable = [name for name in ACTING if name in settings | acting]
+    for name, value in changes.items():
+        if name not in changeable:
+            raise RlpipeError(f"{name} cannot change in this policy. These can: {', '.join(changeable) or 'none'}")
+        (acting if name in acting else settings)[name] = value
+    with torch.random.fork_rng([]):  # loading a policy must not shift the caller's random numbers
+        actor = _ACTORS[description["actor"]](**settings)
+    profile = _blank_profile(description)
+    return ChunkPolicy(profile, actor, **acting) if acting else Policy(profile, actor)
+
+
+def _blank_profile(description: dict[str, Any]) -> Profile:
+    vectors = {key: shape for key, shape in description["inputs"].items() if not schema.within(key, schema.IMAGES)}
+    observation = torch.zeros(vectors.get(schema.OBSERVATION) or sum(map(math.prod, vectors.values())))
+    bound = None if description["action_count"] else torch.zeros(description["action_shape"])
+    return Profile(
+        observation_mean=observation,
+        observation_std=observation,
+        action_low=bound,
+        action_high=bound,
+        action_count=description["action_count"],
+        fps=description["fps"],
+        vectors=vectors,
+        cameras={name: Camera(*sizes) for name, sizes in description.get("cameras", {}).items()},
+    )

@@ -1,0 +1,125 @@
+"""Judge a policy on episodes that it was not trained on, where there may be no simulator."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+
+from rlpipe import schema
+from rlpipe.buffers.batches import usable_rows
+from rlpipe.buffers.table import Table
+from rlpipe.buffers.windows import Windows
+from rlpipe.envs.evaluator import evaluating
+from rlpipe.errors import DataError
+from rlpipe.policies.chunks import ChunkPolicy
+from rlpipe.training.checkpoints import Best
+from rlpipe.training.hook import Hook
+from rlpipe.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+# Limits that keep a validation as cheap as a few dozen updates.
+_LOSS_BATCHES = 32
+_PREDICTED_STEPS = 2000
+_PLANS = 32
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """A policy's actions for recorded observations, with shape (steps, values), over consecutive held-out steps."""
+
+    predicted: Tensor
+    recorded: Tensor
+    episode: Tensor
+
+    @property
+    def error(self) -> float:
+        """The mean absolute difference, in the actions' own units. For discrete actions, the share that differ."""
+        difference = self.predicted - self.recorded
+        return float((difference.abs() if self.predicted.is_floating_point() else difference != 0).float().mean())
+
+
+def predict(
+    policy: TensorDictModuleBase, table: Table, episodes: Tensor, device: torch.device, *, batch_size: int
+) -> Predictions:
+    """A chunking policy plans from the start of each episode, and again whenever its chunk runs out."""
+    chunked = isinstance(policy, ChunkPolicy)
+    span = policy.chunk if chunked else 1
+    starts = torch.cat(
+        [torch.arange(table.starts[episode], table.ends[episode], span) for episode in episodes[:_PREDICTED_STEPS]]
+    )
+    starts = starts[: min(math.ceil(_PREDICTED_STEPS / span), _PLANS if chunked else _PREDICTED_STEPS)]
+    keys = [key for group in policy.in_keys if schema.within(group, schema.OBSERVATION) for key in table.leaves(group)]
+    inputs = Windows(table, keys, policy.windows if chunked else {})
+    with evaluating(policy, device, seed=0):
+        batches = (inputs.take(rows).to(device) for rows in starts.split(batch_size))
+        parts = [
+            policy.plan(batch[schema.OBSERVATION]) if chunked else policy(batch)[schema.ACTION] for batch in batches
+        ]
+    predicted = torch.cat(parts).cpu().reshape(len(starts), span, -1)
+    recorded = Windows(
+        table, [schema.ACTION, schema.EPISODE], dict.fromkeys([schema.ACTION, schema.EPISODE], range(span))
+    ).take(starts)
+    real = recorded[schema.MASK, schema.ACTION]
+    actions = recorded[schema.ACTION].reshape(predicted.shape)
+    return Predictions(predicted[real], actions[real], recorded[schema.EPISODE][real])
+
+
+class Validate(Hook):
+    """Measures the objective's loss on the same rows and with the same noise each time, so that values compare."""
+
+    def __init__(
+        self, windows: Windows, episodes: Tensor, *, every: int, best: Best | None, draw: Callable[[Predictions], None]
+    ) -> None:
+        rows = usable_rows(windows)
+        self.rows = rows[torch.isin(windows.table.columns[schema.EPISODE][rows], episodes)]
+        self.windows = windows
+        self.episodes = episodes
+        self.every = every
+        self.best = best
+        self.draw = draw
+        self.step: int | None = None
+        self.results: dict[str, float] = {}
+
+    def measure(self, trainer: Trainer) -> Mapping[str, float]:
+        if trainer.interrupted or self.step == trainer.step:
+            return {}
+        device, size = trainer.precision.device, trainer.batches.size
+        with trainer.precision.autocast(frozen=True):
+            loss = self._loss(trainer)
+            predictions = predict(trainer.objective.policy, self.windows.table, self.episodes, device, batch_size=size)
+        self.step = trainer.step
+        self.results = {"episodes": len(self.episodes), "loss": loss, "action_error": predictions.error}
+        self.draw(predictions)
+        if self.best:
+            self.best.offer(loss, trainer)
+        if not trainer.finished:
+            log.info("Step %s: %s", f"{trainer.step:,}", describe_validation(self.results))
+        return {f"validation/{name}": self.results[name] for name in ("loss", "action_error")}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "results": self.results}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step, self.results = state["step"], state["results"]
+
+    def _loss(self, trainer: Trainer) -> float:
+        size, device = trainer.batches.size, trainer.precision.device
+        if not len(rows := self.rows[:: max(1, math.ceil(len(self.rows) / (_LOSS_BATCHES * size)))]):
+            raise DataError(f"{self.windows.table.source}: no held-out row has a TD target. Change data.holdout")
+        total = 0.0
+        with evaluating(trainer.objective, device, seed=0):
+            for part in rows.split(size):
+                outputs = trainer.objective(self.windows.take(part).to(device))
+                total += len(part) * sum(float(value) for name, value in outputs.items() if name.startswith("loss"))
+        return total / len(rows)
+
+
+def describe_validation(results: Mapping[str, float]) -> str:
+    loss = f"loss {results['loss']:.4g}, " if "loss" in results else ""
+    return f"validation {loss}action error {results['action_error']:.4g} ({results['episodes']} held-out episodes)"
