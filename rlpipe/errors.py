@@ -29,6 +29,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         more = f", then {_AFTER_EXTRA[extra]}" if extra in _AFTER_EXTRA else ""
-        raise RlpipeError(
-            f"{module} is needed. It comes with the `{extra}` extra: pip install '.[{extra}]' in a clone{more} ({error})"
-        ) from error
+        install = f"pip install '.[{extra}]' in a clone{more}"
+        raise RlpipeError(f"{module} is needed. It comes with the `{extra}` extra: {install} ({error})") from error

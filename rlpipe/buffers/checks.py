@@ -37,9 +37,8 @@ def checked(recording: Recording) -> Recording:
                     f"{source}: {name!r} must hold numbers per row, but is {array.dtype} of shape {array.shape}"
                 )
             if len(array) != len(rows):
-                raise DataError(
-                    f"{source}: arrays differ in length: {name!r} has {len(array):,} rows and {first!r} has {len(rows):,}"
-                )
+                counts = f"{name!r} has {len(array):,} rows and {first!r} has {len(rows):,}"
+                raise DataError(f"{source}: arrays differ in length: {counts}")
             if isinstance(array, np.ndarray) and field != "infos":
                 if array.size == 0:
                     raise DataError(f"{source}: {name!r} is empty, with shape {array.shape}")

@@ -80,7 +80,7 @@ class Diffusion(Objective):
         return [Descend(self.denoising_loss, planning.optimizers(self.actor, self.adam, self.backbone_lr), clip=10)]
 
     def denoising_loss(self, batch: TensorDictBase) -> Tensor:
-        """Repeated edge actions count too, as published: sampling denoises a whole horizon, also at an episode's end."""
+        """Repeated edge actions count too, as published: sampling denoises a whole horizon to an episode's end."""
         actions = self.policy.to_unit(batch[ACTION])
         noise = torch.randn(actions.shape, device=actions.device)
         steps = torch.randint(self.noise_steps, actions.shape[:1], device=actions.device)
