@@ -21,6 +21,7 @@ from torchrl.objectives import IQLLoss, SoftUpdate
 
 import rlpipe
 from rlpipe.buffers.batches import Batches
+from rlpipe.buffers.windows import Windows
 from rlpipe.training.precision import Precision
 from rlpipe.training.trainer import Trainer
 
@@ -30,7 +31,7 @@ Loop = Callable[[int], None]
 
 def rlpipe_loop(buffer: TensorDictReplayBuffer, device: torch.device, *, compiled: bool) -> Loop:
     objective = rlpipe.make_objective("iql", buffer)
-    batches = Batches(buffer.storage, objective.in_keys, size=BATCH_SIZE, seed=0)
+    batches = Batches(Windows(buffer.storage, objective.in_keys, {}), size=BATCH_SIZE, seed=0)
     trainer = Trainer(objective, batches, Precision(device), steps=10**6)
     if compiled:
         trainer.updater.compile(batches[0])

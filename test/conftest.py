@@ -25,6 +25,9 @@ def isolated(tmp_path_factory):
         patch.setenv("RLPIPE_OFFLINE", "1")
         patch.setenv("RLPIPE_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("D4RL_DATASET_DIR", str(tmp_path_factory.mktemp("d4rl")))
+        patch.setenv("HF_LEROBOT_HOME", str(tmp_path_factory.mktemp("lerobot")))
+        patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", hub := str(tmp_path_factory.mktemp("hub")))
+        patch.setenv("HF_HUB_CACHE", hub)
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
@@ -37,11 +40,21 @@ def seeded(caplog):
 
 
 @pytest.fixture(scope="session")
-def real_files():
-    folder = Path(os.environ.get("RLPIPE_TEST_DATA", "")) / "d4rl"
-    if "RLPIPE_TEST_DATA" not in os.environ or not folder.is_dir():
-        helpers.unavailable("RLPIPE_TEST_DATA does not name a folder of real files")
-    return folder.resolve()
+def real():
+    """Return a path under the folder of real files."""
+
+    def real(name):
+        path = Path(os.environ.get("RLPIPE_TEST_DATA", "")) / name
+        if "RLPIPE_TEST_DATA" not in os.environ or not path.exists():
+            helpers.unavailable(f"RLPIPE_TEST_DATA does not name a folder that holds {name}")
+        return path.resolve()
+
+    return real
+
+
+@pytest.fixture(scope="session")
+def real_files(real):
+    return real("d4rl")
 
 
 @pytest.fixture(scope="session")

@@ -16,11 +16,38 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import rlpipe
-from rlpipe.experiments.config import ALGORITHMS  # noqa: F401
+from rlpipe.experiments.config import ALGORITHMS, compose
 from rlpipe.training.checkpoints import Checkpoints
 
 ROOT = Path(__file__).resolve().parents[1]
-SMALL = ("task=custom", "algo.hidden=[16,16]", "train.steps=20", "train.batch_size=32", "device=cpu", "compile=false")
+SMALL = ("task=custom", "train.steps=20", "train.batch_size=32", "device=cpu", "compile=false")
+# Each algorithm takes those of these settings that it has.
+TINY = {
+    "hidden": [16, 16],
+    "chunk": 5,
+    "width": 16,
+    "heads": 2,
+    "feedforward": 16,
+    "latent_layers": 1,
+    "encoder_layers": 1,
+    "widths": [16],
+    "step_size": 8,
+    "condition_hidden": [16],
+    "sampling_steps": 3,
+    "blocks": [1],
+    "pretrained": None,
+    "warmup": 2,
+}
+
+
+@functools.cache
+def tiny(algo):
+    known = compose(["task=custom", f"algo={algo}"]).algo
+    return {name: value for name, value in TINY.items() if name in known}
+
+
+def tiny_overrides(algo):
+    return [f"algo.{name}={json.dumps(value)}" for name, value in tiny(algo).items()]
 
 
 def unavailable(reason):
@@ -124,7 +151,9 @@ def where(rows, flag):
 
 def fit(*overrides, **options):
     """A small run. Later overrides replace earlier ones."""
-    merged = {override.partition("=")[0]: override for override in (*SMALL, *overrides)}
+    algo = dict(override.partition("=")[::2] for override in overrides).get("algo", "iql")
+    shrunk = tiny_overrides(algo) if algo in ALGORITHMS else ()
+    merged = {override.partition("=")[0]: override for override in (*SMALL, *shrunk, *overrides)}
     return rlpipe.fit(*merged.values(), **options)
 
 

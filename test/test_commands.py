@@ -9,7 +9,7 @@ import time
 import pytest
 
 import rlpipe
-from helpers import SMALL, assert_identical, command, learned, need, point_data, summary, write
+from helpers import SMALL, assert_identical, command, learned, need, point_data, summary, tiny_overrides, write
 from rlpipe.experiments.scoring import evaluate_run
 from rlpipe.training.checkpoints import Checkpoints
 
@@ -77,7 +77,7 @@ def test_a_mistake_exits_with_a_short_message(tmp_path, arguments, message):
 
 def test_a_run_survives_sigterm_and_sigkill(train, tmp_path):
     folder, data = tmp_path / "killed", write(tmp_path / "données.hdf5", point_data())
-    options = ["algo=td3_bc", "checkpoint.every=50"]
+    options = ["algo=td3_bc", *tiny_overrides("td3_bc"), "checkpoint.every=50"]
 
     def stop(arguments, how):
         saved = Checkpoints(folder).steps()

@@ -18,13 +18,14 @@ PUBLIC = {
     "RlpipeError": None,
     "Hook": "",
     "Policy": "profile actor",
-    "Profile": "* observation_mean observation_std action_low? action_high? action_count? return_span? fps?",
+    "Profile": "* observation_mean observation_std action_low? action_high? action_count? return_span? fps? "
+    "vectors? cameras? observation_low? observation_high? action_mean? action_std?",
     "Recording": "* source observations actions rewards? terminals? timeouts? next_observations? infos? metadata? "
-    "terminal_resets?",
+    "terminal_resets? successes? episode_lengths?",
     "fit": "overrides * data? objective? hooks?",
-    "load": "name_or_path batch_size? use_timeout_as_done? * all_rows? time_limit? sampler? transform? prefetch? "
-    "pin_memory?",
-    "load_policy": "run_folder checkpoint? * into?",
+    "load": "name_or_path batch_size? use_timeout_as_done? * all_rows? time_limit? windows? cameras? image_size? fps? "
+    "sampler? transform? prefetch? pin_memory?",
+    "load_policy": "run_folder checkpoint? * into? acting",
     "make_objective": "algo buffer changes",
     "buffers.D4RLExperienceReplay": "name_or_path batch_size? * split_trajs? from_env? terminate_on_end? "
     "use_timeout_as_done? all_rows? time_limit? sampler? transform? prefetch? pin_memory?",

@@ -28,7 +28,9 @@ def make_objective(algo: str, buffer: TensorDictReplayBuffer, **changes: Any) ->
     """
     settings = config.compose([f"task={config.CUSTOM}", f"algo={algo}"])
     profile = profile_of(table_behind(buffer), images=objective_class(settings.algo).reads_images)
-    return build_objective(settings.algo | changes, profile)
+    objective = build_objective(settings.algo | changes, profile)
+    objective.load_pretrained()
+    return objective
 
 
 def objective_class(algo: Mapping[str, Any]) -> type[Objective]:

@@ -59,13 +59,13 @@ def open_dataset(settings: Settings, buffer: TensorDictReplayBuffer | None, *, i
 def windows_for(objective: Objective, profile: Profile, table: Table) -> Windows:
     """Return what the objective reads of each row. Of a whole observation, that is the profile's inputs."""
     groups = {schema.OBSERVATION: profile.inputs, schema.NEXT_OBSERVATION: map(schema.next_key, profile.inputs)}
-    present = {group for group in objective.in_keys if any(schema.within(key, group) for key in table.keys)}
-    if missing := [group for group in objective.in_keys if group not in present]:
+    wanted = [group for group in objective.in_keys if not schema.within(group, schema.MASK)]  # windows bring those
+    if missing := [group for group in wanted if not any(schema.within(key, group) for key in table.keys)]:
         hint = ". Without rewards, imitate: algo=act, algo=diffusion or algo=bc" if schema.REWARD in missing else ""
         raise DataError(
             f"{table.source}: the algorithm needs {', '.join(map(repr, missing))}, which the data lacks{hint}"
         )
-    keys = [key for group in objective.in_keys for key in groups.get(group) or table.leaves(group)]
+    keys = [key for group in wanted for key in groups.get(group) or table.leaves(group)]
     return Windows(table, keys, objective.windows)
 
 

@@ -59,8 +59,12 @@ def resume(trainer: Trainer, settings: Settings, folder: RunFolder, fingerprint:
 
 
 def initialise(objective: Objective, settings: Settings, table: Table) -> None:
-    """Load the policy of the run `init`, with its normaliser, and all else that the two objectives share."""
+    """Load the policy of the run `init`, with its normaliser, and all else that the two objectives share.
+
+    Pretrained weights are fetched unless that run has every weight.
+    """
     if settings.init is None:
+        objective.load_pretrained()
         return
     checkpoint, what = RunFolder(settings.init).checkpoints.load("last"), f"init={settings.init}"
     here, there = describe(objective.policy), checkpoint["policy"]["description"]
@@ -74,6 +78,8 @@ def initialise(objective: Objective, settings: Settings, table: Table) -> None:
     if len(fresh) == len(list(objective.parameters())):
         raise RlpipeError(f"{what} has none of this algorithm's weights")
 
+    if fresh:
+        objective.load_pretrained()
     objective.load_state_dict(shared, strict=False)
     for stage in objective.stages():
         if isinstance(stage, Track):  # a target that the other algorithm lacks starts from its source

@@ -40,14 +40,18 @@ class _Array(np.ndarray):
         super().__setstate__((version, shape, kind.dtype, fortran, data))
 
 
+def _from_buffer(data: bytes, kind: _Dtype, shape: Any, order: Any, axes: Any = None) -> np.ndarray:
+    """Protocol 5 keeps a transposed array in its memory's order, with the `axes` that restore it."""
+    flat = np.frombuffer(data, kind.dtype)
+    return flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes)
+
+
 _ADMITTED = {
     "numpy.dtype": _Dtype,
     "numpy.ndarray": "ndarray",  # only ever passed to `_reconstruct`, never called
     "numpy.core.multiarray._reconstruct": lambda *_: _Array((0,), np.uint8),
     "numpy.core.multiarray.scalar": lambda kind, data: np.frombuffer(data, kind.dtype)[0],
-    "numpy.core.numeric._frombuffer": lambda data, kind, shape, order: np.frombuffer(data, kind.dtype).reshape(
-        shape, order=order
-    ),
+    "numpy.core.numeric._frombuffer": _from_buffer,
     "_codecs.encode": lambda text, _: text.encode("latin1"),  # how protocol 2 spells bytes
 }
 

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from rlpipe.networks.act import ACTNetwork
 from rlpipe.objectives import losses, planning
-from rlpipe.objectives.base import Objective
 from rlpipe.objectives.losses import Share
-from rlpipe.objectives.stages import Adam, Descend, Stage
+from rlpipe.objectives.stages import Adam, Stage
 from rlpipe.policies.chunks import ChunkPolicy
 from rlpipe.policies.profile import Profile
 from rlpipe.schema import ACTION, MASK, OBSERVATION
@@ -17,9 +16,7 @@ from rlpipe.schema import ACTION, MASK, OBSERVATION
 _SMALLEST_SPREAD = 0.01  # of half the action's range, so that a joint that hardly moves does not fill the loss
 
 
-class ACT(Objective):
-    reads_images = True
-
+class ACT(planning.ChunkImitation):
     def __init__(
         self,
         profile: Profile,
@@ -43,7 +40,7 @@ class ACT(Objective):
         backbone_lr: NonNegativeFloat,
         weight_decay: NonNegativeFloat,
     ) -> None:
-        super().__init__()
+        super().__init__(pretrained, backbone_lr)
         losses.require_continuous_actions(profile, "act")
         self.actor = ACTNetwork(
             state_size=profile.observation_size,
@@ -62,8 +59,6 @@ class ACT(Objective):
             blocks=blocks,
             imagenet=pretrained is not None,
         )
-        if self.actor.backbone and pretrained is not None:
-            self.actor.backbone.load_pretrained(pretrained)
         self.policy = ChunkPolicy(profile, self.actor, execute=execute, ensemble=ensemble)
         if profile.action_mean is not None and profile.action_std is not None:
             mean = self.policy.to_unit(profile.action_mean)
@@ -71,13 +66,13 @@ class ACT(Objective):
             self.actor.action_std = (self.policy.to_unit(profile.action_mean + profile.action_std) - mean).clamp(
                 min=_SMALLEST_SPREAD
             )
-        self.in_keys = [OBSERVATION, ACTION]
+        self.in_keys = [OBSERVATION, ACTION, (MASK, ACTION)]
         self.windows = {**self.policy.windows, ACTION: range(chunk)}
-        self.kl_weight, self.backbone_lr = kl_weight, backbone_lr
+        self.kl_weight = kl_weight
         self.adam = Adam(lr, weight_decay=weight_decay)
 
     def stages(self) -> list[Stage]:
-        return [Descend(self.losses, planning.optimizers(self.actor, self.adam, self.backbone_lr), clip=10)]
+        return [self.descend(self.losses, self.adam)]
 
     def losses(self, batch: TensorDictBase) -> dict[str, Tensor]:
         state, images = self.policy.features(batch[OBSERVATION])

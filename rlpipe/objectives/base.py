@@ -34,6 +34,9 @@ class Objective(TensorDictModuleBase):
         """Return the steps of one update, in order."""
         raise NotImplementedError
 
+    def load_pretrained(self) -> None:
+        """Fetch any weights that a new run starts from. A run that has its weights from a checkpoint skips this."""
+
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         outputs = TensorDict()
         for stage in self.stages():

@@ -11,16 +11,13 @@ from torch import Tensor
 
 from rlpipe.networks.diffusion import DiffusionNetwork
 from rlpipe.objectives import losses, planning
-from rlpipe.objectives.base import Objective
-from rlpipe.objectives.stages import Adam, Descend, Stage
+from rlpipe.objectives.stages import Adam, Stage
 from rlpipe.policies.chunks import ChunkPolicy
 from rlpipe.policies.profile import Profile
 from rlpipe.schema import ACTION, OBSERVATION
 
 
-class Diffusion(Objective):
-    reads_images = True
-
+class Diffusion(planning.ChunkImitation):
     def __init__(
         self,
         profile: Profile,
@@ -45,7 +42,7 @@ class Diffusion(Objective):
         weight_decay: NonNegativeFloat,
         warmup: NonNegativeInt,
     ) -> None:
-        super().__init__()
+        super().__init__(pretrained, backbone_lr)
         losses.require_continuous_actions(profile, "diffusion")
         self.actor = DiffusionNetwork(
             state_size=profile.observation_size,
@@ -66,18 +63,16 @@ class Diffusion(Objective):
             sampler=sampler,
             sampling_steps=sampling_steps,
         )
-        if self.actor.backbone and pretrained is not None:
-            self.actor.backbone.load_pretrained(pretrained)
         if (low := profile.observation_low) is not None and (high := profile.observation_high) is not None:
             profile = replace(profile, observation_mean=(high + low) / 2, observation_std=(high - low) / 2)
         self.policy = ChunkPolicy(profile, self.actor, execute=execute, ensemble=None)
         self.in_keys = [OBSERVATION, ACTION]
         self.windows = {**self.policy.windows, ACTION: range(1 - history, 1 - history + horizon)}
-        self.noise_steps, self.prediction, self.backbone_lr = noise_steps, prediction, backbone_lr
+        self.noise_steps, self.prediction = noise_steps, prediction
         self.adam = Adam(lr, betas=(0.95, 0.999), weight_decay=weight_decay, schedule="cosine", warmup=warmup)
 
     def stages(self) -> list[Stage]:
-        return [Descend(self.denoising_loss, planning.optimizers(self.actor, self.adam, self.backbone_lr), clip=10)]
+        return [self.descend(self.denoising_loss, self.adam)]
 
     def denoising_loss(self, batch: TensorDictBase) -> Tensor:
         """Repeated edge actions count too, as published: sampling denoises a whole horizon to an episode's end."""

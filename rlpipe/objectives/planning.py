@@ -1,18 +1,38 @@
 """What the objectives that imitate chunks of actions share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
+from tensordict import TensorDictBase
 from torch import nn
 
 from rlpipe.networks.planner import Planner
-from rlpipe.objectives.stages import Adam
+from rlpipe.objectives.base import Objective
+from rlpipe.objectives.stages import Adam, Descend
 
 Blocks = Annotated[Sequence[PositiveInt], Field(min_length=1, max_length=4)]
 
+_LARGEST_GRADIENT_NORM = 10
 
-def optimizers(actor: Planner, adam: Adam, backbone_lr: float) -> dict[nn.Module, Adam]:
-    """The image backbone, where there is one, has a learning rate of its own."""
-    return {**({actor.backbone: replace(adam, lr=backbone_lr)} if actor.backbone else {}), actor: adam}
+
+class ChunkImitation(Objective):
+    """The actor's image backbone, where there is one, may be pretrained and has a learning rate of its own."""
+
+    reads_images = True
+    actor: Planner
+
+    def __init__(self, pretrained: str | None, backbone_lr: float) -> None:
+        super().__init__()
+        self.pretrained, self.backbone_lr = pretrained, backbone_lr
+
+    def load_pretrained(self) -> None:
+        if self.actor.backbone and self.pretrained is not None:
+            self.actor.backbone.load_pretrained(self.pretrained)
+
+    def descend(self, loss: Callable[[TensorDictBase], Any], adam: Adam) -> Descend:
+        groups: dict[nn.Module, Adam] = {}
+        if self.actor.backbone:
+            groups[self.actor.backbone] = replace(adam, lr=self.backbone_lr)
+        return Descend(loss, groups | {self.actor: adam}, clip=_LARGEST_GRADIENT_NORM)

@@ -6,15 +6,15 @@ import pytest
 import torch
 
 import rlpipe
-from helpers import ALGORITHMS, At, Crash, assert_identical, crash, learned, metrics, point_data, summary
+from helpers import ALGORITHMS, At, Crash, assert_identical, crash, learned, metrics, point_data, summary, tiny
+from rlpipe.envs.evaluator import evaluating
 
 pytestmark = pytest.mark.parametrize("algo", ALGORITHMS)
 
 
 def test_called_on_a_batch_it_returns_losses_and_changes_nothing(algo):
-    buffer = rlpipe.load(point_data())
-    objective = rlpipe.make_objective(algo, buffer)
-    batch = buffer.sample().select(*objective.in_keys)
+    objective = rlpipe.make_objective(algo, rlpipe.load(point_data()), **tiny(algo))
+    batch = rlpipe.load(point_data(), windows=objective.windows).sample().select(*objective.in_keys)
     weights, rows = {name: value.clone() for name, value in objective.state_dict().items()}, batch.clone()
     losses = [value for name, value in objective(batch).items() if name.startswith("loss")]
     assert losses
@@ -28,15 +28,20 @@ def test_called_on_a_batch_it_returns_losses_and_changes_nothing(algo):
 def test_it_trains_evaluates_and_reloads(train, algo, amp, device):
     live, observations = {}, torch.tensor(point_data()["observations"][:8])
 
+    def act(policy):
+        policy.reset()
+        with evaluating(policy, torch.device(device), seed=0):
+            return policy.to(device)(observations.to(device))
+
     def keep(trainer):
-        live["action"] = trainer.objective.policy(observations.to(device)).detach().cpu()
+        live["action"] = act(trainer.objective.policy)
 
     options = (f"algo={algo}", f"amp={amp}", f"device={device}", "env.id=Point-v0", "eval.video=false")
     folder = train(*options, "checkpoint.every=10", hooks=[At(20, keep)])
     assert all(math.isfinite(value) for line in metrics(folder) for value in line.values())
     assert summary(folder)["eval"]["episodes"] == 10
-    torch.testing.assert_close(rlpipe.load_policy(folder)(observations), live["action"])
-    assert not torch.equal(rlpipe.load_policy(folder, 10)(observations), live["action"])
+    torch.testing.assert_close(act(rlpipe.load_policy(folder)), live["action"])
+    assert not torch.equal(act(rlpipe.load_policy(folder, 10)), live["action"])
 
 
 @pytest.mark.parametrize("amp", ["false", "fp16"])

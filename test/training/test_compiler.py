@@ -9,17 +9,20 @@ import yaml
 import rlpipe
 from helpers import ALGORITHMS, assert_identical, learned, metrics, summary
 from rlpipe.experiments import fit
+from rlpipe.experiments.config import compose
 from rlpipe.objectives.bc import BC
 from rlpipe.training.checkpoints import Checkpoints
 
 RUN = ("log.every=1", "checkpoint.every=11", "train.clip=1.0")
+# Shrunk for a test, two sizes of one algorithm make nearly the same graph.
+ONE_PER_CLASS = {compose(["task=custom", f"algo={algo}"]).algo["_target_"]: algo for algo in ALGORITHMS}
 
 
 def losses(folder):
     return [{name: value for name, value in line.items() if name != "seconds_per_update"} for line in metrics(folder)]
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", ONE_PER_CLASS.values())
 def test_compiled_matches_eager_and_resumes_bit_for_bit(train, tmp_path, algo, device):
     options = (*RUN, f"algo={algo}", f"device={device}")
     eager, compiled = train(*options, name="eager"), train(*options, "compile=true", name="compiled")

@@ -1,0 +1,107 @@
+"""The robots' simulators, and scripted demonstrations."""
+
+import gymnasium
+import h5py
+import numpy as np
+import pytest
+import torch
+
+import rlpipe
+from helpers import fit, need
+from rlpipe.envs.aloha import Aloha
+from rlpipe.envs.make import make_env
+from rlpipe.envs.observing import robot_in
+from rlpipe.envs.pusht import PushT
+from rlpipe.experiments.collecting import collect
+from rlpipe.tasks import TASKS
+
+
+def simulator(task):
+    need(TASKS[task].env.id.partition("/")[0])
+    return make_env(TASKS[task].env)
+
+
+def test_the_tasks_are_named_as_on_the_hub():
+    aloha = {f"aloha_sim_{job}_{by}" for job in ("transfer_cube", "insertion") for by in ("human", "scripted")}
+    xarm = {f"xarm_{job}_medium{more}" for job in ("lift", "push") for more in ("", "_replay")}
+    expected = {name: f"lerobot/{name}" for name in (*aloha, *xarm, "pusht")}
+    assert {name: task.hub_id for name, task in TASKS.items() if task.hub_id} == expected
+
+
+@pytest.mark.parametrize(
+    ("task", "camera", "state_error", "pixel_error"),
+    [("aloha_sim_transfer_cube_scripted", "top", 0.01, 5), ("xarm_lift_medium", "image", 0.15, 30)],
+)
+def test_a_start_looks_like_the_published_datas(real, task, camera, state_error, pixel_error):
+    recorded = rlpipe.load(real(f"lerobot/v1_video/{task}"), image_size=84)[0]["observation"]
+    with simulator(task) as env:
+        state = env.reset(seed=0)[0]["state"]
+        pixels = robot_in(env).photograph(camera, tuple(recorded["images", camera].shape[1:]))
+    np.testing.assert_allclose(state, recorded["state"], atol=state_error)
+    assert np.abs(pixels.transpose(2, 0, 1) - recorded["images", camera].float().numpy()).mean() < pixel_error
+
+
+def test_pusht_is_the_packages_own_environment():
+    with simulator("pusht") as ours, gymnasium.make("gym_pusht/PushT-v0", obs_type="pixels_agent_pos") as theirs:
+        ours.reset(seed=3), theirs.reset(seed=3)
+        for action in np.random.default_rng(0).uniform(100, 400, (20, 2)).astype(np.float32):
+            (observation, reward, *_), (expected, expected_reward, *_) = ours.step(action), theirs.step(action)
+            assert reward == expected_reward
+        np.testing.assert_allclose(observation["state"], expected["agent_pos"], rtol=1e-6)
+        assert np.array_equal(robot_in(ours).photograph("image", (96, 96)), expected["pixels"])
+
+
+@pytest.mark.parametrize(
+    ("task", "robot", "algo", "frames"),
+    [("aloha_sim_transfer_cube_scripted", Aloha, "act_small", 4), ("pusht", PushT, "diffusion_small", 5)],
+)
+def test_only_the_frames_that_a_plan_uses_are_rendered(real, tmp_path, monkeypatch, task, robot, algo, frames):
+    """ACT plans at steps 0, 5, 10 and 15. Diffusion plans at 0, 8 and 16, each time from two frames."""
+    need(TASKS[task].env.id.partition("/")[0])
+    taken, photograph = [], robot.photograph
+    monkeypatch.setattr(robot, "photograph", lambda *arguments: taken.append(1) or photograph(*arguments))
+    if robot is Aloha:
+        monkeypatch.setattr("dm_control.mujoco.Physics.render", lambda _, *size, **__: np.zeros((*size, 3), np.uint8))
+    options = ("train.steps=0", "eval.episodes=1", "eval.max_steps=20", "eval.video=false", f"out={tmp_path}")
+    fit(f"task={task}", f"algo={algo}", f"data.path={real(f'lerobot/v1_video/{task}')}", *options)
+    assert len(taken) == frames + 1  # and one before training, to try the renderer
+
+
+@pytest.mark.parametrize(("job", "poses"), [("transfer_cube", 7), ("insertion", 14)])
+def test_demonstrations_succeed_when_replayed_from_their_stored_poses(tmp_path, job, poses):
+    task = f"aloha_sim_{job}_scripted"
+    with simulator(task) as env:
+        collect({"task": task, "out": str(tmp_path), "episodes": 1, "cameras": []})
+        rows, robot = rlpipe.load(tmp_path)[:], robot_in(env)
+        assert rows["observation", "environment_state"].shape == (400, poses)
+        env.reset(seed=0)
+        robot.physics.data.qpos[-poses:] = rows["observation", "environment_state"][0]
+        robot.physics.forward()
+        steps = [env.step(action) for action in rows["action"].numpy()]
+    assert (steps[-1][1], steps[-1][4]["is_success"]) == (4, True)
+    states = torch.tensor(np.array([step[0]["state"] for step in steps[:50]]))
+    torch.testing.assert_close(states, rows["observation", "state"][1:51], atol=1e-4, rtol=0)
+    with pytest.raises(rlpipe.RlpipeError, match="already holds episodes"):
+        collect({"task": task, "out": str(tmp_path)})
+
+
+def test_demonstrations_have_alohas_layout(tmp_path, monkeypatch):
+    need("gym_aloha")
+    monkeypatch.setattr(Aloha, "photograph", lambda _, camera, size: np.full((*size, 3), (9, 0, 0), np.uint8))
+    collect({"task": "aloha_sim_transfer_cube_scripted", "out": str(tmp_path), "episodes": 1, "image_size": [6, 8]})
+    with h5py.File(tmp_path / "episode_0.hdf5") as file:
+        assert file.attrs["sim"]
+        assert {file[name].shape for name in ("action", "observations/qpos", "observations/qvel")} == {(400, 14)}
+        assert file["observations/images/top"].shape == (400, 6, 8, 3)
+    assert rlpipe.load(tmp_path)[399]["observation", "images", "top"][:, 0, 0].tolist() == [9, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"task": "pusht"}, "no script for task=pusht"), ({"cameras": ["up"]}, "no camera 'up'"), ({"episodes": 0}, "ep")],
+)
+def test_a_mistake_in_collecting_leaves_no_folder(tmp_path, changes, message):
+    need("gym_aloha")
+    with pytest.raises(rlpipe.RlpipeError, match=message):
+        collect({"task": "aloha_sim_insertion_scripted", "out": str(tmp_path / "demos")} | changes)
+    assert not (tmp_path / "demos").exists()
