@@ -40,3 +40,5 @@ lint: setup
 bench: setup
 	$(BIN)/python benchmarks/update_speed.py $(ARGS)
 	$(BIN)/python benchmarks/load_speed.py
+	$(BIN)/python benchmarks/frame_speed.py
+	$(BIN)/python benchmarks/frame_memory.py

@@ -1,8 +1,15 @@
-"""Random arrays of Walker2d's sizes, in D4RL's layout."""
+"""Made data: random arrays of Walker2d's sizes in D4RL's layout, and ALOHA episodes."""
 
+from pathlib import Path
+
+import cv2
+import h5py
 import numpy as np
+from matplotlib.cbook import get_sample_data
+from matplotlib.image import imread
 
 OBSERVATION_SIZE, ACTION_SIZE, EPISODE_LENGTH = 17, 6, 1000
+ALOHA_STEPS, FRAME_SIZE, CAMERAS = 400, (480, 640), ("cam_high", "cam_left_wrist", "cam_right_wrist")
 
 
 def made_data(rows: int, *, successors: bool = True) -> dict[str, np.ndarray]:
@@ -19,3 +26,21 @@ def made_data(rows: int, *, successors: bool = True) -> dict[str, np.ndarray]:
     if successors:
         data["next_observations"] = np.roll(observations, -1, axis=0) + timeouts[:, None]
     return data
+
+
+def write_aloha(folder: Path, episodes: int) -> None:
+    """Write episodes as a real ALOHA does: padded JPEG rows at quality 50. The frames pan over a photograph."""
+    photograph = cv2.resize(imread(get_sample_data("grace_hopper.jpg")), FRAME_SIZE[::-1])
+    jpegs = [
+        cv2.imencode(".jpg", np.roll(photograph, step, axis=1), [cv2.IMWRITE_JPEG_QUALITY, 50])[1]
+        for step in range(ALOHA_STEPS)
+    ]
+    lengths = np.array([len(jpeg) for jpeg in jpegs])
+    rows = np.stack([np.pad(jpeg, (0, lengths.max() - len(jpeg))) for jpeg in jpegs])
+    rng = np.random.default_rng(0)
+    for number in range(episodes):
+        with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:
+            file["action"], file["observations/qpos"] = rng.random((2, ALOHA_STEPS, 14), np.float32)
+            file["compress_len"] = np.tile(lengths, (len(CAMERAS), 1)).astype(np.float32)
+            for camera in CAMERAS:
+                file.create_dataset(f"observations/images/{camera}", data=rows, chunks=(1, rows.shape[1]))

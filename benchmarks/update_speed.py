@@ -6,12 +6,10 @@ Both use fp32, batches of 256, two hidden layers of 256 and the same threads. Sa
 import argparse
 import contextlib
 import io
-import statistics
-import time
-from collections.abc import Callable
 
 import torch
 from made_data import ACTION_SIZE, OBSERVATION_SIZE, made_data
+from rounds import Loop, compare
 from tensordict import TensorDictBase
 from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
 from torch import nn
@@ -26,7 +24,6 @@ from rlpipe.training.precision import Precision
 from rlpipe.training.trainer import Trainer
 
 BATCH_SIZE = 256
-Loop = Callable[[int], None]
 
 
 def rlpipe_loop(buffer: TensorDictReplayBuffer, device: torch.device, *, compiled: bool) -> Loop:
@@ -90,20 +87,7 @@ def main() -> None:
         "rlpipe, eager": rlpipe_loop(buffer, args.device, compiled=False),
         "rlpipe, compiled": rlpipe_loop(buffer, args.device, compiled=True),
     }
-    rates: dict[str, list[float]] = {name: [] for name in loops}
-    for loop in loops.values():
-        loop(30)
-    for _ in range(args.rounds):
-        for name, loop in loops.items():
-            started = time.perf_counter()
-            loop(args.updates)
-            rates[name].append(args.updates / (time.perf_counter() - started))
-
-    baseline = statistics.median(rates["TorchRL, eager"])
-    print(f"{args.device}, {torch.get_num_threads()} threads\n\n| IQL | Updates/s | Range | Ratio |\n|---|---|---|---|")
-    for name, values in rates.items():
-        median = statistics.median(values)
-        print(f"| {name} | {median:.0f} | {min(values):.0f}-{max(values):.0f} | {median / baseline:.2f} |")
+    compare(f"Updates/s on {args.device}", loops, rounds=args.rounds, count=args.updates)
 
 
 if __name__ == "__main__":

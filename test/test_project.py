@@ -4,12 +4,15 @@ import inspect
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import yaml
 
 import rlpipe
-from helpers import ROOT, need
+from helpers import ROOT, fit, need
+from recordings import frame, write_aloha
 from rlpipe.tasks import demo
 
 # Released programs rely on these. Add to them; never change or remove. A `?` marks an argument with a default.
@@ -64,6 +67,20 @@ def test_the_docs_code_runs(page, tmp_path, monkeypatch):
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), names)
     assert names["batch"]["observation"].shape == (256, 17)
+
+
+def test_the_robots_page_leads_from_recordings_to_a_control_loop(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_aloha(tmp_path / "my_episodes")
+    sent = []
+    names = {"robot": SimpleNamespace(read=lambda: (np.zeros(4), {"top": frame(0)}), send=sent.append)}
+    page = (ROOT / "docs/robots.md").read_text()
+    look, act = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(look, names)
+    fit(*re.findall(r"rlpipe.train (.*?) +# on a CPU", page)[0].split(), "train.steps=2")
+    exec(act, names)
+    assert (tmp_path / "top.png").exists()
+    assert np.shape(sent) == (400, 4)
 
 
 def test_the_circleci_config_is_valid_and_calls_targets_that_exist():

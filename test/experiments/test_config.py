@@ -17,7 +17,8 @@ from rlpipe.tasks import TASKS
 def test_every_preset_reaches_a_task():
     for algo_pattern, entries in yaml.safe_load((CONFIG_FOLDER / "presets.yaml").read_text()).items():
         for task_pattern, changes in entries.items():
-            algo, task = matching(ALGORITHMS, algo_pattern)[0], matching(TASKS, task_pattern)[-1]
+            algo, tasks = matching(ALGORITHMS, algo_pattern)[0], matching(TASKS, task_pattern)
+            algo, task = "iql" if algo_pattern == "*" else algo, "custom" if task_pattern == "*" else tasks[-1]
             assert dotted(changes).items() <= dotted(compose([f"task={task}", f"algo={algo}"]).model_dump()).items()
             assert dotted(changes).keys() <= dotted(compose(["task=custom", f"algo={algo}"]).model_dump()).keys()
 
@@ -32,7 +33,7 @@ def test_tasks_bring_their_environment_and_published_settings_and_overrides_win(
 
 
 def test_the_docs_explain_every_setting():
-    page = (ROOT / "docs/configuration.md").read_text()
+    page = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     for algo in ALGORITHMS:
         keys = dotted(compose(["task=custom", f"algo={algo}"]).model_dump(exclude={"algo_name"}))
         assert [key for key in keys if f"`{key}`" not in page] == []
@@ -59,7 +60,7 @@ def test_the_docs_explain_every_setting():
         ("env.id=Absent-v0", "cannot make the environment 'Absent-v0'"),
         ("env.id=Pendulum-v1", "its observations have shape (2,), and Pendulum-v1's shape (3,)"),
         ("env.id=PointDiscrete-v0", "discrete actions must be whole numbers from 0 to 1, but row 0"),
-        ("env.id=FrozenLake-v1", "rlpipe needs a Box"),
+        ("env.id=FrozenLake-v1", "It has: Discrete(16)"),
         ("action.low=[0,0]", "action.low has 2 values, but an action has 1"),
         ("action.low=3 action.high=1", "lies above"),
         ("init=absent", "no such run folder"),
