@@ -24,7 +24,34 @@ diffusion_small:
     log: {every: 250}
     checkpoint: {every: 2000}
 
+dqn:
+  "*":
+    train: {batch_size: 64}
+  highway-multi:
+    algo: {hidden: [256, 256], head_hidden: [256], n_step: 10, discount: 0.8, target_every: 50, epsilon_steps: 1500}
+
+tdmpc*:
+  "*":
+    data: {image_size: 84}
+    train: {steps: 25000}
+    online: {collect: episode, capacity: 10000}
+    replay: {prioritized: true, final_beta: 0.4}
+    eval: {every: 5000}
+    log: {every: 250}
+    checkpoint: {every: 5000}
+
+tdmpc_small:
+  "*":
+    train: {steps: 10000, batch_size: 128}
+
 "*":
+  highway-multi:  # highway-fast-v0 stands in for highway-v0, whose steps take many times as long
+    env: {id: [highway-fast-v0, merge-v0, roundabout-v0]}
+    train: {steps: 0, batch_size: 32}
+    online: {steps: 60000, warmup: 600, capacity: 45000}
+    eval: {every: 5000}
+    log: {every: 500}
+    checkpoint: {every: 5000}
   walker2d-demo:
     train: {steps: 20000}
     eval: {every: 2000}

@@ -25,7 +25,7 @@ data:
   holdout: null  # the share of episodes to validate on; by default 0.1 for imitation with no simulator, or else 0
 
 env:
-  id: null  # a Gymnasium id
+  id: null  # a Gymnasium id, or a list of them with equal spaces
   kwargs: {}
   pad_observation: 0
 
@@ -34,16 +34,34 @@ action:  # bounds, as one number or one per column; the environment's or else th
   high: null
 
 train:
-  steps: 1000000
+  steps: 1000000  # updates on recorded data
   batch_size: 256
   # Where given, these three replace the algorithm's own, in every stage.
   clip: null  # the largest gradient norm
   schedule: null  # constant, cosine or linear
   warmup: null  # in updates
 
+online:
+  steps: 0  # environment steps, after the updates on recorded data
+  ratio: null  # the online share of each batch; by default 0.5 beside data, or else 1
+  warmup: null  # steps before the first update; by default none for a trained policy, or else a tenth, up to 5,000
+  updates_per_step: 1.0
+  envs: 1  # environments that step side by side
+  collect: step  # step, or episode to update only between episodes
+  capacity: 1000000  # online rows to keep
+  max_steps: null  # the environment's own limit by default
+
+replay:
+  prioritized: false
+  alpha: 0.6
+  beta: 0.4  # the exponent of the importance weights, which moves to final_beta over the run
+  final_beta: 1.0
+
 eval:
   every: 10000
-  episodes: 10  # 0 turns evaluation off
+  episodes: 10  # in each environment; 0 turns evaluation off
+  steps: null  # in place of that, play whole episodes until they add up to this many steps
+  epsilon: 0.0  # the share of random actions
   batch_size: 10
   max_steps: null  # the environment's own limit by default
   seed: ${seed}

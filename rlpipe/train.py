@@ -31,8 +31,11 @@ def _report(summary: dict[str, Any]) -> None:
     if "validation" in summary:
         score += f"; {describe_validation(summary['validation'])}"
     published = (task := TASKS.get(summary["task"])) and (task.urls or task.hub_id)
-    data = " (data not verified as the official file)" if published and not summary["dataset"]["official"] else ""
-    print(f"{summary['algo']} on {summary['task']}{data}, {summary['steps']:,} updates: {score}")
+    unofficial = summary["dataset"]["rows"] and not summary["dataset"]["official"]
+    data = " (data not verified as the official file)" if published and unofficial else ""
+    online = f" and {summary['online']['env_steps']:,} environment steps" if "online" in summary else ""
+    subject = summary["env"] if summary["task"] == config.CUSTOM and not summary["dataset"]["rows"] else summary["task"]
+    print(f"{summary['algo']} on {subject}{data}, {summary['steps']:,} updates{online}: {score}")
     print(f"{summary['updates_per_second']:.0f} updates/s. The run is in {summary['out']}")
 
 

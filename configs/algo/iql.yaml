@@ -11,3 +11,4 @@ max_weight: 100.0
 deterministic: false  # squared error in place of a Gaussian's likelihood
 return_span: null  # scale rewards so that the best and worst episodes lie this far apart
 reward_shift: 0.0
+exploration_noise: 0.03  # online, where the actor is deterministic

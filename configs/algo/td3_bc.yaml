@@ -10,3 +10,4 @@ noise_clip: 0.5
 policy_delay: 2
 return_span: null  # scale rewards so that the best and worst episodes lie this far apart
 reward_shift: 0.0
+exploration_noise: 0.1  # online

@@ -22,7 +22,7 @@ class DrawCurves(ClosingHook):
 
 
 def draw_curves(metrics: Path, picture: Path, title: str) -> None:
-    """Draw the score and each loss against updates."""
+    """Draw the score and each loss against updates. A dotted line marks where the run went online."""
     # Half a second that loading data or a policy should not pay.
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, MaxNLocator
@@ -30,12 +30,14 @@ def draw_curves(metrics: Path, picture: Path, title: str) -> None:
     lines = read_metrics(metrics)
     logged = dict.fromkeys(name for line in lines for name in line)
     score = "eval/normalized_score" if "eval/normalized_score" in logged else "eval/return_mean"
-    names = [name for name in (score, "eval/success_rate") if name in logged]
+    names = [name for name in (score, "eval/success_rate", "eval/crash_rate", "online/return_mean") if name in logged]
     names += ["eval/max_reward_mean"] if {"eval/success_rate", "eval/max_reward_mean"} <= set(logged) else []
+    names += [name for name in logged if name.startswith("eval/envs/") and name.endswith("/return_mean")]
     names += [name for prefix in ("validation/", "loss") for name in logged if name.startswith(prefix)]
     if not names:
         return
 
+    online_from = max((line["step"] for line in lines if "rows_sampled" in line and "env_steps" not in line), default=0)
     columns = min(len(names), 2)
     rows = math.ceil(len(names) / columns)
     figure = Figure(figsize=(5.5 * columns, 3.2 * rows + 0.4), layout="constrained")
@@ -50,7 +52,11 @@ def draw_curves(metrics: Path, picture: Path, title: str) -> None:
             marker="o" if len(points) < 30 else None,
             markersize=4,
         )
-        axes.set_title(name.removeprefix("eval/").replace("_", " ").replace("/", " "), parse_math=False)
+        axes.set_title(
+            name.removeprefix("eval/").removeprefix("envs/").replace("_", " ").replace("/", " "), parse_math=False
+        )
+        if 0 < online_from < lines[-1]["step"]:
+            axes.axvline(online_from, color="grey", linestyle=":")
         axes.set_xlabel("updates")
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))

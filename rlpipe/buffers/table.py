@@ -12,7 +12,7 @@ from torchrl.data import TensorStorage
 
 from rlpipe import schema
 from rlpipe.buffers.frames import Frames
-from rlpipe.errors import DataError
+from rlpipe.buffers.rows import Rows
 from rlpipe.schema import Key
 
 
@@ -45,7 +45,7 @@ class ReadOnlyStorage(TensorStorage):
     set = loads = load_state_dict = _empty = _refuse
 
 
-class Table(ReadOnlyStorage):
+class Table(ReadOnlyStorage, Rows):
     """Every row of a data set.
 
     Inside an episode a row's successor is the following row, so only each episode's final observation is
@@ -63,7 +63,7 @@ class Table(ReadOnlyStorage):
         metadata: dict[str, Any],
     ) -> None:
         super().__init__(columns)
-        self.columns: dict[Key, Tensor] = dict(columns.items(include_nested=True, leaves_only=True))
+        self.columns = dict(columns.items(include_nested=True, leaves_only=True))
         self.last = last
         self.finals = finals
         self.cameras = cameras
@@ -72,24 +72,23 @@ class Table(ReadOnlyStorage):
         self.ends = last.nonzero()[:, 0] + 1
         self.starts = torch.cat([self.ends.new_zeros(1), self.ends[:-1]])
         self._observed: dict[Key, Key] = {schema.next_key(key): key for key in finals}
-        self.keys: list[Key] = [*self.columns, *self._observed]
+        self.keys = [*self.columns, *self._observed]
 
     @property
     def episodes(self) -> int:
         return len(self.ends)
 
-    def leaves(self, group: Key) -> list[Key]:
-        """Return the keys that `group` is or holds."""
-        if not (keys := [key for key in self.keys if schema.within(key, group)]):
-            raise DataError(f"{self.source}: {group!r} is needed, but the data lacks it")
-        return keys
-
     def gather(self, index: Tensor, keys: Iterable[Key]) -> dict[Key, Tensor]:
-        """Copy out only `keys`, without the cost of a TensorDict."""
         return {
             key: self.columns[key].index_select(0, index) if key in self.columns else self._successors(key, index)
             for key in keys
         }
+
+    def shifted(self, index: Tensor, offsets: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        episode = self.columns[schema.EPISODE][index, None]
+        wanted = index[:, None] + torch.tensor(offsets)
+        rows = wanted.clamp(self.starts[episode], self.ends[episode] - 1)
+        return rows, rows == wanted
 
     def take(self, index: Tensor) -> TensorDict:
         return TensorDict(self.gather(index, self.keys), index.shape)

@@ -2,31 +2,33 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Generic, TypeVar
 
-import torch
 from tensordict import TensorDict
 from torch import Tensor
 
 from rlpipe import schema
+from rlpipe.buffers.rows import Rows
 from rlpipe.buffers.table import ReadOnlyStorage, Table
 from rlpipe.errors import DataError
 from rlpipe.schema import Key
 
 Offsets = Mapping[Key, Sequence[int]]
+Store = TypeVar("Store", bound=Rows)
 
 
-class Windows(ReadOnlyStorage):
-    """`keys` of a table. Each that `offsets` covers gains a time axis, and a mask under `("mask", *key)`.
+class Windows(ReadOnlyStorage, Generic[Store]):
+    """`keys` of `rows`. Each that `offsets` covers gains a time axis, and a mask under `("mask", *key)`.
 
     An offset past an episode's edge repeats the edge, and its mask is false. Offsets for a group of keys hold for
     all of its members that have none of their own.
     """
 
-    def __init__(self, table: Table, keys: Iterable[Key], offsets: Offsets) -> None:
-        super().__init__(table.columns[schema.EPISODE])
-        self.table = table
+    def __init__(self, rows: Store, keys: Iterable[Key], offsets: Offsets) -> None:
+        super().__init__(rows.columns[schema.EPISODE])
+        self.rows = rows
         by_depth = sorted(offsets, key=lambda group: len(schema.parts(group)))
-        chosen = {key: _checked(group, offsets[group]) for group in by_depth for key in table.leaves(group)}
+        chosen = {key: _checked(group, offsets[group]) for group in by_depth for key in rows.leaves(group)}
         self.keys_by_offsets: dict[tuple[int, ...], list[Key]] = {}
         for key in keys:
             self.keys_by_offsets.setdefault(chosen.get(key, ()), []).append(key)
@@ -39,21 +41,19 @@ class Windows(ReadOnlyStorage):
         items: dict[Key, Tensor] = {}
         for offsets, keys in self.keys_by_offsets.items():
             if not offsets:
-                items |= self.table.gather(index, keys)
+                items |= self.rows.gather(index, keys)
                 continue
-            episode = self.table.columns[schema.EPISODE][index, None]
-            wanted = index[:, None] + torch.tensor(offsets)
-            rows = wanted.clamp(self.table.starts[episode], self.table.ends[episode] - 1)
-            for key, values in self.table.gather(rows.flatten(), keys).items():
-                items[key] = values.unflatten(0, rows.shape)
-                items[schema.MASK, *schema.parts(key)] = rows == wanted
+            shifted, exists = self.rows.shifted(index, offsets)
+            for key, values in self.rows.gather(shifted.flatten(), keys).items():
+                items[key] = values.unflatten(0, shifted.shape)
+                items[schema.MASK, *schema.parts(key)] = exists.clone()  # a compiled graph tells inputs by identity
         return items
 
     def take(self, index: Tensor) -> TensorDict:
         return TensorDict(self.gather(index), index.shape)
 
 
-def windowed_rows(table: Table, offsets: Offsets) -> Windows:
+def windowed_rows(table: Table, offsets: Offsets) -> Windows[Table]:
     """Return whole rows, less the successors' frames where no window names them: they would double the reading."""
     named = {key for group in offsets for key in table.leaves(group)}
     unread = schema.next_key(schema.IMAGES)

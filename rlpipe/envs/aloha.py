@@ -12,6 +12,7 @@ from rlpipe.schema import Size
 
 
 class Aloha(Robot):
+    main_camera = "top"
     time_limit = 400  # gym-aloha's 300 steps end before a scripted insertion succeeds
 
     def __init__(self, env: gymnasium.Env) -> None:

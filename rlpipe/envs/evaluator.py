@@ -1,25 +1,18 @@
-"""Score a policy over seeded episodes, several at a time."""
+"""Score a policy over seeded episodes, in one environment or in several."""
 
-import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
-import gymnasium
 import numpy as np
 import torch
-from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from rlpipe import schema
-from rlpipe.envs.make import EnvSpec, make_env
-from rlpipe.envs.observing import observe
-from rlpipe.envs.video import Camera, film, make_filmed_env
-from rlpipe.errors import RlpipeError
-from rlpipe.schema import Key
-
-log = logging.getLogger(__name__)
+from rlpipe.envs.arena import Arena, Outcome
+from rlpipe.envs.make import EnvSpec
 
 
 @contextmanager
@@ -36,77 +29,66 @@ def evaluating(module: torch.nn.Module, device: torch.device, seed: int) -> Iter
 
 
 class Evaluator:
-    """Episode i always has the same start, whatever the batch size. Evaluating draws on no RNG of the caller's."""
+    """Episode i always has the same start, whatever the batch size. Evaluating draws on no RNG of the caller's.
+
+    Args:
+        episodes: The number to play in each environment.
+        steps: In place of that, play whole episodes until they add up to this many steps.
+    """
 
     def __init__(
         self,
-        spec: EnvSpec,
+        specs: Sequence[EnvSpec],
         *,
         episodes: int,
         batch_size: int,
         seed: int,
+        steps: int | None = None,
+        epsilon: float = 0.0,
         max_steps: int | None = None,
         reference_returns: tuple[float, float] | None = None,
         video: bool = False,
     ) -> None:
-        self.seeds = np.random.SeedSequence(seed).generate_state(episodes).tolist()
+        self.seeds = np.random.SeedSequence(seed).generate_state(steps or episodes).tolist()
+        self.steps = steps or float("inf")
         self.reference_returns = reference_returns
-        self.envs: list[gymnasium.Env] = []
-        if video:
-            try:
-                self.envs.append(make_filmed_env(spec, max_steps))
-            except RlpipeError as error:
-                log.warning("No videos: %s", error)
-        self.can_film = bool(self.envs)
-        self.envs += [make_env(spec, max_steps=max_steps) for _ in range(min(batch_size, episodes) - len(self.envs))]
+        copies = min(batch_size, len(self.seeds))
+        self.arenas = [Arena(spec, copies=copies, max_steps=max_steps, epsilon=epsilon, video=video) for spec in specs]
 
-    def __call__(
-        self, policy: TensorDictModuleBase, device: torch.device, video: Path | None = None
-    ) -> dict[str, float]:
-        """Run the episodes greedily, and film the first into `video`."""
-        outcomes: list[_Outcome] = []
-        with ExitStack() as stack:
-            stack.enter_context(evaluating(policy, device, self.seeds[0]))
-            camera = stack.enter_context(film(self.envs[0], video)) if video and self.can_film else None
-            for first in range(0, len(self.seeds), len(self.envs)):
-                outcomes += self._play(policy, device, self.seeds[first : first + len(self.envs)], camera)
-                camera = None
-        return self._summarise(outcomes)
+    def __call__(self, policy: TensorDictModuleBase, device: torch.device, video: Path | None = None) -> dict[str, Any]:
+        """Run the episodes greedily, and film the first. With several environments, `envs` has each one's results."""
+        videos = self.videos(video) if video else {}
+        outcomes = {arena.name: self._play(arena, policy, device, videos.get(arena.name)) for arena in self.arenas}
+        results = self._summarise([outcome for each in outcomes.values() for outcome in each])
+        if len(outcomes) > 1:
+            results["envs"] = {name: self._summarise(each) for name, each in outcomes.items()}
+        return results
+
+    def videos(self, video: Path) -> dict[str, Path]:
+        """Return the file of each environment that can be filmed. Where there are several, it bears their name."""
+        names = {arena.name: re.sub(r"[^\w.-]", "_", arena.name) for arena in self.arenas if arena.can_film}
+        several = len(self.arenas) > 1
+        return {name: video.with_stem(f"{video.stem}-{names[name]}") if several else video for name in names}
 
     def close(self) -> None:
-        for env in self.envs:
-            env.close()
+        for arena in self.arenas:
+            arena.close()
 
     def _play(
-        self, policy: TensorDictModuleBase, device: torch.device, seeds: list[int], camera: Camera | None
-    ) -> list["_Outcome"]:
-        """Play one episode per seed. Finished ones keep their place, so that row i is always environment i."""
-        observations = [env.reset(seed=seed)[0] for env, seed in zip(self.envs, seeds, strict=False)]
-        outcomes = [_Outcome() for _ in seeds]
-        vectors = getattr(policy, "vectors", None)
-        if vectors is None:  # a module of the user's
-            vectors = [key for key in policy.in_keys if schema.within(key, schema.OBSERVATION)]
-        cameras = {name: each.recorded_size for name, each in getattr(policy, "cameras", {}).items()}
-        seen: list[dict[Key, np.ndarray]] = [{} for _ in seeds]
-        step = 0
-        while running := [number for number, outcome in enumerate(outcomes) if not outcome.over]:
-            if camera is not None and 0 in running:
-                camera.shoot(step)
-            wanted = cameras if cameras and (step == 0 or policy.needs_images) else {}
-            for number in running:
-                seen[number] |= observe(self.envs[number], observations[number], vectors, wanted)
-            keys = [*vectors, *map(schema.camera_key, wanted)]
-            inputs = {key: torch.from_numpy(np.stack([each[key] for each in seen])) for key in keys}
-            inputs["is_init"] = torch.full((len(seeds), 1), step == 0)
-            actions = policy(TensorDict(inputs, [len(seeds)], device=device))[schema.ACTION].cpu()
-            actions = (actions.float() if actions.is_floating_point() else actions).numpy()
-            for number in running:
-                observations[number], reward, terminal, timeout, info = self.envs[number].step(actions[number])
-                outcomes[number].add(float(reward), terminal or timeout, info.get("success", info.get("is_success")))
-            step += 1
+        self, arena: Arena, policy: TensorDictModuleBase, device: torch.device, video: Path | None
+    ) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        steps = 0
+        with evaluating(policy, device, self.seeds[0]):
+            for first in range(0, len(self.seeds), len(arena.envs)):
+                seeds = self.seeds[first : first + len(arena.envs)]
+                for outcome in arena.play(policy, device, seeds, None if first else video):
+                    outcomes.append(outcome)
+                    if (steps := steps + outcome.length) >= self.steps:
+                        return outcomes
         return outcomes
 
-    def _summarise(self, outcomes: list["_Outcome"]) -> dict[str, float]:
+    def _summarise(self, outcomes: list[Outcome]) -> dict[str, Any]:
         returns = np.array([outcome.reward for outcome in outcomes])
         results = {
             "episodes": len(outcomes),
@@ -118,23 +100,6 @@ class Evaluator:
         if self.reference_returns is not None:
             low, high = self.reference_returns
             results["normalized_score"] = 100 * (results["return_mean"] - low) / (high - low)
-        if any(outcome.success is not None for outcome in outcomes):
-            results["success_rate"] = float(np.mean([bool(outcome.success) for outcome in outcomes]))
+        for event in dict.fromkeys(event for outcome in outcomes for event in outcome.events):
+            results[f"{event}_rate"] = float(np.mean([outcome.events.get(event, False) for outcome in outcomes]))
         return results
-
-
-class _Outcome:
-    def __init__(self) -> None:
-        self.reward = 0.0
-        self.best_reward = -float("inf")
-        self.length = 0
-        self.over = False
-        self.success: bool | None = None
-
-    def add(self, reward: float, over: bool, success: bool | None) -> None:
-        self.reward += reward
-        self.best_reward = max(self.best_reward, reward)
-        self.length += 1
-        self.over = over
-        if success is not None:
-            self.success = bool(self.success or success)

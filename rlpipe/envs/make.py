@@ -8,10 +8,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from rlpipe.envs import highway
 from rlpipe.envs.aloha import Aloha
 from rlpipe.envs.pusht import PushT
 from rlpipe.envs.renderer import choose_renderer
 from rlpipe.envs.robot import Robot
+from rlpipe.envs.spaces import with_plain_spaces
 from rlpipe.envs.xarm import XArm
 from rlpipe.errors import RlpipeError, import_extra
 
@@ -21,6 +23,7 @@ _FAMILIES = {
     "gym_aloha/": ("gym_aloha", "aloha"),
     "gym_pusht/": ("gym_pusht", "pusht"),
     "gym_xarm/": ("gym_xarm", "xarm"),
+    **dict.fromkeys(highway.IDS, ("highway_env", "highway")),
 }
 _ROBOTS: dict[str, type[Robot]] = {"gym_aloha": Aloha, "gym_pusht": PushT, "gym_xarm": XArm}
 
@@ -50,6 +53,9 @@ def make_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = Fals
         raise RlpipeError(f"cannot make the environment {spec.id!r}: {error}") from error
     if robot:
         return gymnasium.wrappers.TimeLimit(robot(env.unwrapped), max_steps or robot.time_limit)
+    if type(env.unwrapped).__module__.startswith("highway_env."):
+        env = highway.Highway(env)
+    env = with_plain_spaces(env)
     if spec.pad_observation:
         padding = np.zeros(spec.pad_observation)
         width = gymnasium.spaces.flatdim(env.observation_space) + len(padding)

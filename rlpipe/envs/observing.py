@@ -1,6 +1,6 @@
 """From an environment's observations to a policy's inputs, and the check that the two fit."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from rlpipe import schema
 from rlpipe.envs.robot import Robot
+from rlpipe.envs.spaces import is_frame
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.schema import Key, Size
 
@@ -16,12 +17,12 @@ from rlpipe.schema import Key, Size
 def observe(
     env: gymnasium.Env, observation: Any, vectors: Iterable[Key], cameras: Mapping[str, Size]
 ) -> dict[Key, np.ndarray]:
-    """Pick out `vectors`, and a frame (3, H, W) from each of `cameras`."""
+    """Pick out `vectors`, and a frame (3, H, W) from each of `cameras`. They are copies, which no step changes."""
     parts = dict(_leaves(observation))
-    inputs: dict[Key, np.ndarray] = {key: np.asarray(parts[key], np.float32) for key in vectors}
+    inputs: dict[Key, np.ndarray] = {key: np.array(parts[key], np.float32) for key in vectors}
     for name, size in cameras.items():
         frame = robot.photograph(name, size) if (robot := robot_in(env)) else parts[schema.camera_key(name)]
-        inputs[schema.camera_key(name)] = frame.transpose(2, 0, 1)
+        inputs[schema.camera_key(name)] = frame.transpose(2, 0, 1).copy()
     return inputs
 
 
@@ -29,6 +30,22 @@ def robot_in(env: gymnasium.Env) -> Robot | None:
     while isinstance(env, gymnasium.Wrapper) and not isinstance(env, Robot):
         env = env.env
     return env if isinstance(env, Robot) else None
+
+
+def offered_by(env: gymnasium.Env) -> dict[Key, Box]:
+    """Return the spaces of the observation's parts, under every key that may ask for them."""
+    return {key: space for key, space in _leaves(env.observation_space) if isinstance(space, Box)}
+
+
+def require_equal_spaces(envs: Sequence[gymnasium.Env], names: Sequence[str]) -> None:
+    for env, name in zip(envs[1:], names[1:], strict=True):
+        for kind in ("observation", "action"):
+            first, other = (getattr(each, f"{kind}_space") for each in (envs[0], env))
+            if first != other:
+                raise RlpipeError(
+                    f"environments that train together need equal spaces, but {names[0]} has {kind}s in {first} "
+                    f"and {name} in {other}"
+                )
 
 
 def require_fit(
@@ -43,7 +60,7 @@ def require_fit(
     actions = env.action_space
     if not (isinstance(actions, Box) or (isinstance(actions, Discrete) and actions.start == 0)):
         raise RlpipeError(f"{name} has actions in {actions}. rlpipe needs a Box, or a Discrete from 0")
-    offered: dict[Key, Any] = {key: space for key, space in _leaves(env.observation_space) if isinstance(space, Box)}
+    offered: dict[Key, Any] = offered_by(env)
     needed = dict(vectors) | {schema.camera_key(camera): (*size, 3) for camera, size in cameras.items()}
     if robot := robot_in(env):
         offered |= {schema.camera_key(camera): None for camera in robot.cameras}  # in any size
@@ -66,7 +83,10 @@ def _leaves(tree: Any, key: tuple[str, ...] = (schema.OBSERVATION,)) -> Iterator
     if isinstance(tree, Mapping | Dict):
         for name, branch in tree.items():
             yield from _leaves(branch, (*key, name))
-    elif len(key) > 1:
+        return
+    if len(key) > 1:
         yield key, tree
     else:  # one array serves flat data, and a robot's data that has a state alone
         yield from ((schema.OBSERVATION, tree), (schema.STATE, tree))
+    if is_frame(tree) and not schema.within(key, schema.IMAGES):
+        yield schema.camera_key("_".join(key[1:]) or "image"), tree

@@ -17,6 +17,7 @@ class Robot(gymnasium.Wrapper):
 
     time_limit: ClassVar[int]
     cameras: Sequence[str] = ("image",)
+    main_camera: ClassVar[str] = "image"
     uses_opengl: ClassVar[bool] = True
 
     def __init__(self, env: gymnasium.Env) -> None:

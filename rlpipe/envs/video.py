@@ -1,4 +1,4 @@
-"""Film an episode as an H.264 video that plays in real time."""
+"""Film an episode as an H.264 video that plays in real time, or faster where steps are few."""
 
 import gc
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ from rlpipe.errors import RlpipeError
 from rlpipe.files import atomic
 
 _FRAMES_PER_SECOND = 25
+_SLOWEST = 5
 _FLOOR_GROWTH = 20
 
 
@@ -51,7 +52,7 @@ class Camera:
     """Encodes frames as they come, and renders only the steps that the video shows."""
 
     def __init__(self, env: gymnasium.Env, container: av.container.OutputContainer) -> None:
-        steps_per_second = round(env.metadata.get("render_fps") or _FRAMES_PER_SECOND)
+        steps_per_second = max(_SLOWEST, round(env.metadata.get("render_fps") or _FRAMES_PER_SECOND))
         self.env = env
         self.container = container
         self.stride = max(1, steps_per_second // _FRAMES_PER_SECOND)

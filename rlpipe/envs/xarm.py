@@ -22,16 +22,16 @@ class XArm(Robot):
     def sense(self) -> dict[str, np.ndarray]:
         arm = self.simulator
         # The data has the gripper's place in the world. gym-xarm's `agent_pos` subtracts the table's centre twice.
-        return {"state": np.concatenate([arm.eef + arm.center_of_table, arm.gripper_angle])}
+        state = np.concatenate([arm.eef + arm.center_of_table, arm.gripper_angle])
+        return {"state": state, "environment_state": arm._get_obs()}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         total = 0.0
         for _ in range(_REPEATS):
-            observation, reward, terminal, timeout, info = super().step(np.clip(action, -1, 1, dtype=np.float32))
+            observation, reward, _, timeout, info = super().step(np.clip(action, -1, 1, dtype=np.float32))
             total += reward
-            if terminal:
-                break
-        return observation, total, terminal, timeout, info
+        # gym-xarm stops at a success. Holding the cube up goes on paying, so stopping would teach not to succeed.
+        return observation, total, False, timeout, info
 
     def photograph(self, camera: str, size: Size) -> np.ndarray:
         self.require_renderer()

@@ -40,7 +40,7 @@ def register() -> None:
     for task in TASKS.values():
         node: dict[str, Any] = {"defaults": ["_self_", {"override /algo": task.algo}], "task": task.name}
         if task.env is not None:
-            node |= {"env": asdict(task.env), "eval": {"max_steps": task.step_limit}}
+            node |= {"env": asdict(task.env), **{use: {"max_steps": task.step_limit} for use in ("eval", "online")}}
         store.store(task.name, node, group="task", package="_global_")
     presets = _plain(OmegaConf.load(CONFIG_FOLDER / "presets.yaml"))
     for algo in ALGORITHMS:

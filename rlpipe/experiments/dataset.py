@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from rlpipe import schema
 from rlpipe.buffers import sources
 from rlpipe.buffers.buffer import table_behind
 from rlpipe.buffers.table import Table
-from rlpipe.buffers.windows import Windows
+from rlpipe.buffers.windows import Store, Windows
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.experiments.settings import Settings
 from rlpipe.objectives import Objective
@@ -20,6 +21,8 @@ from rlpipe.policies.profile import Profile
 from rlpipe.tasks import TASKS, is_official, locate
 
 log = logging.getLogger(__name__)
+
+_HOLDOUT = 0.1
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,12 @@ class Dataset:
     def summary(self) -> dict[str, object]:
         table = self.table
         return {"source": table.source, "rows": len(table), "episodes": table.episodes, "official": self.official}
+
+
+class Split(NamedTuple):
+    windows: Windows[Table]
+    held_out: Tensor
+    """The episodes that are never trained on."""
 
 
 def open_dataset(settings: Settings, buffer: TensorDictReplayBuffer | None, *, images: bool) -> Dataset:
@@ -43,10 +52,11 @@ def open_dataset(settings: Settings, buffer: TensorDictReplayBuffer | None, *, i
         raise RlpipeError(f"{settings.algo_name} reads no images, so data.cameras cannot be used. Try algo=act")
     if data.path is not None:
         path = sources.local_path(data.path)
-    elif task is not None:
+    elif task is not None and task.has_data:
         path = locate(task)
     else:
-        raise RlpipeError(f"task={settings.task} needs data.path=FILE")
+        online = ". To learn online without data, set train.steps=0 online.steps=N and leave online.ratio at 1"
+        raise RlpipeError(f"task={settings.task} needs data.path=FILE{online if settings.env.id else ''}")
     cameras = data.cameras if images else []
     recording, task_of_file = sources.read(path, cameras)
     task = task or task_of_file
@@ -56,7 +66,7 @@ def open_dataset(settings: Settings, buffer: TensorDictReplayBuffer | None, *, i
     return Dataset(table, task is not None and is_official(task, path))
 
 
-def windows_for(objective: Objective, profile: Profile, table: Table) -> Windows:
+def windows_for(objective: Objective, profile: Profile, table: Store) -> Windows[Store]:
     """Return what the objective reads of each row. Of a whole observation, that is the profile's inputs."""
     groups = {schema.OBSERVATION: profile.inputs, schema.NEXT_OBSERVATION: map(schema.next_key, profile.inputs)}
     wanted = [group for group in objective.in_keys if not schema.within(group, schema.MASK)]  # windows bring those
@@ -67,6 +77,14 @@ def windows_for(objective: Objective, profile: Profile, table: Table) -> Windows
         )
     keys = [key for group in wanted for key in groups.get(group) or table.leaves(group)]
     return Windows(table, keys, objective.windows)
+
+
+def split(windows: Windows[Table], settings: Settings) -> Split:
+    """Hold episodes out. This settles `data.holdout`, where it was left to its default."""
+    if settings.data.holdout is None:
+        imitates = not windows.reads(schema.NEXT_OBSERVATION)
+        settings.data.holdout = _HOLDOUT if imitates and settings.env.id is None else 0
+    return Split(windows, held_out_episodes(windows.rows, settings.data.holdout))
 
 
 def held_out_episodes(table: Table, share: float) -> Tensor:

@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,14 @@ from torchrl.data import TensorDictReplayBuffer
 
 from rlpipe import schema
 from rlpipe.analysis.curves import DrawCurves
-from rlpipe.buffers.batches import Batches
-from rlpipe.buffers.windows import Windows
 from rlpipe.envs.make import make_env
+from rlpipe.envs.observing import require_equal_spaces
 from rlpipe.errors import RlpipeError
-from rlpipe.experiments import config, starts
+from rlpipe.experiments import config, phases, starts
 from rlpipe.experiments.algorithms import build_objective, objective_class
-from rlpipe.experiments.dataset import Dataset, held_out_episodes, open_dataset, windows_for
+from rlpipe.experiments.dataset import Dataset, open_dataset, split, windows_for
 from rlpipe.experiments.folder import RunFolder, locked
-from rlpipe.experiments.profiling import profile_of
+from rlpipe.experiments.profiling import profile_of, profile_of_env
 from rlpipe.experiments.scoring import make_evaluator, make_validation, why_no_score
 from rlpipe.experiments.settings import Settings
 from rlpipe.hub import is_hub_id
@@ -36,6 +36,7 @@ from rlpipe.training.evaluation import Evaluate
 from rlpipe.training.hook import Hook
 from rlpipe.training.logs import ForwardMetrics, LogMetrics
 from rlpipe.training.meter import Diverged
+from rlpipe.training.online import OnlinePhase
 from rlpipe.training.precision import Precision, choose_device
 from rlpipe.training.trainer import Trainer
 from rlpipe.training.updater import Tuning
@@ -43,8 +44,6 @@ from rlpipe.training.updater import Tuning
 log = logging.getLogger(__name__)
 
 ObjectiveFactory = Callable[[Profile], Objective]
-
-_HOLDOUT = 0.1
 
 
 def fit(
@@ -84,15 +83,12 @@ def run(
     if settings.out is not None and not settings.resume:
         RunFolder(settings.out).require_unused()
     precision = Precision(choose_device(settings.device), settings.amp)
+    phases.settle(settings, data_given=data is not None or settings.data.path is not None)
     settings.compile = _choose_compile(settings)
-    dataset, objective, windows = _prepare(settings, data, factory)
-    if settings.data.holdout is None:
-        imitates = not windows.reads(schema.NEXT_OBSERVATION)
-        settings.data.holdout = _HOLDOUT if imitates and settings.env.id is None else 0
-    held_out = held_out_episodes(dataset.table, settings.data.holdout)
-    pin = precision.device.type == "cuda"
-    batches = Batches(windows, size=settings.train.batch_size, seed=settings.seed, held_out=held_out, pin=pin)
-    fingerprint = dataset.table.fingerprint()
+    dataset, profile, objective = _prepare(settings, data, factory)
+    table = dataset.table if dataset else None
+    recorded = None if table is None else split(windows_for(objective, profile, table), settings)
+    fingerprint = "" if table is None else table.fingerprint()
 
     with ExitStack() as stack:
         folder = RunFolder(settings.out or _new_folder(settings))
@@ -102,31 +98,29 @@ def run(
             evaluate = Evaluate(
                 evaluator, folder.checkpoints, folder.videos, every=settings.eval.every, video=settings.eval.video
             )
-        validate = make_validation(settings, folder, windows, held_out, decides_best=evaluate is None)
+        validate = make_validation(settings, folder, *recorded, decides_best=evaluate is None) if recorded else None
         trainer = Trainer(
             objective,
-            batches,
+            stack.enter_context(phases.of_run(settings, objective, profile, precision, recorded)),
             precision,
-            steps=settings.train.steps,
             tuning=Tuning(settings.train.clip, settings.train.schedule, settings.train.warmup),
             compile=settings.compile,
             hooks=_all_hooks(settings, folder, fingerprint, [*filter(None, [evaluate, validate]), *hooks]),
         )
         if not settings.resume:
-            starts.initialise(objective, settings, dataset.table)
+            starts.initialise(objective, settings, table)
         stack.enter_context(locked(folder.path))
         if settings.resume:
-            starts.resume(trainer, settings, folder, fingerprint)
+            starts.resume(trainer, settings, folder, table, fingerprint)
         else:
             folder.require_unused()  # again, now that no other run can slip in
         folder.write_settings(settings)
         folder.summary.unlink(missing_ok=True)
         folder.videos.mkdir(exist_ok=True)
 
+        plan = _describe(settings, dataset)
         log.info(
-            "Training %s on %s rows in %s episodes (%s, %s), into %s",
-            *(settings.algo_name, f"{len(dataset.table):,}", f"{dataset.table.episodes:,}"),
-            *(precision.device, precision.name, folder.path),
+            "Training %s %s (%s, %s), into %s", settings.algo_name, plan, precision.device, precision.name, folder.path
         )
         if evaluate is None:
             log.info("This run will have no score: %s", why_no_score(settings))
@@ -152,7 +146,7 @@ def _choose_compile(settings: Settings) -> bool:
         raise RlpipeError("compile=true needs a C++ compiler. Install g++, or use compile=false")
     if settings.compile != "auto":
         choice, reason = settings.compile, "as recorded" if settings.resume else "as asked"
-    elif settings.train.steps < WORTH_COMPILING:
+    elif phases.updates(settings) < WORTH_COMPILING:
         choice, reason = False, f"compile=auto; fewer than {WORTH_COMPILING:,} updates would not repay compiling"
     else:
         choice = has_compiler()
@@ -174,21 +168,34 @@ def _make_objective(settings: Settings, profile: Profile, factory: ObjectiveFact
 
 def _prepare(
     settings: Settings, data: TensorDictReplayBuffer | None, factory: ObjectiveFactory | None
-) -> tuple[Dataset, Objective, Windows]:
+) -> tuple[Dataset | None, Profile, Objective]:
     """Open the data, and make an objective that fits it and the environment."""
     if factory is None and not settings.algo:
         raise RlpipeError("this run's objective was made in Python: resume it with rlpipe.fit(..., objective=...)")
     images = factory is not None or objective_class(settings.algo).reads_images
     with ExitStack() as stack:
         # Before the data: a missing simulator should not wait for frames to be decoded.
-        env = stack.enter_context(make_env(spec)) if (spec := settings.env.spec) else None
-        dataset = open_dataset(settings, data, images=images)
-        profile = profile_of(dataset.table, env, settings.action.low, settings.action.high, images=images)
+        envs = [stack.enter_context(make_env(spec)) for spec in settings.env.specs]
+        require_equal_spaces(envs, settings.env.ids)
+        bounds, dataset = (settings.action.low, settings.action.high), None
+        if data is not None or phases.needs_data(settings):
+            dataset = open_dataset(settings, data, images=images)
+            profile = profile_of(dataset.table, envs[0] if envs else None, *bounds, images=images)
+        else:
+            cameras, size = settings.data.cameras, settings.data.image_size
+            profile = profile_of_env(envs[0], *bounds, cameras=cameras, image_size=size, images=images)
+    profile = replace(profile, envs=settings.env.ids)
     if schema.OBSERVATION not in profile.inputs:
         inputs = ", ".join(f"{'/'.join(key[1:])} {shape}" for key, shape in profile.inputs.items())
         log.info("The policy takes: %s%s", inputs, "" if images else f" ({settings.algo_name} reads no images)")
-    objective = _make_objective(settings, profile, factory)
-    return dataset, objective, windows_for(objective, profile, dataset.table)
+    return dataset, profile, _make_objective(settings, profile, factory)
+
+
+def _describe(settings: Settings, dataset: Dataset | None) -> str:
+    parts = [f"on {len(dataset.table):,} rows in {dataset.table.episodes:,} episodes"] if dataset else []
+    if settings.online.steps:
+        parts.append(f"online for {settings.online.steps:,} steps of {', '.join(settings.env.ids)}")
+    return ", and ".join(parts)
 
 
 def _new_folder(settings: Settings) -> str:
@@ -201,7 +208,8 @@ def _all_hooks(settings: Settings, folder: RunFolder, fingerprint: str, others: 
     if service := settings.log.logger:
         hooks.append(ForwardMetrics(service, folder.path, project=settings.log.project, config=settings.model_dump()))
     every, keep = settings.checkpoint.every, settings.checkpoint.keep
-    title = f"{settings.algo_name} on {Path(settings.data.path).name if settings.data.path else settings.task}"
+    subject = ", ".join(settings.env.ids) if settings.task == config.CUSTOM else settings.task
+    title = f"{settings.algo_name} on {Path(settings.data.path).name if settings.data.path else subject or 'its data'}"
     return [
         *hooks,
         SaveCheckpoints(folder.checkpoints, every=every, keep=keep, fingerprint=fingerprint),
@@ -223,7 +231,9 @@ def _train(trainer: Trainer, folder: RunFolder) -> None:
         raise RlpipeError(f"stopped by {name}")  # where the caller's own handler lets the program go on
 
 
-def _summary(settings: Settings, trainer: Trainer, dataset: Dataset, results: Mapping[str, float]) -> dict[str, Any]:
+def _summary(
+    settings: Settings, trainer: Trainer, dataset: Dataset | None, results: Mapping[str, Any]
+) -> dict[str, Any]:
     return {
         "task": settings.task,
         "algo": settings.algo_name,
@@ -234,6 +244,6 @@ def _summary(settings: Settings, trainer: Trainer, dataset: Dataset, results: Ma
         "precision": trainer.precision.name,
         "compiled": trainer.compiled,
         "env": settings.env.id,
-        "dataset": dataset.summary(),
+        "dataset": dataset.summary() if dataset else {"source": None, "rows": 0, "episodes": 0, "official": False},
         "eval": dict(results),
-    }
+    } | {phase.name: phase.summary() for phase in trainer.phases if isinstance(phase, OnlinePhase)}

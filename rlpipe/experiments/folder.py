@@ -55,7 +55,7 @@ class RunFolder:
                 )
             section[leaf] = value
         settings = validated(values)
-        if ":" in (settings.env.id or ""):  # Gymnasium imports what stands before the colon
+        if any(":" in name for name in settings.env.ids):  # Gymnasium imports what stands before the colon
             require_consent("env.id", settings.env.id, overrides)
         return settings
 
@@ -91,7 +91,7 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def require_consent(key: str, value: str | None, overrides: Mapping[str, Any]) -> None:
+def require_consent(key: str, value: object, overrides: Mapping[str, Any]) -> None:
     """Refuse a recorded setting that would import someone's module, unless the command repeats it."""
     if key not in overrides:
         raise RlpipeError(f"the run's {key} imports code that is not rlpipe's. If you trust it, add {key}={value}")

@@ -1,22 +1,29 @@
-"""Measure a data set for its objective, and check that it fits the environment."""
+"""Measure a data set or an environment for an objective, and check that the two fit."""
 
 import logging
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from rlpipe import schema
 from rlpipe.buffers.table import Table
-from rlpipe.envs.observing import require_fit
+from rlpipe.envs.observing import offered_by, require_fit, robot_in
+from rlpipe.envs.spaces import is_frame
 from rlpipe.errors import DataError, RlpipeError
+from rlpipe.images import ImageSize, choose_cameras, target_size
 from rlpipe.policies.profile import Camera, Profile
+from rlpipe.schema import Key
 
 log = logging.getLogger(__name__)
 
 Bound = float | list[float] | None
+
+_RENDERED_SIDE = 84
 
 
 def profile_of(
@@ -27,9 +34,7 @@ def profile_of(
         name: Camera((frames.pixels.shape[2], frames.pixels.shape[3]), frames.recorded_size)
         for name, frames in (table.cameras if images else {}).items()
     }
-    # Objects' poses stand in for cameras. Beside them, a policy would learn to lean on what a real robot lacks.
-    unused = (schema.IMAGES, schema.ENVIRONMENT_STATE) if cameras else (schema.IMAGES,)
-    keys = [key for key in table.finals if not any(schema.within(key, group) for group in unused)]
+    keys = _vector_keys(table.finals, bool(cameras))
     vectors = {key: tuple(table.columns[key].shape[1:]) for key in keys}
     if keys == [schema.OBSERVATION]:
         observations = table.columns[schema.OBSERVATION]
@@ -52,14 +57,69 @@ def profile_of(
     fields["observation_std"], fields["observation_mean"] = _std_mean(observations)
     fields["observation_low"], fields["observation_high"] = observations.aminmax(dim=0)
     returns = table.returns() if schema.REWARD in table.columns else None
-    fps = table.metadata.get("fps") or (env.metadata.get("render_fps") if env is not None else None)
     return Profile(
         vectors=vectors,
         cameras=cameras,
         return_span=None if returns is None else float(returns.max() - returns.min()),
-        fps=float(fps) if isinstance(fps, int | float) else None,
+        fps=_rate(table.metadata.get("fps") or (env.metadata.get("render_fps") if env is not None else None)),
         **fields,
     )
+
+
+def profile_of_env(
+    env: gymnasium.Env, low: Bound, high: Bound, *, cameras: Sequence[str] | None, image_size: ImageSize, images: bool
+) -> Profile:
+    """With no data to measure, observations stay as they are. Only whole numbers are scaled, by their range."""
+    name, offered = env.unwrapped.spec.id if env.unwrapped.spec else str(env), offered_by(env)
+    if schema.OBSERVATION in offered:
+        del offered[schema.STATE]
+    sizes = {key[-1]: space.shape[:2] for key, space in offered.items() if schema.within(key, schema.IMAGES)}
+    if robot := robot_in(env):
+        side = image_size or _RENDERED_SIDE
+        sizes = dict.fromkeys(robot.cameras, (side, side) if isinstance(side, int) else tuple(side))
+        cameras = [robot.main_camera] if cameras is None else cameras
+    recorded = {
+        camera: (sizes[camera][0], sizes[camera][1])
+        for camera in choose_cameras(sizes, cameras if images else [], name)
+    }
+    keys = [key for key in _vector_keys(offered, bool(recorded)) if not (recorded and is_frame(offered[key]))]
+    vectors = {key: offered[key].shape for key in keys}
+    require_fit(env, vectors, recorded, env.action_space.shape or (), name)
+
+    ranges = torch.cat([torch.empty(2, 0), *(_range(offered[key]) for key in keys)], dim=1)
+    ranges = ranges.unflatten(1, vectors[schema.OBSERVATION]) if keys == [schema.OBSERVATION] else ranges
+    fields: dict[str, Any] = {}
+    if isinstance(space := env.action_space, Discrete):
+        fields["action_count"] = int(space.n)
+    else:
+        unknown = torch.full((1, *(space.shape or ())), torch.nan)
+        fields["action_low"], fields["action_high"] = _bounds(unknown, space, low, high, name)
+        if (fields["action_low"] + fields["action_high"]).isnan().any():
+            raise RlpipeError(f"{name} declares no bounds for its actions. Give them as action.low and action.high")
+    return Profile(
+        observation_mean=ranges.mean(0),
+        observation_std=(ranges[1] - ranges[0]) / 2,
+        vectors=vectors,
+        cameras={camera: Camera(target_size(size, image_size), size) for camera, size in recorded.items()},
+        fps=_rate(env.metadata.get("render_fps")),
+        **fields,
+    )
+
+
+def _vector_keys(keys: Iterable[Key], has_cameras: bool) -> list[Key]:
+    # Objects' poses stand in for cameras. Beside them, a policy would learn to lean on what a real robot lacks.
+    unused = (schema.IMAGES, schema.ENVIRONMENT_STATE) if has_cameras else (schema.IMAGES,)
+    return [key for key in keys if not any(schema.within(key, group) for group in unused)]
+
+
+def _range(space: Box) -> Tensor:
+    """Return (2, values) bounds. They are zeros for floats and for one-hot codes, which need no scaling."""
+    bounds = torch.tensor(np.array([space.low, space.high], np.float32)).flatten(1)
+    return bounds.where((bounds[1] - bounds[0] > 1) & (bounds.abs().amax(0) < 2**16) & (space.dtype.kind != "f"), 0)
+
+
+def _rate(fps: object) -> float | None:
+    return float(fps) if isinstance(fps, int | float) else None
 
 
 def _std_mean(values: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rlpipe.analysis.predictions import draw_predictions
+from rlpipe.buffers.table import Table
 from rlpipe.buffers.windows import Windows
 from rlpipe.envs.evaluator import Evaluator
 from rlpipe.envs.observing import require_fit
@@ -17,7 +18,7 @@ from rlpipe.experiments import config
 from rlpipe.experiments.dataset import held_out_episodes, open_dataset
 from rlpipe.experiments.folder import RunFolder
 from rlpipe.experiments.settings import Settings
-from rlpipe.policies.chunks import ChunkPolicy
+from rlpipe.policies.cameras import CameraPolicy
 from rlpipe.policies.policy import Policy
 from rlpipe.policies.stored import ACTING
 from rlpipe.schema import NEXT_OBSERVATION
@@ -26,16 +27,18 @@ from rlpipe.training.checkpoints import Best, policy_of
 from rlpipe.training.precision import Precision, choose_device
 from rlpipe.training.validation import Validate, predict
 
-_CHANGEABLE = ("eval.*", "env.*", "data.path", "device", "amp", *(f"algo.{name}" for name in ACTING))
+ACTING_SETTINGS = ("env.*", "device", "amp", *(f"algo.{name}" for name in ACTING))
 
 
 def make_evaluator(settings: Settings) -> Evaluator | None:
-    spec, task = settings.env.spec, TASKS.get(settings.task)
-    if spec is None or not settings.eval.episodes:
+    task = TASKS.get(settings.task)
+    if settings.env.id is None or not settings.eval.episodes:
         return None
     return Evaluator(
-        spec,
+        settings.env.specs,
         episodes=settings.eval.episodes,
+        steps=settings.eval.steps,
+        epsilon=settings.eval.epsilon,
         batch_size=settings.eval.batch_size,
         seed=settings.eval.seed,
         max_steps=settings.eval.max_steps,
@@ -45,7 +48,7 @@ def make_evaluator(settings: Settings) -> Evaluator | None:
 
 
 def make_validation(
-    settings: Settings, folder: RunFolder, windows: Windows, episodes: Tensor, *, decides_best: bool
+    settings: Settings, folder: RunFolder, windows: Windows[Table], episodes: Tensor, *, decides_best: bool
 ) -> Validate | None:
     if not len(episodes):
         return None
@@ -70,32 +73,42 @@ def evaluate_run(overrides: Mapping[str, Any]) -> dict[str, Any]:
         raise RlpipeError("say which run to evaluate: run=FOLDER")
     folder = RunFolder(str(overrides.pop("run")))
     which = overrides.pop("eval.checkpoint", "last")
-    settings = folder.read_settings({"device": "auto"} | overrides, _CHANGEABLE)
+    settings = folder.read_settings({"device": "auto"} | overrides, ("eval.*", "data.path", *ACTING_SETTINGS))
     if not settings.eval.episodes and "eval.episodes" not in overrides:  # the run itself was not evaluated
         settings.eval.episodes = config.compose([]).eval.episodes
-    precision = Precision(choose_device(settings.device), settings.amp)
-    checkpoint = folder.checkpoints.load(which)
-    acting = {name: overrides[f"algo.{name}"] for name in ACTING if f"algo.{name}" in overrides}
-    policy = policy_of(checkpoint, **acting).to(precision.device)
+    policy, step, precision = load_for_acting(folder, settings, which, overrides)
 
     with precision.autocast(frozen=True):
         if evaluator := make_evaluator(settings):
             with closing(evaluator):
-                sizes = {name: camera.recorded_size for name, camera in getattr(policy, "cameras", {}).items()}
-                require_fit(evaluator.envs[0], policy.vectors, sizes, policy.action_shape, "the policy")
-                results = evaluator(policy, precision.device, folder.videos / f"eval-{checkpoint['step']:09d}.mp4")
+                for arena in evaluator.arenas:
+                    require_fit(arena.envs[0], policy.vectors, policy.recorded_sizes, policy.action_shape, "the policy")
+                results = evaluator(policy, precision.device, folder.videos / f"eval-{step:09d}.mp4")
         else:
             results = _validate(policy, settings, folder, precision.device)
-    report = {"task": settings.task, "env": settings.env.id, "checkpoint": which, "step": checkpoint["step"]}
-    report |= ({"acting": acting} if acting else {}) | results
+    report = {"task": settings.task, "env": settings.env.id, "checkpoint": which, "step": step}
+    report |= ({"acting": acting} if (acting := _acting(overrides)) else {}) | results
     folder.write_json(folder.path / "eval.json", report)
     return report
+
+
+def load_for_acting(
+    folder: RunFolder, settings: Settings, which: str | int, overrides: Mapping[str, Any]
+) -> tuple[Policy, int, Precision]:
+    """Return the checkpoint's policy on its device, and its step."""
+    precision = Precision(choose_device(settings.device), settings.amp)
+    checkpoint = folder.checkpoints.load(which)
+    return policy_of(checkpoint, **_acting(overrides)).to(precision.device), checkpoint["step"], precision
+
+
+def _acting(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: overrides[f"algo.{name}"] for name in ACTING if f"algo.{name}" in overrides}
 
 
 def _validate(policy: Policy, settings: Settings, folder: RunFolder, device: torch.device) -> dict[str, Any]:
     """With no simulator, hold the policy's actions against those of the run's held-out episodes."""
     if settings.data.holdout and (settings.data.path or settings.task in TASKS):
-        table = open_dataset(settings, None, images=isinstance(policy, ChunkPolicy)).table
+        table = open_dataset(settings, None, images=isinstance(policy, CameraPolicy)).table
         if table.fingerprint() != folder.checkpoints.load("last")["fingerprint"]:
             raise DataError(f"{table.source} differs from the data that the run was trained on")
         if len(episodes := held_out_episodes(table, settings.data.holdout)):

@@ -4,12 +4,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
 
 from rlpipe.envs.make import EnvSpec
 from rlpipe.errors import RlpipeError
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+_TYPES = ("bool", "float", "str")
 
 
 class Section(BaseModel):
@@ -19,21 +31,31 @@ class Section(BaseModel):
 class Data(Section):
     path: str | None
     time_limit: PositiveInt | None
-    # A default here is for the run folders that lack the setting.
-    cameras: list[str] | None = None
-    image_size: PositiveInt | Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None = None
-    fps: PositiveFloat | None = None
-    holdout: Annotated[float, Field(ge=0, lt=1)] | None = 0
+    cameras: list[str] | None
+    image_size: PositiveInt | Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None
+    fps: PositiveFloat | None
+    holdout: Annotated[float, Field(ge=0, lt=1)] | None
 
 
 class Env(Section):
-    id: str | None
+    id: str | list[str] | None
     kwargs: dict[str, Any]
     pad_observation: NonNegativeInt
 
+    @field_validator("id")
+    @classmethod
+    def _distinct(cls, ids: str | list[str] | None) -> str | list[str] | None:
+        if isinstance(ids, list) and len(set(ids)) < len(ids):
+            raise ValueError("each environment may stand once")
+        return ids or None
+
     @property
-    def spec(self) -> EnvSpec | None:
-        return EnvSpec(self.id, self.kwargs, self.pad_observation) if self.id else None
+    def ids(self) -> list[str]:
+        return [self.id] if isinstance(self.id, str) else self.id or []
+
+    @property
+    def specs(self) -> list[EnvSpec]:
+        return [EnvSpec(name, self.kwargs, self.pad_observation) for name in self.ids]
 
 
 class Action(Section):
@@ -49,9 +71,29 @@ class Train(Section):
     warmup: NonNegativeInt | None
 
 
+class Online(Section):
+    steps: NonNegativeInt
+    ratio: Share | None
+    warmup: NonNegativeInt | None
+    updates_per_step: PositiveFloat
+    envs: PositiveInt
+    collect: Literal["step", "episode"]
+    capacity: PositiveInt
+    max_steps: PositiveInt | None
+
+
+class Replay(Section):
+    prioritized: bool
+    alpha: Share
+    beta: Share
+    final_beta: Share
+
+
 class Eval(Section):
     every: NonNegativeInt
     episodes: NonNegativeInt
+    steps: PositiveInt | None
+    epsilon: Share
     batch_size: PositiveInt
     max_steps: PositiveInt | None
     seed: Seed
@@ -84,6 +126,8 @@ class Settings(Section):
     env: Env
     action: Action
     train: Train
+    online: Online
+    replay: Replay
     eval: Eval
     log: Log
     checkpoint: Checkpoint
@@ -103,7 +147,7 @@ def explained(prefix: str = "") -> Iterator[None]:
         causes: dict[str, list[str]] = {}
         for problem in error.errors():
             # A union adds the name of each type that it tried to the location.
-            parts = [str(part) for part in problem["loc"] if str(part).isidentifier() and part not in ("bool", "float")]
+            parts = [str(part) for part in problem["loc"] if str(part).isidentifier() and part not in _TYPES]
             given = "" if problem["type"].startswith("missing") else f"={problem['input']}"
             causes.setdefault(f"{prefix}{'.'.join(parts)}{given}", []).append(problem["msg"].lower())
         raise RlpipeError("\n".join(f"{name}: {', or '.join(cause)}" for name, cause in causes.items())) from error

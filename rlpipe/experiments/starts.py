@@ -10,17 +10,19 @@ from rlpipe import schema
 from rlpipe.buffers.table import Table
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.experiments.algorithms import TARGET
+from rlpipe.experiments.config import dotted
 from rlpipe.experiments.folder import RunFolder, require_consent
 from rlpipe.experiments.profiling import warn_if_out_of_bounds
 from rlpipe.experiments.settings import Settings
 from rlpipe.objectives import Objective, Track
 from rlpipe.policies.policy import Policy
 from rlpipe.policies.stored import describe
+from rlpipe.training.online import OnlinePhase
 from rlpipe.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_CHANGEABLE = ("train.steps", "data.path", "device", "amp", "compile", "eval.*", "log.*", "checkpoint.*")
+_CHANGEABLE = ("train.steps", "online.*", "data.path", "device", "amp", "compile", "eval.*", "log.*", "checkpoint.*")
 
 
 def resumed_settings(overrides: Mapping[str, Any]) -> Settings:
@@ -35,21 +37,25 @@ def resumed_settings(overrides: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def resume(trainer: Trainer, settings: Settings, folder: RunFolder, fingerprint: str) -> None:
+def resume(trainer: Trainer, settings: Settings, folder: RunFolder, table: Table | None, fingerprint: str) -> None:
     checkpoint = folder.checkpoints.newest()
     if checkpoint is None:
         if folder.checkpoints.steps():
             raise RlpipeError(f"every checkpoint in {folder.checkpoints.folder} is damaged. Remove them to start over")
         log.info("The run was stopped before its first checkpoint, so it starts over")
-        initialise(trainer.objective, settings, trainer.batches.table)
+        initialise(trainer.objective, settings, table)
         return
+    if online := checkpoint["training"]["phases"].get(OnlinePhase.name):
+        _require_same_course(settings, folder.recorded(), online["ring"]["written"])
     if checkpoint["fingerprint"] != fingerprint:
         raise DataError(
-            f"{trainer.batches.table.source} differs from the data that the run was trained on. "
+            f"{table.source if table else 'no data'} differs from the data that the run was trained on. "
             f"To go on with other data, start a new run with init={folder.path}"
         )
-    if checkpoint["step"] > trainer.steps:
-        raise RlpipeError(f"train.steps={trainer.steps}, but the run has made {checkpoint['step']} updates already")
+    if checkpoint["step"] > settings.train.steps and not online:
+        raise RlpipeError(
+            f"train.steps={settings.train.steps}, but the run has made {checkpoint['step']} updates already"
+        )
     _require_same_shapes(trainer.objective.state_dict(), checkpoint["training"]["objective"], f"resume={folder.path}")
     trainer.load_state_dict(checkpoint["training"])
     log.info("Resuming from step %d", trainer.step)
@@ -58,7 +64,7 @@ def resume(trainer: Trainer, settings: Settings, folder: RunFolder, fingerprint:
         trainer.compile = False
 
 
-def initialise(objective: Objective, settings: Settings, table: Table) -> None:
+def initialise(objective: Objective, settings: Settings, table: Table | None) -> None:
     """Load the policy of the run `init`, with its normaliser, and all else that the two objectives share.
 
     Pretrained weights are fetched unless that run has every weight.
@@ -90,9 +96,19 @@ def initialise(objective: Objective, settings: Settings, table: Table) -> None:
     if parts := dict.fromkeys(name.partition(".")[0] for name in fresh if fresh[name].requires_grad):
         log.info("That run lacks some or all weights of: %s. Those start afresh", ", ".join(parts))
     policy = objective.policy
-    if isinstance(policy, Policy) and policy.action_count is None:
+    if table is not None and isinstance(policy, Policy) and policy.action_count is None:
         low, high = policy.module.action_low.cpu(), policy.module.action_high.cpu()
         warn_if_out_of_bounds(table.columns[schema.ACTION], low, high, source=table.source)
+
+
+def _require_same_course(settings: Settings, recorded: Mapping[str, Any], collected: int) -> None:
+    """Once a run has gone online, only its end may move."""
+    if settings.online.steps < collected:
+        raise RlpipeError(f"online.steps={settings.online.steps}, but the run has made {collected} steps already")
+    now, before = dotted(settings.model_dump()), dotted(dict(recorded))
+    for key in ("train.steps", *(key for key in now if key.startswith("online.") and key != "online.steps")):
+        if now[key] != before[key]:
+            raise RlpipeError(f"{key} cannot change once the run is online. It has {before[key]}")
 
 
 def _require_same_shapes(own: Mapping[str, Any], saved: Mapping[str, Any], what: str) -> None:

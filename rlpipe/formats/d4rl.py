@@ -1,20 +1,32 @@
 """D4RL's layout: flat arrays in one HDF5 file, or in the dict that `get_dataset()` returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
+from rlpipe import schema
 from rlpipe.errors import DataError
 from rlpipe.files import atomic
 from rlpipe.formats._shared import missing_keys, open_hdf5
-from rlpipe.schema import Recording
+from rlpipe.schema import Key, Recording
 
 NAME = "D4RL HDF5"
 REQUIRED = ("observations", "actions", "rewards", "terminals")
 OPTIONAL = ("timeouts", "next_observations")
+
+_CHUNK_BYTES = 2**15
+_NAMES: dict[Key, str] = {
+    schema.OBSERVATION: "observations",
+    schema.NEXT_OBSERVATION: "next_observations",
+    schema.ACTION: "actions",
+    schema.REWARD: "rewards",
+    schema.TERMINAL: "terminals",
+    schema.TIMEOUT: "timeouts",
+    schema.INFO: "infos",
+}
 
 
 def matches(path: Path) -> bool:
@@ -40,14 +52,16 @@ def read(path: Path, cameras: Sequence[str] | None) -> Recording:
 def parse(arrays: Mapping[str, Any], source: str) -> Recording:
     """Sort D4RL's names into a recording. Arrays under other names become infos or metadata."""
     arrays = _flatten(arrays)
-    if missing := [name for name in REQUIRED if name not in arrays]:
+    nested = {name: _take_group(arrays, name, source) for name in ("observations", "next_observations")}
+    if missing := [name for name in REQUIRED if name not in arrays and not nested.get(name)]:
         raise missing_keys(source, missing, {name.split("/")[0] for name in arrays})
     if "episode_terminals" in arrays:
         raise DataError(
             f"{source}: 'episode_terminals' marks d3rlpy's layout, whose flags mean other things than D4RL's"
         )
 
-    columns = {name: _array(arrays.pop(name), name, source) for name in REQUIRED + OPTIONAL if name in arrays}
+    columns: dict[str, Any] = {name: parts for name, parts in nested.items() if parts}
+    columns |= {name: _array(arrays.pop(name), name, source) for name in REQUIRED + OPTIONAL if name in arrays}
     infos: dict[str, np.ndarray] = {}
     metadata: dict[str, Any] = {}
     for name, value in arrays.items():
@@ -72,9 +86,35 @@ def parse(arrays: Mapping[str, Any], source: str) -> Recording:
     )
 
 
-def write(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+def named(rows: Mapping[Key, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return rows under D4RL's names. The parts of a nested observation become a group."""
+    return {
+        "/".join([name, *schema.parts(key)[len(schema.parts(group)) :]]): (
+            values[:, 0] if group in (schema.REWARD, schema.TERMINAL, schema.TIMEOUT) else values
+        )
+        for group, name in _NAMES.items()
+        for key, values in rows.items()
+        if schema.within(key, group)
+    }
+
+
+def write(path: Path, pieces: Iterable[Mapping[str, np.ndarray]], metadata: Mapping[str, Any]) -> None:
+    """Write consecutive pieces of the arrays as they come."""
     with atomic(path) as partial, h5py.File(partial, "w") as file:
-        file.update(arrays)
+        file.update({f"metadata/{name}": value for name, value in metadata.items()})
+        for piece in pieces:
+            for name, values in piece.items():
+                if name not in file:
+                    row = values.shape[1:]
+                    chunk = (max(1, _CHUNK_BYTES // values[0].nbytes), *row)
+                    file.create_dataset(name, (0, *row), values.dtype, maxshape=(None, *row), chunks=chunk)
+                file[name].resize(len(file[name]) + len(values), axis=0)
+                file[name][-len(values) :] = values
+
+
+def _take_group(arrays: dict[str, Any], group: str, source: str) -> dict[str, np.ndarray]:
+    names = [name for name in arrays if name.startswith(f"{group}/")]
+    return {name.removeprefix(f"{group}/"): _array(arrays.pop(name), name, source) for name in names}
 
 
 def _flatten(arrays: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.errors import RlpipeError
-from rlpipe.networks.planner import Planner, in_fp32, sinusoids
+from rlpipe.networks.mlp import in_fp32
+from rlpipe.networks.planner import Planner, sinusoids
 from rlpipe.networks.vision import Backbone
 
 

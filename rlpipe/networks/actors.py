@@ -35,11 +35,38 @@ class GaussianActor(DeterministicActor):
         super().__init__(inputs=inputs, hidden=hidden, outputs=outputs)
         self.log_std = nn.Parameter(torch.zeros(outputs))
 
+    def spread(self) -> Tensor:
+        return self.log_std.clamp(-20, 2).exp()
+
     def imitation_loss(self, observation: Tensor, action: Tensor) -> Tensor:
         """Return each row's negative log-likelihood, with shape (B, 1)."""
         log_std = self.log_std.clamp(-20, 2)
         deviation = (action - self(observation)) * (-log_std).exp()
         return (deviation.square() / 2 + log_std + math.log(2 * math.pi) / 2).sum(-1, keepdim=True)
+
+
+class SquashedActor(_Actor):
+    """The tanh of a Gaussian whose spread depends on the state."""
+
+    LOG_STD_RANGE = (-5.0, 2.0)
+
+    def __init__(self, *, inputs: int, hidden: Sequence[int], outputs: int) -> None:
+        super().__init__(inputs=inputs, hidden=hidden, outputs=2 * outputs)
+        self.settings["outputs"] = outputs
+
+    def forward(self, observation: Tensor) -> Tensor:
+        return self.net(observation).chunk(2, dim=-1)[0].tanh()
+
+    def sample(self, observation: Tensor) -> tuple[Tensor, Tensor]:
+        """Return actions that gradients pass through, and their log-densities with shape (B, 1)."""
+        mean, spread = self.net(observation).chunk(2, dim=-1)
+        low, high = self.LOG_STD_RANGE
+        log_std = low + (high - low) * (spread.tanh() + 1) / 2
+        noise = torch.randn(mean.shape, device=mean.device)
+        raw = mean + log_std.exp() * noise
+        log_slope = 2 * (math.log(2) - raw - nn.functional.softplus(-2 * raw))  # of tanh, without its underflow
+        log_density = -noise.square() / 2 - log_std - math.log(2 * math.pi) / 2 - log_slope
+        return raw.tanh(), log_density.sum(-1, keepdim=True)
 
 
 class CategoricalActor(_Actor):
@@ -49,3 +76,7 @@ class CategoricalActor(_Actor):
     def imitation_loss(self, observation: Tensor, action: Tensor) -> Tensor:
         """Return each row's negative log-likelihood, with shape (B, 1)."""
         return -self.net(observation).log_softmax(-1).gather(-1, action[..., None])
+
+
+def with_noise(action: Tensor, spread: float | Tensor) -> Tensor:
+    return (action + spread * torch.randn_like(action)).clamp(-1, 1)

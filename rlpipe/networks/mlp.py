@@ -1,6 +1,7 @@
 """ReLU networks whose last layer stays in fp32 under AMP."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -10,35 +11,39 @@ from torch import Tensor, nn
 class MLP(nn.Module):
     """With `copies`, that many independent networks run as one batched product, and the output gains a first axis."""
 
-    def __init__(self, inputs: int, hidden: Sequence[int], outputs: int, *, copies: int | None = None) -> None:
+    def __init__(
+        self, inputs: int, hidden: Sequence[int], outputs: int, *, copies: int | None = None, layer_norm: bool = False
+    ) -> None:
         super().__init__()
         layers = [
-            nn.Linear(before, after) if copies is None else _StackedLinear(before, after, copies)
+            nn.Linear(before, after) if copies is None else StackedLinear(before, after, copies)
             for before, after in pairwise([inputs, *hidden, outputs])
         ]
         self.hidden = nn.ModuleList(layers[:-1])
+        norm = nn.LayerNorm if copies is None else partial(StackedLayerNorm, copies=copies)
+        self.norms = nn.ModuleList(norm(width) if layer_norm else nn.Identity() for width in hidden)
         self.head = layers[-1]
 
     def forward(self, values: Tensor) -> Tensor:
-        for layer in self.hidden:
-            values = layer(values).relu()
-        # In bf16, 300 + 0.9 is 300: too coarse for a value or an action.
-        with torch.autocast(values.device.type, enabled=False):
-            return self.head(values.float())
+        for layer, norm in zip(self.hidden, self.norms, strict=True):
+            values = norm(layer(values)).relu()
+        return in_fp32(self.head, values)
 
 
 class TwinCritic(nn.Module):
     """Two Q functions. Observations (B, O) and actions (B, A) give values (2, B, 1)."""
 
-    def __init__(self, observation_size: int, action_size: int, hidden: Sequence[int]) -> None:
+    def __init__(
+        self, observation_size: int, action_size: int, hidden: Sequence[int], *, layer_norm: bool = False
+    ) -> None:
         super().__init__()
-        self.net = MLP(observation_size + action_size, hidden, 1, copies=2)
+        self.net = MLP(observation_size + action_size, hidden, 1, copies=2, layer_norm=layer_norm)
 
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
         return self.net(torch.cat([observation, action], dim=-1))
 
 
-class _StackedLinear(nn.Module):
+class StackedLinear(nn.Module):
     def __init__(self, inputs: int, outputs: int, copies: int) -> None:
         super().__init__()
         bound = inputs**-0.5  # as nn.Linear starts
@@ -49,3 +54,29 @@ class _StackedLinear(nn.Module):
         # Not baddbmm: a compiler fuses the separate bias into the activation.
         product = torch.bmm(values.expand(len(self.weight), -1, -1), self.weight)
         return product + self.bias.to(product.dtype)
+
+
+class StackedLayerNorm(nn.Module):
+    def __init__(self, width: int, copies: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(copies, 1, width))
+        self.bias = nn.Parameter(torch.zeros(copies, 1, width))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return nn.functional.layer_norm(values.float(), values.shape[-1:]) * self.weight + self.bias
+
+
+def in_fp32(layer: nn.Module, values: Tensor) -> Tensor:
+    """Run a last layer outside autocast. In bf16, 300 + 0.9 is 300: too coarse for a value or an action."""
+    with torch.autocast(values.device.type, enabled=False):
+        return layer(values.float())
+
+
+@torch.no_grad()
+def start_orthogonal(network: nn.Module) -> None:
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d | StackedLinear):
+            for weight in layer.weight if isinstance(layer, StackedLinear) else [layer.weight]:
+                nn.init.orthogonal_(weight, 2**0.5 if isinstance(layer, nn.Conv2d) else 1)
+            if layer.bias is not None:
+                layer.bias.zero_()

@@ -21,12 +21,6 @@ class Planner(nn.Module):
     """The constructor's arguments."""
 
 
-def in_fp32(layer: nn.Module, values: Tensor) -> Tensor:
-    """Run a last layer outside autocast: bf16 would round a joint's target to about 1 part in 256."""
-    with torch.autocast(values.device.type, enabled=False):
-        return layer(values.float())
-
-
 def sinusoids(positions: Tensor, channels: int) -> Tensor:
     """Return sines and cosines of `positions`, in turn, at wavelengths up to 10,000 times the shortest."""
     pairs = torch.arange(channels, device=positions.device) // 2

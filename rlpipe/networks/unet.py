@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from rlpipe.networks.planner import in_fp32
+from rlpipe.networks.mlp import in_fp32
 
 GROUPS = 8
 

@@ -88,8 +88,21 @@ def crop(frames: Tensor, share: float, *, at_random: bool) -> Tensor:
         kept = max(1, round(side * share))
         if at_random:
             index = torch.randint(side - kept + 1, (len(frames), 1), device=frames.device)
-            index = index + torch.arange(kept, device=frames.device)
-            frames = frames.take_along_dim(index[:, None, :, None] if axis == 2 else index[:, None, None], axis)
+            frames = _pick(frames, index + torch.arange(kept, device=frames.device), axis)
         else:
             frames = frames.narrow(axis, (side - kept) // 2, kept)
     return frames
+
+
+def shift(frames: Tensor, pixels: int) -> Tensor:
+    """Move each of (B, 3, H, W) frames by up to `pixels` each way. Its edges fill the gap."""
+    for axis in (2, 3):
+        side = frames.shape[axis]
+        moves = torch.randint(-pixels, pixels + 1, (len(frames), 1), device=frames.device)
+        frames = _pick(frames, (moves + torch.arange(side, device=frames.device)).clamp(0, side - 1), axis)
+    return frames
+
+
+def _pick(frames: Tensor, index: Tensor, axis: int) -> Tensor:
+    """Take the rows or columns `index[i]` of frame i."""
+    return frames.take_along_dim(index[:, None, :, None] if axis == 2 else index[:, None, None], axis)

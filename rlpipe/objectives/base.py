@@ -2,14 +2,16 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import ClassVar, TypeVar
 
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import nn
+from torch import Tensor, nn
+from torchrl.envs import ExplorationType, set_exploration_type
 
 from rlpipe.objectives.stages import Descend, Stage
-from rlpipe.schema import Key
+from rlpipe.schema import ACTION, Key
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -25,6 +27,7 @@ class Objective(TensorDictModuleBase):
 
     policy: TensorDictModuleBase
     out_keys: list[str] = []  # noqa: RUF012
+    """`["priority"]` if a loss returns one per row for a batch that has `priority_weight`."""
     windows: Mapping[Key, Sequence[int]] = {}
     """Offsets in steps, for the keys that it reads over time. Batches then have them as `rlpipe.load` gives them."""
     reads_images: ClassVar[bool] = False
@@ -36,6 +39,17 @@ class Objective(TensorDictModuleBase):
 
     def load_pretrained(self) -> None:
         """Fetch any weights that a new run starts from. A run that has its weights from a checkpoint skips this."""
+
+    def explore(self, inputs: TensorDictBase) -> Tensor:
+        """Return the actions to collect online, in the environment's units. By default, those of `policy`."""
+        with ExitStack() as stack:
+            stack.callback(self.policy.train, self.policy.training)
+            stack.enter_context(set_exploration_type(ExplorationType.RANDOM))
+            return self.policy.eval()(inputs)[ACTION]
+
+    def epsilon(self, env_steps: int) -> float | None:
+        """Return the share of actions to replace by random ones, `env_steps` after any random warm-up."""
+        return None
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         outputs = TensorDict()

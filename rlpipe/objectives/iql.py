@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlpipe.networks.actors import DeterministicActor, GaussianActor
+from rlpipe.networks.actors import DeterministicActor, GaussianActor, with_noise
 from rlpipe.networks.mlp import MLP, TwinCritic
 from rlpipe.objectives import losses
 from rlpipe.objectives.base import Objective, frozen_copy
@@ -15,7 +15,7 @@ from rlpipe.objectives.losses import Share
 from rlpipe.objectives.stages import Adam, Descend, Stage, Track
 from rlpipe.policies.policy import Policy
 from rlpipe.policies.profile import Profile
-from rlpipe.schema import ACTION, NEXT_OBSERVATION, OBSERVATION, REWARD, TERMINAL
+from rlpipe.schema import ACTION, NEXT_OBSERVATION, OBSERVATION, PRIORITY, REWARD, TERMINAL
 
 
 class IQL(Objective):
@@ -37,10 +37,11 @@ class IQL(Objective):
         deterministic: bool,
         return_span: PositiveFloat | None,
         reward_shift: float,
+        exploration_noise: NonNegativeFloat,
     ) -> None:
         super().__init__()
         losses.require_continuous_actions(profile, "iql")
-        self.in_keys = list(losses.TRANSITION_KEYS)
+        self.in_keys, self.out_keys = list(losses.TRANSITION_KEYS), [PRIORITY]
         actor_class = DeterministicActor if deterministic else GaussianActor
         self.actor = actor_class(inputs=profile.observation_size, hidden=hidden, outputs=profile.action_size)
         self.critic = TwinCritic(profile.observation_size, profile.action_size, hidden)
@@ -49,7 +50,7 @@ class IQL(Objective):
         self.policy = Policy(profile, self.actor)
         self.scale_reward = losses.RewardScaling(profile, return_span=return_span, shift=reward_shift)
         self.actor_lr, self.critic_lr, self.value_lr = actor_lr, critic_lr, value_lr
-        self.discount, self.tau = discount, tau
+        self.discount, self.tau, self.exploration_noise = discount, tau, exploration_noise
         self.expectile, self.beta, self.max_weight = expectile, beta, max_weight
 
     def stages(self) -> list[Stage]:
@@ -60,6 +61,11 @@ class IQL(Objective):
         }
         return [Descend(self.losses, optimizers), Track(self.critic, self.critic_target, self.tau)]
 
+    def explore(self, inputs: TensorDictBase) -> Tensor:
+        action = self.actor(self.policy.normalize(inputs[OBSERVATION]))
+        spread = self.actor.spread() if isinstance(self.actor, GaussianActor) else self.exploration_noise
+        return self.policy.from_unit(with_noise(action, spread))
+
     def losses(self, batch: TensorDictBase) -> dict[str, Tensor]:
         state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
         with torch.no_grad():
@@ -68,9 +74,11 @@ class IQL(Objective):
             target = losses.td_target(self.scale_reward(batch[REWARD]), batch[TERMINAL], next_value, self.discount)
         advantage = target_q - self.value(state)
         weights = losses.advantage_weights(advantage, self.beta, self.max_weight)
+        td_error = self.critic(state, action) - target
         return {
-            "loss_value": losses.expectile_loss(advantage, self.expectile),
-            "loss_critic": (self.critic(state, action) - target).square().mean(),
-            "loss_actor": (weights * self.actor.imitation_loss(state, action)).mean(),
+            "loss_value": losses.replay_mean(batch, losses.expectile_errors(advantage, self.expectile)),
+            "loss_critic": losses.replay_mean(batch, td_error.square().mean(0)),
+            "loss_actor": losses.replay_mean(batch, weights * self.actor.imitation_loss(state, action)),
             "q_mean": target_q.mean(),
+            **losses.priorities(batch, td_error.abs().mean(0)),
         }

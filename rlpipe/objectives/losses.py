@@ -4,6 +4,7 @@ from typing import Annotated
 
 import torch
 from pydantic import Field
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlpipe import schema
@@ -13,15 +14,36 @@ from rlpipe.policies.profile import Profile
 Share = Annotated[float, Field(ge=0, le=1)]
 
 TRANSITION_KEYS = (schema.OBSERVATION, schema.ACTION, schema.NEXT_OBSERVATION, schema.REWARD, schema.TERMINAL)
+_REWARD_MASK = (schema.MASK, *schema.REWARD)
+STRETCH_KEYS = (*TRANSITION_KEYS, schema.KNOWN, _REWARD_MASK)
+"""What a loss over several steps reads."""
 
 
-def td_target(reward: Tensor, terminal: Tensor, next_value: Tensor, discount: float) -> Tensor:
+def td_target(reward: Tensor, terminal: Tensor, next_value: Tensor, discount: float | Tensor) -> Tensor:
     """Only a terminal stops the bootstrap; a timeout does not."""
     return reward + discount * next_value.masked_fill(terminal, 0)
 
 
-def expectile_loss(difference: Tensor, expectile: float) -> Tensor:
-    return (torch.where(difference < 0, 1 - expectile, expectile) * difference.square()).mean()
+def usable_steps(batch: TensorDictBase) -> Tensor:
+    """Tell which steps of (B, n, 1) windows have a TD target and follow no terminal."""
+    terminal = batch[schema.TERMINAL]
+    after_terminal = terminal.cumsum(1) > terminal.long()
+    return batch[_REWARD_MASK][..., None] & (batch[schema.KNOWN] | terminal) & ~after_terminal
+
+
+def replay_mean(batch: TensorDictBase, errors: Tensor) -> Tensor:
+    """Average (B, 1) errors, with the importance weights of a prioritised batch."""
+    weights = batch.get(schema.PRIORITY_WEIGHT, None)
+    return (errors if weights is None else weights.reshape(-1, 1) * errors).mean()
+
+
+def priorities(batch: TensorDictBase, errors: Tensor) -> dict[str, Tensor]:
+    """Return the rows' new priorities, if the batch was drawn by priority."""
+    return {} if batch.get(schema.PRIORITY_WEIGHT, None) is None else {schema.PRIORITY: errors.detach().flatten()}
+
+
+def expectile_errors(difference: Tensor, expectile: float) -> Tensor:
+    return torch.where(difference < 0, 1 - expectile, expectile) * difference.square()
 
 
 def advantage_weights(advantage: Tensor, beta: float, largest: float) -> Tensor:
@@ -30,7 +52,7 @@ def advantage_weights(advantage: Tensor, beta: float, largest: float) -> Tensor:
 
 def require_continuous_actions(profile: Profile, algorithm: str) -> None:
     if profile.action_count is not None:
-        raise DataError(f"{algorithm} needs continuous actions, but the data's are discrete. Try algo=bc")
+        raise DataError(f"{algorithm} needs continuous actions, but these are discrete. Try algo=dqn or algo=bc")
 
 
 class RewardScaling(nn.Module):
@@ -43,7 +65,9 @@ class RewardScaling(nn.Module):
         scale = 1.0
         if return_span is not None:
             if not profile.return_span:
-                raise DataError("return scaling needs episodes whose returns differ. Set algo.return_span=null")
+                raise DataError(
+                    "return scaling needs recorded episodes whose returns differ. Set algo.return_span=null"
+                )
             scale = return_span / profile.return_span
         # A buffer, so that it travels with the critic that it was learned with.
         self.register_buffer("scale", torch.tensor(scale))

@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlpipe.networks.actors import DeterministicActor
+from rlpipe.networks.actors import DeterministicActor, with_noise
 from rlpipe.networks.mlp import TwinCritic
 from rlpipe.objectives import losses
 from rlpipe.objectives.base import Objective, frozen_copy
@@ -15,7 +15,7 @@ from rlpipe.objectives.losses import Share
 from rlpipe.objectives.stages import Adam, Descend, Stage, Track
 from rlpipe.policies.policy import Policy
 from rlpipe.policies.profile import Profile
-from rlpipe.schema import ACTION, NEXT_OBSERVATION, OBSERVATION, REWARD, TERMINAL
+from rlpipe.schema import ACTION, NEXT_OBSERVATION, OBSERVATION, PRIORITY, REWARD, TERMINAL
 
 
 class TD3BC(Objective):
@@ -34,10 +34,11 @@ class TD3BC(Objective):
         policy_delay: PositiveInt,
         return_span: PositiveFloat | None,
         reward_shift: float,
+        exploration_noise: NonNegativeFloat,
     ) -> None:
         super().__init__()
         losses.require_continuous_actions(profile, "td3_bc")
-        self.in_keys = list(losses.TRANSITION_KEYS)
+        self.in_keys, self.out_keys = list(losses.TRANSITION_KEYS), [PRIORITY]
         self.actor = DeterministicActor(inputs=profile.observation_size, hidden=hidden, outputs=profile.action_size)
         self.critic = TwinCritic(profile.observation_size, profile.action_size, hidden)
         self.actor_target, self.critic_target = frozen_copy(self.actor), frozen_copy(self.critic)
@@ -46,6 +47,7 @@ class TD3BC(Objective):
         self.actor_lr, self.critic_lr = actor_lr, critic_lr
         self.discount, self.tau, self.alpha = discount, tau, alpha
         self.policy_noise, self.noise_clip, self.policy_delay = policy_noise, noise_clip, policy_delay
+        self.exploration_noise = exploration_noise
 
     def stages(self) -> list[Stage]:
         return [
@@ -54,6 +56,10 @@ class TD3BC(Objective):
             Track(self.critic, self.critic_target, self.tau, every=self.policy_delay),
             Track(self.actor, self.actor_target, self.tau, every=self.policy_delay),
         ]
+
+    def explore(self, inputs: TensorDictBase) -> Tensor:
+        action = self.actor(self.policy.normalize(inputs[OBSERVATION]))
+        return self.policy.from_unit(with_noise(action, self.exploration_noise))
 
     def critic_loss(self, batch: TensorDictBase) -> dict[str, Tensor]:
         state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
@@ -64,7 +70,11 @@ class TD3BC(Objective):
             next_q = self.critic_target(next_state, next_action).amin(0)
             target = losses.td_target(self.scale_reward(batch[REWARD]), batch[TERMINAL], next_q, self.discount)
         q = self.critic(state, action)
-        return {"loss_critic": (q - target).square().sum(0).mean(), "q_mean": q.mean()}
+        return {
+            "loss_critic": losses.replay_mean(batch, (q - target).square().sum(0)),
+            "q_mean": q.mean(),
+            **losses.priorities(batch, (q - target).abs().mean(0)),
+        }
 
     def actor_loss(self, batch: TensorDictBase) -> Tensor:
         state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from rlpipe import schema
 from rlpipe.errors import DataError, RlpipeError
-from rlpipe.images import resize
 from rlpipe.networks.planner import Planner
-from rlpipe.policies.policy import Policy, require_input
+from rlpipe.policies.cameras import CameraPolicy
 from rlpipe.policies.profile import Profile
 from rlpipe.schema import Key
 
@@ -30,8 +29,8 @@ class _Memory:
     count: Tensor
 
 
-class ChunkPolicy(Policy):
-    """Call it once per step. Row i of every call must be the same environment.
+class ChunkPolicy(CameraPolicy):
+    """Its memory is each environment's latest observations and planned actions.
 
     Args:
         execute: The number of steps between two plans. By default a whole chunk, or 1 under `ensemble`.
@@ -45,7 +44,6 @@ class ChunkPolicy(Policy):
             raise RlpipeError(f"algo.execute={execute} must be from 1 to {actor.chunk}, the length of a plan")
         if ensemble is not None and not (isinstance(ensemble, int | float) and abs(ensemble) * actor.chunk < 80):
             raise RlpipeError(f"algo.ensemble={ensemble} must be a small number, such as 0.01, or null")
-        self.cameras = dict(profile.cameras)
         self.history, self.chunk = actor.history, actor.chunk
         self.acting = {"execute": execute, "ensemble": ensemble}
         self.execute = execute or (actor.chunk if ensemble is None else 1)
@@ -59,58 +57,27 @@ class ChunkPolicy(Policy):
 
     @property
     def needs_images(self) -> bool:
-        """Whether the next call reads the cameras. If not, and no environment resets, it may leave them out."""
         return self.memory is None or bool((-self.memory.age % self.execute < self.history).any())
-
-    def reset(self) -> None:
-        self.memory = None
-
-    def features(self, observation: Tensor | TensorDictBase) -> tuple[Tensor | None, list[Tensor]]:
-        """Return a window of raw observations as the actor takes it: the state, and frames from 0 to 1."""
-        images = [observation["images", name] / 255 for name in self.cameras]  # type: ignore[index]
-        return self.normalize(observation) if self.vectors else None, images
 
     def plan(self, observation: Tensor | TensorDictBase) -> Tensor:
         """Return (B, chunk, ...) actions for windows of observations. It keeps nothing."""
-        return self.module.from_unit(self._unit_plan(observation))
+        return self.from_unit(self._unit_plan(observation))
 
     @dispatch(auto_batch_size=False)
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         inputs, batch = self._read(tensordict)
-        memory = self._remember(inputs, tensordict.get("is_init", None), batch.numel())
+        memory = self._remember(inputs, tensordict.get(schema.IS_INIT, None), batch.numel())
         if len(due := (memory.age % self.execute == 0).nonzero()[:, 0]):
             seen = TensorDict({key: values[due] for key, values in memory.seen.items()})
             self._add(memory, due, self._unit_plan(seen[schema.OBSERVATION]))
         action = memory.total[:, 0] / memory.weight[:, 0]
         memory.total, memory.weight, memory.count = map(_one_step_on, (memory.total, memory.weight, memory.count))
         memory.age = memory.age + 1
-        return tensordict.set(schema.ACTION, self.module.from_unit(action.reshape(*batch, -1)))
-
-    @staticmethod
-    def _inputs(profile: Profile) -> dict[Key, tuple[int, ...]]:
-        return profile.inputs
+        return tensordict.set(schema.ACTION, self.from_unit(action.reshape(*batch, -1)))
 
     def _unit_plan(self, observation: Tensor | TensorDictBase) -> Tensor:
         return self.module.actor(*self.features(observation)).float().clamp(-1, 1)
-
-    def _read(self, tensordict: TensorDictBase) -> tuple[dict[Key, Tensor], torch.Size]:
-        """Return the inputs that this call needs with one batch axis, and the batch's shape as given."""
-        inputs = {key: require_input(tensordict, key, shape).float() for key, shape in self.vectors.items()}
-        is_init = tensordict.get("is_init", None)
-        given = schema.IMAGES in tensordict.keys(include_nested=True)
-        if given or self.needs_images or (is_init is not None and is_init.any()):
-            for name, camera in self.cameras.items():
-                key = schema.camera_key(name)
-                frames = require_input(tensordict, key, (3, *camera.recorded_size), (3, *camera.size))
-                if frames.dtype != torch.uint8:
-                    raise DataError(f"the policy needs {key!r} as uint8 from 0 to 255, but got {frames.dtype}")
-                inputs[key] = resize(frames, camera.size)
-        batches = {key: value.shape[: -len(self.inputs[key])] for key, value in inputs.items()}
-        if len(set(batches.values())) > 1:
-            raise DataError(f"the policy's inputs differ in their batch shapes: {batches}")
-        flat = {key: value.reshape(-1, *self.inputs[key]) for key, value in inputs.items()}
-        return flat, next(iter(batches.values()), tensordict.batch_size)
 
     def _remember(self, inputs: dict[Key, Tensor], is_init: Tensor | None, count: int) -> _Memory:
         if self.memory is None or len(self.memory.age) != count:

@@ -1,5 +1,7 @@
 """A whole policy: raw observations in, the environment's actions out."""
 
+from typing import Any
+
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, dispatch
@@ -8,7 +10,7 @@ from torch import Tensor, nn
 from rlpipe import schema
 from rlpipe.errors import DataError
 from rlpipe.policies.profile import Profile
-from rlpipe.schema import Key
+from rlpipe.schema import Key, Size
 
 
 class Policy(TensorDictModule):
@@ -21,23 +23,37 @@ class Policy(TensorDictModule):
     def __init__(self, profile: Profile, actor: nn.Module) -> None:
         inputs = self._inputs(profile)
         if not inputs:
-            raise DataError("this algorithm reads no images, and the data has no state. Try algo=act or algo=diffusion")
+            raise DataError("this algorithm reads no images, and there is no state. Try algo=act, diffusion or tdmpc")
         super().__init__(_Controller(profile, actor), in_keys=list(inputs), out_keys=[schema.ACTION])
         self.inputs = inputs
         self.vectors = profile.vector_inputs
         self.action_shape = profile.action_shape
         self.action_count = profile.action_count
+        self.cameras = {name: camera for name, camera in profile.cameras.items() if schema.camera_key(name) in inputs}
         self.fps = profile.fps
+        self.acting: dict[str, Any] = {}
+        """The constructor's other arguments."""
+        self.memory: Any = None
+        """What it keeps from one step to the next."""
 
     @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         for key, shape in self.inputs.items():
             require_input(tensordict, key, shape)
-        action = self.module.actor(self.normalize(tensordict.get(schema.OBSERVATION)))
-        return tensordict.set(schema.ACTION, self.module.from_unit(action))
+        action = self._act(self.normalize(tensordict.get(schema.OBSERVATION)), tensordict)
+        return tensordict.set(schema.ACTION, self.from_unit(action))
+
+    @property
+    def recorded_sizes(self) -> dict[str, Size]:
+        return {name: camera.recorded_size for name, camera in self.cameras.items()}
+
+    def routing(self, env: str, count: int) -> dict[Key, Tensor]:
+        """Return the inputs that tell it that `count` observations come from `env`, if it needs any."""
+        return {}
 
     def reset(self) -> None:
         """Forget the episode so far, in every environment. A true `is_init` in the input does so for one."""
+        self.memory = None
 
     def normalize(self, observation: Tensor | TensorDictBase) -> Tensor:
         """Return raw observations as the actor takes them. Of a nested observation, this joins all but the images."""
@@ -53,6 +69,13 @@ class Policy(TensorDictModule):
         low, high = self.module.action_low, self.module.action_high
         # A joint that never moves has no range; it maps to 0 and back to its constant.
         return ((2 * action - (high + low)) / (high - low).where(high > low, 1)).flatten(-low.ndim)
+
+    def from_unit(self, action: Tensor) -> Tensor:
+        """Return the actor's actions as the environment takes them."""
+        return self.module.from_unit(action)
+
+    def _act(self, state: Tensor, tensordict: TensorDictBase) -> Tensor:
+        return self.module.actor(state)
 
     @staticmethod
     def _inputs(profile: Profile) -> dict[Key, tuple[int, ...]]:

@@ -1,7 +1,7 @@
 """What a policy or an objective needs to know about its data."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,6 +37,8 @@ class Profile:
     observation_high: Tensor | None = None
     action_mean: Tensor | None = None
     action_std: Tensor | None = None
+    envs: Sequence[str] = ()
+    """The ids of the run's environments."""
 
     @property
     def vector_inputs(self) -> dict[Key, tuple[int, ...]]:

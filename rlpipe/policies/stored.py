@@ -10,26 +10,32 @@ from torch import nn
 from rlpipe import schema
 from rlpipe.errors import RlpipeError
 from rlpipe.networks.act import ACTNetwork
-from rlpipe.networks.actors import CategoricalActor, DeterministicActor, GaussianActor
+from rlpipe.networks.actors import CategoricalActor, DeterministicActor, GaussianActor, SquashedActor
 from rlpipe.networks.diffusion import DiffusionNetwork
+from rlpipe.networks.q import QNetwork
+from rlpipe.networks.world import WorldModel
+from rlpipe.policies.cameras import CameraPolicy
 from rlpipe.policies.chunks import ChunkPolicy
+from rlpipe.policies.heads import HeadPolicy
+from rlpipe.policies.mppi import PlanningPolicy
 from rlpipe.policies.policy import Policy
 from rlpipe.policies.profile import Camera, Profile
 
-# All that a checkpoint can ask to have built. The names are part of its format.
-_ACTORS: dict[str, Any] = {
-    actor.__name__: actor
-    for actor in (DeterministicActor, GaussianActor, CategoricalActor, ACTNetwork, DiffusionNetwork)
+# All that a checkpoint can ask to have built. The actors' names are part of its format.
+_POLICIES: dict[Any, Any] = {
+    **dict.fromkeys((DeterministicActor, GaussianActor, SquashedActor, CategoricalActor), Policy),
+    **dict.fromkeys((ACTNetwork, DiffusionNetwork), ChunkPolicy),
+    QNetwork: HeadPolicy,
+    WorldModel: PlanningPolicy,
 }
+_ACTORS = {actor.__name__: actor for actor in _POLICIES}
 # The settings that change how a trained policy acts, and none of its weights.
-ACTING = ("execute", "ensemble", "sampler", "sampling_steps")
+ACTING = ("execute", "ensemble", "sampler", "sampling_steps", "plan", "samples", "iterations")
 
 
 def describe(policy: nn.Module) -> dict[str, Any] | None:
     """Return the plain values from which `rebuild` makes this policy, or None if it has classes of the user's."""
-    if not isinstance(policy, Policy) or type(policy) not in (Policy, ChunkPolicy):
-        return None
-    if type(actor := policy.module.actor) not in _ACTORS.values():
+    if not isinstance(policy, Policy) or _POLICIES.get(type(actor := policy.module.actor)) is not type(policy):
         return None
     description = {
         "actor": type(actor).__name__,
@@ -39,7 +45,7 @@ def describe(policy: nn.Module) -> dict[str, Any] | None:
         "action_count": policy.action_count,
         "fps": policy.fps,
     }
-    if isinstance(policy, ChunkPolicy):
+    if isinstance(policy, CameraPolicy):
         description |= {"acting": policy.acting, "cameras": {name: tuple(c) for name, c in policy.cameras.items()}}
     return description
 
@@ -56,8 +62,7 @@ def rebuild(description: dict[str, Any], changes: Mapping[str, Any]) -> Policy:
         (acting if name in acting else settings)[name] = value
     with torch.random.fork_rng([]):  # loading a policy must not shift the caller's random numbers
         actor = _ACTORS[description["actor"]](**settings)
-    profile = _blank_profile(description)
-    return ChunkPolicy(profile, actor, **acting) if acting else Policy(profile, actor)
+    return _POLICIES[type(actor)](_blank_profile(description), actor, **acting)
 
 
 def _blank_profile(description: dict[str, Any]) -> Profile:

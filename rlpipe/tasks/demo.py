@@ -36,7 +36,8 @@ def collect(task: Task, target: Path) -> None:
             while len(rows) < enough:
                 rows.extend(_episode(env, policy, next(seeds), rng))
                 progress.update(min(len(rows), total) - progress.n)
-    d4rl.write(target, {name: np.array(column) for name, column in zip(_COLUMNS, zip(*rows, strict=True), strict=True)})
+    arrays = {name: np.array(column) for name, column in zip(_COLUMNS, zip(*rows, strict=True), strict=True)}
+    d4rl.write(target, [arrays], {})
 
 
 def _episode(

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 
 def locate(task: Task) -> Path:
+    if not task.has_data:
+        raise DataError(f"the task {task.name} has no recorded data: it is learned online")
     if task.hub_id is not None:
         return locate_on_hub(task.hub_id)
     checksum = CHECKSUMS.get(task.file_name)

@@ -23,13 +23,17 @@ class Task:
     hub_id: str | None = None
     """The data's name on the Hugging Face hub, in place of `urls`."""
     env: EnvSpec | None = None
-    step_limit: int
+    step_limit: int | None = None
     reference_returns: tuple[float, float] | None = None
     """The returns that score 0 and 100."""
     recorded_with_limit: bool = False
     """The recorder reset at `step_limit`, so the limit can stand in for missing timeouts."""
     terminal_resets: bool = True
     algo: str = "iql"
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self.urls or self.hub_id) or self.name == DEMO
 
     @property
     def file_name(self) -> str:
@@ -148,13 +152,14 @@ def _robots() -> Iterator[Task]:
         yield task(f"aloha_sim_{job}_{author}", env, 500 if (job, author) == ("insertion", "human") else 400, "act")
     for job, quality in product(["lift", "push"], ["medium", "medium_replay"]):
         # gym-xarm implements lifting alone. Each of these steps is two of its 300.
-        yield task(f"xarm_{job}_{quality}", "gym_xarm/XarmLift-v0" if job == "lift" else None, 150, "diffusion")
+        yield task(f"xarm_{job}_{quality}", "gym_xarm/XarmLift-v0" if job == "lift" else None, 150, "tdmpc")
     yield task("pusht", "gym_pusht/PushT-v0", 300, "diffusion")
 
 
 _FAMILIES = (_locomotion, _adroit, _antmaze, _maze2d, _kitchen, _robots)
 TASKS = {task.name: task for family in _FAMILIES for task in family()}
 TASKS[DEMO] = replace(TASKS["walker2d-medium-v2"], name=DEMO, urls=())
+TASKS["highway-multi"] = Task(name="highway-multi", algo="dqn")  # its environments are in configs/presets.yaml
 
 
 def task_of_file(file_name: str) -> Task | None:

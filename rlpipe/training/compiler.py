@@ -27,6 +27,8 @@ class Readings(NamedTuple):
 
     names: tuple[str, ...]
     values: Tensor
+    priorities: Tensor
+    """One per row of the batch, or none at all."""
 
 
 class Untraceable(Exception):
@@ -46,10 +48,10 @@ def compile_update(
     names: tuple[str, ...] = ()
 
     # The tracer knows its inputs by identity, so modules reach `state` through their own attributes.
-    def traced(*tensors: Tensor) -> tuple[Tensor]:
+    def traced(*tensors: Tensor) -> tuple[Tensor, Tensor]:
         nonlocal names
-        names, values = update(dict(zip(keys, tensors[len(state) :], strict=True)))
-        return (values,)
+        names, values, priorities = update(dict(zip(keys, tensors[len(state) :], strict=True)))
+        return values, priorities
 
     plain = [tensor.detach() for tensor in state]
     with _restoring(plain):
@@ -65,7 +67,7 @@ def compile_update(
 
     @torch.no_grad()
     def run(batch: dict[Key, Tensor]) -> Readings:
-        return Readings(names, compiled(*plain, *(batch[key] for key in keys))[0])
+        return Readings(names, *compiled(*plain, *(batch[key] for key in keys)))
 
     return run
 

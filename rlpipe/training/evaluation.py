@@ -25,13 +25,14 @@ class Evaluate(ClosingHook):
         self.every = every
         self.video = video
         self.step: int | None = None
-        self.results: dict[str, float] = {}
+        self.results: dict[str, Any] = {}
 
     def measure(self, trainer: Trainer) -> Mapping[str, float]:
         video = self.videos / f"step-{trainer.step:09d}.mp4"
-        filmed = self.evaluator.can_film and (trainer.finished if self.video == "last" else self.video)
+        filmed = trainer.finished if self.video == "last" else self.video
+        unfilmed = filmed and not all(path.exists() for path in self.evaluator.videos(video).values())
         repeated = self.step == trainer.step
-        if trainer.interrupted or (repeated and (not filmed or video.exists())):
+        if trainer.interrupted or (repeated and not unfilmed):
             return {}
         with trainer.precision.autocast(frozen=True):
             self.results = self.evaluator(trainer.objective.policy, trainer.precision.device, video if filmed else None)
@@ -39,7 +40,7 @@ class Evaluate(ClosingHook):
         self.best.offer(self.results["return_mean"], trainer)
         if not trainer.finished:
             log.info("Step %s: %s", f"{trainer.step:,}", describe_results(self.results))
-        return {} if repeated else {f"eval/{name}": value for name, value in self.results.items()}
+        return {} if repeated else _flat(self.results, "eval")
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self.step, "results": self.results}
@@ -48,11 +49,23 @@ class Evaluate(ClosingHook):
         self.step, self.results = state["step"], state["results"]
 
 
-def describe_results(results: Mapping[str, float]) -> str:
+def _flat(results: Mapping[str, Any], prefix: str) -> dict[str, float]:
+    flat: dict[str, float] = {}
+    for name, value in results.items():
+        flat |= _flat(value, f"{prefix}/{name}") if isinstance(value, Mapping) else {f"{prefix}/{name}": value}
+    return flat
+
+
+def describe_results(results: Mapping[str, Any]) -> str:
     parts = [f"return {results['return_mean']:.1f} +- {results['return_std']:.1f} over {results['episodes']} episodes"]
     if "success_rate" in results:
-        best = [f"mean best reward {results['max_reward_mean']:.2f}"] if "max_reward_mean" in results else []
-        parts = [f"success rate {results['success_rate']:.0%}", *best, *parts]
+        parts[:0] = [
+            f"success rate {results['success_rate']:.0%}",
+            f"mean best reward {results['max_reward_mean']:.2f}",
+        ]
+    if "crash_rate" in results:
+        parts.append(f"crash rate {results['crash_rate']:.0%}")
     if "normalized_score" in results:
         parts.insert(0, f"normalized score {results['normalized_score']:.1f}")
-    return ", ".join(parts)
+    each = [f"  {name}: {describe_results(own)}" for name, own in results.get("envs", {}).items()]
+    return "\n".join([", ".join(parts), *each])

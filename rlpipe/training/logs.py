@@ -38,8 +38,9 @@ class LogMetrics(Hook):
         write_text(self.path, "".join(json.dumps(line) + "\n" for line in kept))
 
     def measure(self, trainer: Trainer) -> Mapping[str, float]:
-        means = trainer.meter.read()
-        return means | {"rows_sampled": trainer.step * trainer.batches.size} if means else {}
+        if not (means := trainer.meter.read()):
+            return {}
+        return means | {"rows_sampled": trainer.step * trainer.batch_size} | trainer.phase.report()
 
     def on_metrics(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
         numbers = {name: value if isinstance(value, int) else float(value) for name, value in metrics.items()}

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torchrl.checkpoint import GlobalRNGState, StopOnSignal
 
-from rlpipe.buffers.batches import Batches
 from rlpipe.objectives import Objective
 from rlpipe.progress import progress_bar
 from rlpipe.training.compiler import Untraceable
 from rlpipe.training.hook import ClosingHook, Hook
 from rlpipe.training.meter import Meter
+from rlpipe.training.phases import Phase
 from rlpipe.training.precision import Precision
 from rlpipe.training.updater import Tuning, Updater
 
@@ -28,21 +28,21 @@ class Trainer:
     def __init__(
         self,
         objective: Objective,
-        batches: Batches,
+        phases: Sequence[Phase],
         precision: Precision,
         *,
-        steps: int,
         tuning: Tuning = Tuning(),  # noqa: B008
         compile: bool = False,
         hooks: Sequence[Hook] = (),
     ) -> None:
         self.objective = objective
-        self.batches = batches
+        self.phases = phases
+        self.batch_size = phases[0].batches.size
         self.precision = precision
-        self.steps = steps
+        self.steps = phases[-1].end
         self.compile = compile
         self.hooks = list(hooks)
-        self.updater = Updater(objective, precision, steps=steps, tuning=tuning, hooks=hooks)
+        self.updater = Updater(objective, precision, steps=self.steps, tuning=tuning, hooks=hooks)
         self.meter = Meter()
         self.step = 0
         self.seconds_updating = 0.0
@@ -53,6 +53,11 @@ class Trainer:
     def stop(self) -> None:
         """Finish the run at this step: evaluate, log and save as after the last one."""
         self.stopped = True
+
+    @property
+    def phase(self) -> Phase:
+        """The one that the next update belongs to."""
+        return next((phase for phase in self.phases if self.step < phase.end), self.phases[-1])
 
     @property
     def finished(self) -> bool:
@@ -75,8 +80,9 @@ class Trainer:
             visited: list[Hook] = []
             with progress_bar("Training", total=self.steps, initial=self.step, unit="update") as self.progress:
                 while not self._ending():
-                    self._advance()
-                    due = [hook for hook in self.hooks if hook.every and self.step % hook.every == 0]
+                    self._advance(phase := self.phase)
+                    periodic = [hook for hook in self.hooks if hook.every]
+                    due = [hook for hook in periodic if self.step % hook.every == 0 or self.step == phase.end]
                     visited = [] if self._ending() else due
                     self._visit(visited)
             # A stop or a signal may have come while hooks were running. Those have had their turn at this step.
@@ -89,6 +95,7 @@ class Trainer:
             "compiled": self.compiled,
             "objective": self.objective.state_dict(),
             "updater": self.updater.state_dict(),
+            "phases": {phase.name: phase.state_dict() for phase in self.phases if phase.begun},
             "rng": GlobalRNGState().state_dict(),
             "hooks": {name: hook.state_dict() for name, hook in self._named_hooks().items()},
         }
@@ -97,6 +104,9 @@ class Trainer:
         self.step, self.seconds_updating, self.compiled = state["step"], state["seconds_updating"], state["compiled"]
         self.objective.load_state_dict(state["objective"])
         self.updater.load_state_dict(state["updater"])
+        for phase in self.phases:
+            if phase.name in state["phases"]:
+                phase.load_state_dict(state["phases"][phase.name])
         rng = dict(state["rng"])
         if self.precision.device.type != "cuda" or len(rng.get("torch_cuda", ())) > torch.cuda.device_count():
             rng.pop("torch_cuda", None)  # the run has moved to another machine
@@ -111,27 +121,37 @@ class Trainer:
     def _compile(self) -> bool:
         started = time.perf_counter()
         try:
-            self.updater.compile(self.batches[self.step])
+            self.updater.compile(self.phase.batches.example())
         except Untraceable as reason:
             log.warning("Running eager instead: %s", reason)
             return False
         log.info("Compiled the update in %.0f s", time.perf_counter() - started)
         return True
 
-    def _advance(self) -> None:
-        """Update until a hook is due."""
+    def _advance(self, phase: Phase) -> None:
+        """Update until a hook is due or the phase ends."""
         waits = [hook.every - self.step % hook.every for hook in self.hooks if hook.every]
-        first, readings, started = self.step + 1, [], time.perf_counter()
-        for _ in range(min(_LONGEST_STRETCH, self.steps - self.step, *waits)):
-            readings.append(self.updater.update(self.batches[self.step], self.step))
-            self.step += 1
-            self.progress.update()
-            if self.signals.requested:
-                break
-        self.meter.add(readings, first)
+        first, last = self.step + 1, self.step + min(_LONGEST_STRETCH, phase.end - self.step, *waits)
+        readings, preparing, started = [], 0.0, time.perf_counter()
+        try:
+            while self.step < last and not self.signals.requested:
+                if not phase.ready(self.step):
+                    preparing -= time.perf_counter()
+                    phase.prepare()
+                    preparing += time.perf_counter()
+                    continue
+                readings.append(reading := self.updater.update(phase.batch(self.step), self.step))
+                if len(reading.priorities):
+                    phase.batches.reprioritize(reading.priorities)
+                self.step += 1
+                self.progress.update()
+        finally:  # a loss that diverged is the better explanation of an action that did
+            if readings:
+                self.meter.add(readings, first)
         seconds = time.perf_counter() - started
-        self.meter.seconds += seconds
-        self.seconds_updating += seconds
+        phase.seconds += seconds
+        self.meter.seconds += seconds - preparing
+        self.seconds_updating += seconds - preparing
 
     def _visit(self, due: Sequence[Hook]) -> None:
         if metrics := {name: value for hook in due for name, value in hook.measure(self).items()}:

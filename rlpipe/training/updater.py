@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rlpipe.objectives import Descend, Objective, Track
-from rlpipe.schema import Key
+from rlpipe.schema import PRIORITY, Key
 from rlpipe.training.compiler import Readings, Untraceable, compile_update
 from rlpipe.training.hook import Hook, Tensors, acts_inside_the_update
 from rlpipe.training.optimizer import AdamState
@@ -97,12 +97,14 @@ class Updater:
     def _run(self, due: Due, batch: Batch) -> Readings:
         rows = TensorDict(batch, next(iter(batch.values())).shape[:1])
         metrics: Tensors = {}
+        priorities = self.done.new_empty(0)
         finite = torch.ones_like(self.done, dtype=torch.bool)
         before = [(tensor, tensor.detach().clone()) for tensor in self._learned()] if self.scaler else []
         for number in due:
             stage = self.stages[number]
             if isinstance(stage, Descend):
                 readings, finite = self._descend(stage, self.optimizers[number], rows, finite)
+                priorities = readings.pop(PRIORITY, priorities)
                 metrics |= {f"{name}/{number}" if name in metrics else name: value for name, value in readings.items()}
             else:
                 with torch.no_grad():
@@ -115,7 +117,7 @@ class Updater:
                 metrics |= {"amp/scale": self.scaler.scale.clone(), "amp/skipped": ~finite}
                 self.scaler.update(finite)
             values = [value.float().reshape(()) for value in metrics.values()]
-            return Readings(tuple(metrics), torch.stack(values) if values else self.done.new_empty(0))
+            return Readings(tuple(metrics), torch.stack(values) if values else self.done.new_empty(0), priorities)
 
     def _descend(
         self, stage: Descend, optimizers: dict[str, AdamState], batch: TensorDict, finite: Tensor
@@ -124,7 +126,9 @@ class Updater:
         parameters = {self.names[id(tensor)]: tensor for state in optimizers.values() for tensor in state.parameters}
         batch = self._hooked("before_forward", stage, batch)
         with self.precision.autocast():
-            metrics = self._hooked("after_forward", stage, stage.evaluate(batch))
+            metrics = stage.evaluate(batch)
+            per_row = {PRIORITY: metrics.pop(PRIORITY).detach().float().flatten()} if PRIORITY in metrics else {}
+            metrics = self._hooked("after_forward", stage, metrics)
         losses = [value.float() for name, value in metrics.items() if name.startswith("loss")]
         if not losses:
             raise ValueError(f"{stage.name} returned {list(metrics)}, and none of those names starts with 'loss'")
@@ -155,7 +159,7 @@ class Updater:
                 lr = state.learning_rate(self.done, self.total)
                 state.step(self._share(gradients, state), lr)
                 metrics |= {f"grad_norm/{name}": norms[name], f"lr/{name}": lr}
-            return self._hooked("after_step", stage, metrics), finite
+            return self._hooked("after_step", stage, metrics) | per_row, finite
 
     def _hooked(self, point: str, stage: Descend, value: Value) -> Value:
         for hook in self.hooks:

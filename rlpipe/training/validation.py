@@ -17,6 +17,7 @@ from rlpipe.buffers.windows import Windows
 from rlpipe.envs.evaluator import evaluating
 from rlpipe.errors import DataError
 from rlpipe.policies.chunks import ChunkPolicy
+from rlpipe.policies.mppi import PlanningPolicy
 from rlpipe.training.checkpoints import Best
 from rlpipe.training.hook import Hook
 from rlpipe.training.trainer import Trainer
@@ -53,11 +54,15 @@ def predict(
     starts = torch.cat(
         [torch.arange(table.starts[episode], table.ends[episode], span) for episode in episodes[:_PREDICTED_STEPS]]
     )
-    starts = starts[: min(math.ceil(_PREDICTED_STEPS / span), _PLANS if chunked else _PREDICTED_STEPS)]
-    keys = [key for group in policy.in_keys if schema.within(group, schema.OBSERVATION) for key in table.leaves(group)]
+    plans = chunked or isinstance(policy, PlanningPolicy)
+    starts = starts[: min(math.ceil(_PREDICTED_STEPS / span), _PLANS if plans else _PREDICTED_STEPS)]
+    keys = [key for key in table.keys if any(schema.within(key, group) for group in policy.in_keys)]
     inputs = Windows(table, keys, policy.windows if chunked else {})
     with evaluating(policy, device, seed=0):
-        batches = (inputs.take(rows).to(device) for rows in starts.split(batch_size))
+        batches = (
+            inputs.take(rows).set(schema.IS_INIT, torch.ones(len(rows), 1, dtype=torch.bool)).to(device)
+            for rows in starts.split(batch_size)
+        )
         parts = [
             policy.plan(batch[schema.OBSERVATION]) if chunked else policy(batch)[schema.ACTION] for batch in batches
         ]
@@ -74,10 +79,16 @@ class Validate(Hook):
     """Measures the objective's loss on the same rows and with the same noise each time, so that values compare."""
 
     def __init__(
-        self, windows: Windows, episodes: Tensor, *, every: int, best: Best | None, draw: Callable[[Predictions], None]
+        self,
+        windows: Windows[Table],
+        episodes: Tensor,
+        *,
+        every: int,
+        best: Best | None,
+        draw: Callable[[Predictions], None],
     ) -> None:
         rows = usable_rows(windows)
-        self.rows = rows[torch.isin(windows.table.columns[schema.EPISODE][rows], episodes)]
+        self.rows = rows[torch.isin(windows.rows.columns[schema.EPISODE][rows], episodes)]
         self.windows = windows
         self.episodes = episodes
         self.every = every
@@ -89,10 +100,10 @@ class Validate(Hook):
     def measure(self, trainer: Trainer) -> Mapping[str, float]:
         if trainer.interrupted or self.step == trainer.step:
             return {}
-        device, size = trainer.precision.device, trainer.batches.size
+        device, size = trainer.precision.device, trainer.batch_size
         with trainer.precision.autocast(frozen=True):
             loss = self._loss(trainer)
-            predictions = predict(trainer.objective.policy, self.windows.table, self.episodes, device, batch_size=size)
+            predictions = predict(trainer.objective.policy, self.windows.rows, self.episodes, device, batch_size=size)
         self.step = trainer.step
         self.results = {"episodes": len(self.episodes), "loss": loss, "action_error": predictions.error}
         self.draw(predictions)
@@ -109,9 +120,9 @@ class Validate(Hook):
         self.step, self.results = state["step"], state["results"]
 
     def _loss(self, trainer: Trainer) -> float:
-        size, device = trainer.batches.size, trainer.precision.device
+        size, device = trainer.batch_size, trainer.precision.device
         if not len(rows := self.rows[:: max(1, math.ceil(len(self.rows) / (_LOSS_BATCHES * size)))]):
-            raise DataError(f"{self.windows.table.source}: no held-out row has a TD target. Change data.holdout")
+            raise DataError(f"{self.windows.rows.source}: no held-out row has a TD target. Change data.holdout")
         total = 0.0
         with evaluating(trainer.objective, device, seed=0):
             for part in rows.split(size):

@@ -33,7 +33,7 @@ class Request(Section):
     image_size: Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] = [480, 640]  # noqa: RUF012
 
 
-def collect(overrides: Mapping[str, Any]) -> tuple[Request, int]:
+def demonstrate(overrides: Mapping[str, Any]) -> tuple[Request, int]:
     """Record successes until there are enough. Return the settings, and the number of tries."""
     with explained():
         request = Request.model_validate(overrides)

@@ -1,0 +1,134 @@
+"""The offline and online phases that a run's settings ask for."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from rlpipe import schema
+from rlpipe.buffers.batches import Batches, Pool, usable_rows
+from rlpipe.buffers.priorities import Priorities
+from rlpipe.buffers.ring import Ring
+from rlpipe.envs.collector import Collector
+from rlpipe.errors import RlpipeError
+from rlpipe.experiments.dataset import Split, windows_for
+from rlpipe.experiments.settings import Settings
+from rlpipe.objectives import Objective
+from rlpipe.policies.profile import Profile
+from rlpipe.training.exploring import Explorer
+from rlpipe.training.online import OnlinePhase, Pace
+from rlpipe.training.phases import Phase
+from rlpipe.training.precision import Precision
+
+log = logging.getLogger(__name__)
+
+_LONGEST_WARMUP = 5000
+
+
+def settle(settings: Settings, *, data_given: bool) -> None:
+    """Fill in the online settings that depend on others, and check them. The run records the result."""
+    online = settings.online
+    if not online.steps:
+        return
+    if settings.env.id is None:
+        raise RlpipeError(f"online.steps needs an environment, and task={settings.task} has none. Add env.id=NAME")
+    if online.ratio is None:
+        online.ratio = 0.5 if settings.train.steps or data_given else 1.0
+    if online.warmup is None or online.warmup >= online.steps:
+        usual = min(_LONGEST_WARMUP, online.steps // 10) if _untrained(settings) else 0
+        if online.warmup is not None:
+            log.warning("online.warmup=%d would leave none of the steps for updates, so it is %d", online.warmup, usual)
+        online.warmup = usual
+    if not _pace(settings).updates:
+        raise RlpipeError(f"online.updates_per_step={online.updates_per_step} gives no update in {online.steps} steps")
+    if online.capacity < online.envs:
+        raise RlpipeError(f"online.capacity={online.capacity} cannot hold one step of online.envs={online.envs}")
+
+
+def needs_data(settings: Settings) -> bool:
+    purely_online = settings.online.steps and settings.online.ratio == 1 and not settings.train.steps
+    return not purely_online or settings.data.path is not None
+
+
+def updates(settings: Settings) -> int:
+    return settings.train.steps + (_pace(settings).updates if settings.online.steps else 0)
+
+
+@contextmanager
+def of_run(
+    settings: Settings, objective: Objective, profile: Profile, precision: Precision, recorded: Split | None
+) -> Iterator[list[Phase]]:
+    if settings.replay.prioritized and schema.PRIORITY not in objective.out_keys:
+        raise RlpipeError(f"{settings.algo_name} gives its rows no priorities, so replay.prioritized must be false")
+    size, phases = settings.train.batch_size, []
+    if recorded:
+        index = usable_rows(*recorded)
+        pool = Pool(recorded.windows, index, _priorities(settings, len(index)))
+        batches = Batches({pool: size}, seed=settings.seed, pin=precision.device.type == "cuda")
+        phases.append(Phase(pool, batches, settings.train.steps))
+    if not settings.online.steps:
+        yield phases
+        return
+
+    with closing(_collector(settings, profile)) as collector:
+        ring = _ring(settings, collector, recorded)
+        pool = Pool(windows_for(objective, profile, ring), None, _priorities(settings, ring.capacity))
+        if not pool.windows.reads(schema.REWARD):
+            log.warning("%s reads no rewards, so online it only imitates itself", settings.algo_name)
+        share = _online_rows(settings)
+        batches = Batches({phase.pool: size - share for phase in phases} | {pool: share}, seed=settings.seed)
+        pace = _pace(settings)
+        explorer = Explorer(objective, profile, precision, random_steps=pace.warmup if _untrained(settings) else 0)
+        yield [*phases, OnlinePhase(pool, batches, collector, explorer, pace, start=settings.train.steps)]
+
+
+def _untrained(settings: Settings) -> bool:
+    return not settings.train.steps and settings.init is None
+
+
+def _pace(settings: Settings) -> Pace:
+    online = settings.online
+    return Pace(
+        steps=online.steps,
+        warmup=online.warmup or 0,
+        updates_per_step=online.updates_per_step,
+        by_episode=online.collect == "episode",
+    )
+
+
+def _online_rows(settings: Settings) -> int:
+    ratio, size = settings.online.ratio or 0, settings.train.batch_size
+    rows = round(ratio * size)
+    if abs(rows - ratio * size) > 1e-6:
+        log.info("online.ratio=%g comes to %d rows in each batch of %d", ratio, rows, size)
+    return rows
+
+
+def _priorities(settings: Settings, capacity: int) -> Priorities | None:
+    replay = settings.replay
+    if not replay.prioritized:
+        return None
+    return Priorities(capacity, alpha=replay.alpha, betas=(replay.beta, replay.final_beta), steps=updates(settings))
+
+
+def _collector(settings: Settings, profile: Profile) -> Collector:
+    return Collector(
+        settings.env.specs,
+        vectors=list(profile.vector_inputs),
+        cameras=profile.cameras,
+        seed=settings.seed,
+        lanes=settings.online.envs,
+        max_steps=settings.online.max_steps,
+    )
+
+
+def _ring(settings: Settings, collector: Collector, recorded: Split | None) -> Ring:
+    example = collector.blank_row()
+    if recorded:  # one batch holds both kinds of rows, and a file may store a choice or an index in any type
+        columns = recorded.windows.rows.columns
+        example |= {
+            key: columns[key][0].numpy()
+            for key in (schema.ACTION, schema.ENV_INDEX)
+            if key in example and key in columns
+        }
+    online = settings.online
+    return Ring(example, capacity=min(online.capacity, online.steps), lanes=online.envs)

@@ -1,0 +1,86 @@
+"""Record a trained policy's episodes in D4RL's layout."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import PositiveInt
+
+from rlpipe import schema
+from rlpipe.envs.collector import Arrays, Collector
+from rlpipe.envs.evaluator import evaluating
+from rlpipe.envs.observing import require_fit
+from rlpipe.errors import RlpipeError
+from rlpipe.experiments.folder import RunFolder
+from rlpipe.experiments.scoring import ACTING_SETTINGS, load_for_acting
+from rlpipe.experiments.settings import Section, Seed, Share, explained
+from rlpipe.files import turn
+from rlpipe.formats import d4rl
+from rlpipe.policies.policy import Policy
+from rlpipe.progress import progress_bar
+from rlpipe.training.precision import Precision
+
+FORMAT = 1
+
+
+class Request(Section):
+    run: str
+    out: str
+    episodes: PositiveInt = 50
+    checkpoint: str = "last"
+    seed: Seed = 0
+    epsilon: Share = 0
+    max_steps: PositiveInt | None = None
+
+
+def record(overrides: Mapping[str, Any]) -> tuple[Request, list[tuple[float, int]]]:
+    """Return the settings, and each episode's return and length."""
+    changes = {key: value for key, value in overrides.items() if key.startswith(("env.", "algo.", "device", "amp"))}
+    with explained():
+        request = Request.model_validate({key: overrides[key] for key in overrides if key not in changes})
+    target, folder = Path(request.out).expanduser(), RunFolder(request.run)
+    if target.suffix not in (".hdf5", ".h5"):
+        raise RlpipeError(f"out={target} must name a file that ends in .hdf5")
+    settings = folder.read_settings({"device": "auto"} | changes, ACTING_SETTINGS)
+    if settings.env.id is None:
+        raise RlpipeError(f"{folder.path} was trained without an environment. Add env.id=NAME")
+    policy, step, precision = load_for_acting(folder, settings, request.checkpoint, changes)
+    collector = Collector(
+        settings.env.specs,
+        vectors=list(policy.vectors),
+        cameras=policy.cameras,
+        seed=request.seed,
+        stream=Collector.RECORDING,
+        max_steps=request.max_steps or settings.eval.max_steps,
+    )
+    metadata = {"rlpipe_format": FORMAT, "env": ",".join(settings.env.ids), "algo": settings.algo_name, "step": step}
+    with closing(collector), evaluating(policy, precision.device, request.seed):
+        for env in collector.envs[0]:
+            require_fit(env, policy.vectors, policy.recorded_sizes, policy.action_shape, "the policy")
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with turn(target):
+                if target.exists():
+                    raise RlpipeError(f"{target} exists already. Choose another out")
+                d4rl.write(target, _episodes(policy, collector, precision, request), metadata)
+        except OSError as error:
+            raise RlpipeError(f"cannot write {target}: {error}") from error
+    return request, collector.finished
+
+
+def _episodes(policy: Policy, collector: Collector, precision: Precision, request: Request) -> Iterator[dict[str, Any]]:
+    space, names = collector.action_space, [spec.id for spec in collector.specs]
+    space.seed(request.seed)
+    for number in progress_bar("Collecting", iterable=range(request.episodes), unit="episode"):
+        rows: list[Arrays] = []
+        head = policy.routing(names[number % len(names)], 1)
+        while len(collector.finished) <= number:
+            with precision.autocast(frozen=True):
+                action = policy(collector.inputs().update(head).to(precision.device))[schema.ACTION].cpu()
+            if space.np_random.random() < request.epsilon:
+                action = torch.as_tensor(space.sample(), dtype=action.dtype)[None]
+            rows.append(collector.step(action.numpy()))
+        yield d4rl.named({key: np.concatenate([row[key] for row in rows]) for key in rows[0]})

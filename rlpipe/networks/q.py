@@ -1,0 +1,49 @@
+"""Values for every discrete action at once."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from rlpipe.networks.mlp import MLP, start_orthogonal
+
+
+class QNetwork(nn.Module):
+    """A shared encoder, and one head for each of `envs`. Called, it returns the best action."""
+
+    def __init__(
+        self,
+        *,
+        inputs: int,
+        hidden: Sequence[int],
+        head_hidden: Sequence[int],
+        outputs: int,
+        dueling: bool,
+        envs: Sequence[str],
+    ) -> None:
+        super().__init__()
+        self.settings = {"inputs": inputs, "hidden": list(hidden), "head_hidden": list(head_hidden)}
+        self.settings |= {"outputs": outputs, "dueling": dueling, "envs": list(envs)}
+        self.envs = list(envs)
+        self.heads = max(1, len(envs))
+        self.dueling = dueling
+        widths = [inputs, *hidden]
+        self.encoder = nn.Sequential(*(part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())))
+        self.head = MLP(widths[-1], head_hidden, outputs + dueling, copies=self.heads)
+        start_orthogonal(self)
+
+    def values(self, observation: Tensor, head: Tensor | None = None) -> Tensor:
+        """Return (..., actions) values, each row's from the head that `head` names."""
+        outputs = self.head(self.encoder(observation.reshape(-1, observation.shape[-1])))
+        if head is None or self.heads == 1:
+            outputs = outputs[0]
+        else:
+            outputs = outputs.take_along_dim(head.long().reshape(1, -1, 1), 0)[0]
+        if self.dueling:
+            value, advantages = outputs[:, :1], outputs[:, 1:]
+            outputs = value + advantages - advantages.mean(-1, keepdim=True)
+        return outputs.reshape(*observation.shape[:-1], -1)
+
+    def forward(self, observation: Tensor, head: Tensor | None = None) -> Tensor:
+        return torch.argmax(self.values(observation, head), -1)

@@ -1,0 +1,112 @@
+"""TD-MPC's latent model: an encoder, dynamics, rewards, a policy and an ensemble of Q functions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlpipe.networks.mlp import StackedLayerNorm, StackedLinear, in_fp32, start_orthogonal
+
+_KERNELS = (7, 5, 3, 3)
+
+
+class WorldModel(nn.Module):
+    """Latents have the shape (B, latent_size), and actions (B, action_size) from -1 to 1."""
+
+    def __init__(
+        self,
+        *,
+        state_size: int,
+        frame_sizes: Sequence[Sequence[int]],
+        action_size: int,
+        latent_size: int,
+        width: int,
+        channels: int,
+        critics: int,
+    ) -> None:
+        super().__init__()
+        self.settings: dict[str, Any] = {
+            "state_size": state_size,
+            "frame_sizes": [list(size) for size in frame_sizes],
+            "action_size": action_size,
+            "latent_size": latent_size,
+            "width": width,
+            "channels": channels,
+            "critics": critics,
+        }
+        self.action_size = action_size
+        self.encoder = Encoder(state_size, frame_sizes, latent_size, width=(width + 1) // 2, channels=channels)
+        self.dynamics = nn.Sequential(*_mish_layers(latent_size + action_size, width), *_to_latent(width, latent_size))
+        self.rewards = _Head(_mish_layers(latent_size + action_size, width), nn.Linear(width, 1))
+        self.pi = _Head(_mish_layers(latent_size, width), nn.Linear(width, action_size))
+        self.critic = ValueNetworks(latent_size + action_size, width, critics)
+        start_orthogonal(self)
+        nn.init.zeros_(self.rewards.last.weight)
+        nn.init.zeros_(self.critic.last.weight)
+
+    def step(self, latent: Tensor, action: Tensor) -> Tensor:
+        return self.dynamics(torch.cat([latent, action], dim=-1)).float()
+
+    def reward(self, latent: Tensor, action: Tensor) -> Tensor:
+        return self.rewards(torch.cat([latent, action], dim=-1))
+
+    def forward(self, latent: Tensor) -> Tensor:
+        return self.pi(latent).tanh()
+
+
+class Encoder(nn.Module):
+    """The mean of one latent from the state and one from each camera."""
+
+    def __init__(
+        self, state_size: int, frame_sizes: Sequence[Sequence[int]], latent_size: int, *, width: int, channels: int
+    ) -> None:
+        super().__init__()
+        self.state = None
+        if state_size:
+            self.state = nn.Sequential(nn.Linear(state_size, width), nn.ELU(), *_to_latent(width, latent_size))
+        self.cameras = nn.ModuleList(_frame_encoder(size, channels, latent_size) for size in frame_sizes)
+
+    def forward(self, state: Tensor | None, images: Sequence[Tensor]) -> Tensor:
+        latents = [encoder(frames - 0.5) for encoder, frames in zip(self.cameras, images, strict=True)]
+        return torch.stack([*latents, *([self.state(state)] if self.state else [])]).float().mean(0)
+
+
+class _Head(nn.Module):
+    def __init__(self, body: Sequence[nn.Module], last: nn.Linear | StackedLinear) -> None:
+        super().__init__()
+        self.body = nn.Sequential(*body)
+        self.last = last
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return in_fp32(self.last, self.body(torch.cat(inputs, dim=-1)))
+
+
+class ValueNetworks(_Head):
+    """Maps the joined inputs to values of shape (copies, B, 1)."""
+
+    def __init__(self, inputs: int, width: int, copies: int) -> None:
+        first = StackedLinear(inputs, width, copies), StackedLayerNorm(width, copies), nn.Tanh()
+        super().__init__([*first, StackedLinear(width, width, copies), nn.ELU()], StackedLinear(width, 1, copies))
+
+
+def lower_of_two(values: Tensor) -> Tensor:
+    """Return the minimum of two members of an ensemble, chosen at random."""
+    return values[torch.rand(len(values), device=values.device).topk(2).indices].amin(0)
+
+
+def _mish_layers(inputs: int, width: int) -> list[nn.Module]:
+    return [part for size in (inputs, width) for part in (nn.Linear(size, width), nn.LayerNorm(width), nn.Mish())]
+
+
+def _to_latent(inputs: int, latent_size: int) -> list[nn.Module]:
+    return [nn.Linear(inputs, latent_size), nn.LayerNorm(latent_size), nn.Sigmoid()]
+
+
+def _frame_encoder(size: Sequence[int], channels: int, latent_size: int) -> nn.Module:
+    layers: list[nn.Module] = []
+    for kernel in _KERNELS:
+        padding = 0 if min(size) >= kernel else kernel // 2  # only frames far smaller than the paper's need any
+        layers += [nn.Conv2d(channels if layers else 3, channels, kernel, stride=2, padding=padding), nn.ReLU()]
+        size = [(side + 2 * padding - kernel) // 2 + 1 for side in size]
+    return nn.Sequential(*layers, nn.Flatten(), *_to_latent(channels * size[0] * size[1], latent_size))

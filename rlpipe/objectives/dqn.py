@@ -1,0 +1,91 @@
+"""Deep Q-learning (Mnih et al., 2015), with double Q, dueling heads and n-step returns."""
+
+from collections.abc import Sequence
+
+import torch
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlpipe.errors import DataError
+from rlpipe.networks.q import QNetwork
+from rlpipe.objectives import losses
+from rlpipe.objectives.base import Objective, frozen_copy
+from rlpipe.objectives.losses import Share
+from rlpipe.objectives.stages import Adam, Descend, Stage, Track
+from rlpipe.policies.heads import HeadPolicy
+from rlpipe.policies.profile import Profile
+from rlpipe.schema import ACTION, ENV_INDEX, KNOWN, NEXT_OBSERVATION, OBSERVATION, PRIORITY, REWARD, TERMINAL
+
+
+class DQN(Objective):
+    """With several environments, each has a head of its own on a shared encoder."""
+
+    def __init__(
+        self,
+        profile: Profile,
+        *,
+        hidden: Sequence[PositiveInt],
+        head_hidden: Sequence[PositiveInt],
+        dueling: bool,
+        double: bool,
+        n_step: PositiveInt,
+        discount: Share,
+        lr: PositiveFloat,
+        target_every: PositiveInt,
+        epsilon_start: Share,
+        epsilon_end: Share,
+        epsilon_steps: NonNegativeInt,
+    ) -> None:
+        super().__init__()
+        if profile.action_count is None:
+            raise DataError("dqn needs discrete actions, but these are continuous. Try algo=sac or algo=iql")
+        self.critic = QNetwork(
+            inputs=profile.observation_size,
+            hidden=hidden,
+            head_hidden=head_hidden,
+            outputs=profile.action_count,
+            dueling=dueling,
+            envs=profile.envs,
+        )
+        self.critic_target = frozen_copy(self.critic)
+        self.policy = HeadPolicy(profile, self.critic)
+        self.in_keys = [*losses.STRETCH_KEYS, *([ENV_INDEX] if self.critic.heads > 1 else [])]
+        self.out_keys = [PRIORITY]
+        # Only the window's last successor is read. Past an episode's end, that is its last row's.
+        self.windows = {OBSERVATION: (0, n_step - 1), NEXT_OBSERVATION: (n_step - 1,)}
+        self.windows |= dict.fromkeys((REWARD, TERMINAL, KNOWN), range(n_step))
+        self.double, self.discount, self.lr, self.target_every = double, discount, lr, target_every
+        self.epsilon_start, self.epsilon_end, self.epsilon_steps = epsilon_start, epsilon_end, epsilon_steps
+
+    def stages(self) -> list[Stage]:
+        return [
+            Descend(self.critic_loss, self.critic, Adam(self.lr, eps=1.5e-4), clip=10),
+            Track(self.critic, self.critic_target, tau=1.0, every=self.target_every),
+        ]
+
+    def epsilon(self, env_steps: int) -> float:
+        left = 1 - env_steps / self.epsilon_steps if env_steps < self.epsilon_steps else 0
+        return self.epsilon_end + left * (self.epsilon_start - self.epsilon_end)
+
+    def explore(self, inputs: TensorDictBase) -> Tensor:
+        return self.critic(self.policy.normalize(inputs[OBSERVATION]), inputs.get(ENV_INDEX, None))
+
+    def critic_loss(self, batch: TensorDictBase) -> dict[str, Tensor]:
+        states, head = self.policy.normalize(batch[OBSERVATION]), batch.get(ENV_INDEX, None)
+        with torch.no_grad():
+            usable = losses.usable_steps(batch)
+            discounts = self.discount ** torch.arange(usable.shape[1], device=usable.device)[:, None]
+            rewards = (discounts * batch[REWARD] * usable).sum(1)
+            # A last row with no recorded successor gives no step, but its own observation to bootstrap from.
+            last = self.policy.normalize(batch[NEXT_OBSERVATION])[:, 0].where(batch[KNOWN][:, -1], states[:, 1])
+            values = self.critic_target.values(last, head)
+            best = (self.critic.values(last, head) if self.double else values).argmax(-1, keepdim=True)
+            ended = (batch[TERMINAL] & usable).any(1)
+            target = losses.td_target(rewards, ended, values.gather(-1, best), self.discount ** usable.sum(1))
+        q = self.critic.values(states[:, 0], head).gather(-1, self.policy.to_unit(batch[ACTION])[:, None])
+        return {
+            "loss_critic": losses.replay_mean(batch, torch.nn.functional.huber_loss(q, target, reduction="none")),
+            "q_mean": q.mean(),
+            **losses.priorities(batch, (q - target).abs()),
+        }

@@ -1,0 +1,35 @@
+"""A policy with one head for each of several environments."""
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlpipe import schema
+from rlpipe.errors import DataError, RlpipeError
+from rlpipe.networks.q import QNetwork
+from rlpipe.policies.policy import Policy
+from rlpipe.policies.profile import Profile
+from rlpipe.schema import Key
+
+
+class HeadPolicy(Policy):
+    """With more than one of `envs`, `("info", "env_index")` says which of them each observation comes from."""
+
+    def __init__(self, profile: Profile, actor: QNetwork) -> None:
+        super().__init__(profile, actor)
+        self.envs = actor.envs if actor.heads > 1 else []
+        self.in_keys = [*self.in_keys, *([schema.ENV_INDEX] if self.envs else [])]
+
+    def routing(self, env: str, count: int) -> dict[Key, Tensor]:
+        if self.envs and env not in self.envs:
+            raise RlpipeError(f"the policy has no head for {env}. It has one for each of: {', '.join(self.envs)}")
+        return {schema.ENV_INDEX: torch.full((count,), self.envs.index(env))} if self.envs else {}
+
+    def _act(self, state: Tensor, tensordict: TensorDictBase) -> Tensor:
+        if not self.envs:
+            return super()._act(state, tensordict)
+        head = tensordict.get(schema.ENV_INDEX, None)
+        if head is None or ((head < 0) | (head >= len(self.envs))).any():
+            names = ", ".join(f"{index} for {name}" for index, name in enumerate(self.envs))
+            raise DataError(f"the policy needs {schema.ENV_INDEX!r}: {names}")
+        return self.module.actor(state, head)

@@ -1,0 +1,45 @@
+"""A run is a list of phases. Each says where batches come from, and until which update."""
+
+from typing import Any
+
+from rlpipe.buffers.batches import Batch, Batches, Pool
+
+
+class Phase:
+    """Updates on recorded data, until `end` of them have been made in the run. `pool` is the phase's own."""
+
+    name = "offline"
+
+    def __init__(self, pool: Pool, batches: Batches, end: int) -> None:
+        self.pool = pool
+        self.batches = batches
+        self.end = end
+        self.seconds = 0.0
+        """Spent in this phase, without the hooks."""
+
+    @property
+    def begun(self) -> bool:
+        """Whether it has any state to save."""
+        return True
+
+    def ready(self, step: int) -> bool:
+        """Tell whether the update that follows `step` earlier ones can be made. Until then, `prepare` is called."""
+        return True
+
+    def prepare(self) -> None:
+        """Do a short piece of work towards being ready."""
+
+    def batch(self, step: int) -> Batch:
+        return self.batches[step]
+
+    def report(self) -> dict[str, float]:
+        """Return metrics about the time since the last report."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self.seconds, "priorities": self.pool.priorities and self.pool.priorities.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.seconds = state["seconds"]
+        if self.pool.priorities:
+            self.pool.priorities.load_state_dict(state["priorities"])
