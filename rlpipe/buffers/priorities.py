@@ -19,7 +19,7 @@ class Priorities:
     """
 
     def __init__(self, capacity: int, *, alpha: float, betas: tuple[float, float], steps: int) -> None:
-        self.sampler = PrioritizedSampler(capacity, alpha, betas[0], eps=_SMALLEST, dtype=torch.float64)
+        self.sampler = PrioritizedSampler(capacity, alpha, betas[0], eps=_SMALLEST)
         self.sampler._rng = torch.Generator()
         self.betas = betas
         self.steps = steps
@@ -58,4 +58,4 @@ class Priorities:
         self.values[positions] = values
         self.highest = max(self.highest, float(values.max()))
         # Read back, so that a row that was drawn twice has the same value here and there.
-        self.sampler.update_priority(torch.from_numpy(positions), torch.from_numpy(self.values[positions]).double())
+        self.sampler.update_priority(torch.from_numpy(positions), torch.from_numpy(self.values[positions]))

@@ -109,7 +109,9 @@ def profile_of_env(
 def _vector_keys(keys: Iterable[Key], has_cameras: bool) -> list[Key]:
     # Objects' poses stand in for cameras. Beside them, a policy would learn to lean on what a real robot lacks.
     unused = (schema.IMAGES, schema.ENVIRONMENT_STATE) if has_cameras else (schema.IMAGES,)
-    return [key for key in keys if not any(schema.within(key, group) for group in unused)]
+    used = [key for key in keys if not any(schema.within(key, group) for group in unused)]
+    # One order whatever the source, so that a run can start from the weights of another.
+    return sorted(used, key=lambda key: (key != schema.STATE, key))
 
 
 def _range(space: Box) -> Tensor:
