@@ -1,4 +1,4 @@
-"""gym-xarm, in the units of the published data, with a renderer that works under Gymnasium 1."""
+"""gym-xarm, in the published data's frame and steps, with a renderer that works under Gymnasium 1."""
 
 from typing import Any
 
@@ -12,18 +12,22 @@ from rlpipe.schema import Size
 _REPEATS = 2  # as in the published data
 
 
+def _site(name: str) -> property:
+    return property(lambda simulator: simulator.data.site(name).xpos.copy())
+
+
 class XArm(Robot):
     time_limit = 300 // _REPEATS
 
     def __init__(self, env: gymnasium.Env) -> None:
+        # gym-xarm measures the cube from the table and its goal from the floor, so that no lift would ever count.
+        env.__class__ = type("InTheWorldFrame", (type(env),), {"eef": _site("grasp"), "obj": _site("object_site")})
         super().__init__(env)
         self.renderers: dict[Size, MujocoRenderer] = {}
 
     def sense(self) -> dict[str, np.ndarray]:
         arm = self.simulator
-        # The data has the gripper's place in the world. gym-xarm's `agent_pos` subtracts the table's centre twice.
-        state = np.concatenate([arm.eef + arm.center_of_table, arm.gripper_angle])
-        return {"state": state, "environment_state": arm._get_obs()}
+        return {"state": np.concatenate([arm.eef, arm.gripper_angle]), "environment_state": arm._get_obs()}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         total = 0.0
