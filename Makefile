@@ -17,7 +17,7 @@ demo: setup
 	$(BIN)/python -m rlpipe.train task=walker2d-demo $(ARGS)
 
 test: setup
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -n 2 --dist worksteal $(ARGS)
 
 test-d4rl: setup
 	$(PYTEST) -m d4rl $(ARGS)
@@ -40,5 +40,6 @@ lint: setup
 bench: setup
 	$(BIN)/python benchmarks/update_speed.py $(ARGS)
 	$(BIN)/python benchmarks/load_speed.py
+	$(BIN)/python benchmarks/online_speed.py
 	$(BIN)/python benchmarks/frame_speed.py
 	$(BIN)/python benchmarks/frame_memory.py

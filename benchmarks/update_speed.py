@@ -18,8 +18,9 @@ from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor, ValueOpe
 from torchrl.objectives import IQLLoss, SoftUpdate
 
 import rlpipe
-from rlpipe.buffers.batches import Batches
+from rlpipe.buffers.batches import Batches, Pool, usable_rows
 from rlpipe.buffers.windows import Windows
+from rlpipe.training.phases import Phase
 from rlpipe.training.precision import Precision
 from rlpipe.training.trainer import Trainer
 
@@ -28,8 +29,10 @@ BATCH_SIZE = 256
 
 def rlpipe_loop(buffer: TensorDictReplayBuffer, device: torch.device, *, compiled: bool) -> Loop:
     objective = rlpipe.make_objective("iql", buffer)
-    batches = Batches(Windows(buffer.storage, objective.in_keys, {}), size=BATCH_SIZE, seed=0)
-    trainer = Trainer(objective, batches, Precision(device), steps=10**6)
+    windows = Windows(buffer.storage, objective.in_keys, {})
+    pool = Pool(windows, usable_rows(windows))
+    batches = Batches({pool: BATCH_SIZE}, seed=0)
+    trainer = Trainer(objective, [Phase(pool, batches, 10**6)], Precision(device))
     if compiled:
         trainer.updater.compile(batches[0])
 

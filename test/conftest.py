@@ -79,9 +79,9 @@ def device(request):
 @pytest.fixture
 def train(tmp_path):
     """Train a small run on the point task into tmp_path / name, and return its folder."""
-    data = helpers.write(tmp_path / "point.hdf5", helpers.point_data())
 
     def train(*overrides, name="run", **options):
+        data = helpers.write(tmp_path / "point.hdf5", helpers.point_data(helpers.algo_in(overrides)))
         helpers.fit(f"data.path={data}", f"out={tmp_path / name}", *overrides, **options)
         return tmp_path / name
 

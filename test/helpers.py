@@ -37,6 +37,13 @@ TINY = {
     "blocks": [1],
     "pretrained": None,
     "warmup": 2,
+    "head_hidden": [16],
+    "target_every": 2,
+    "channels": 4,
+    "critics": 2,
+    "iterations": 2,
+    "samples": 16,
+    "elites": 4,
 }
 
 
@@ -99,9 +106,15 @@ def roll_out(env_id, act, episodes):
     return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
 
 
+def point_env(algo):
+    return "PointDiscrete-v0" if algo == "dqn" else "Point-v0"
+
+
 @functools.cache
-def point_data():
+def point_data(algo=None):
     """Random pushes: imitating them gets nowhere, but their rewards show the way."""
+    if point_env(algo) == "PointDiscrete-v0":
+        return roll_out("PointDiscrete-v0", lambda _, rng: rng.integers(2), 100)
     return roll_out("Point-v0", lambda _, rng: rng.uniform(-2, 2, 1).astype(np.float32), 100)
 
 
@@ -149,9 +162,13 @@ def where(rows, flag):
     return rows["next", flag].flatten().nonzero().flatten().tolist()
 
 
+def algo_in(overrides):
+    return dict(override.partition("=")[::2] for override in overrides).get("algo", "iql")
+
+
 def fit(*overrides, **options):
     """A small run. Later overrides replace earlier ones."""
-    algo = dict(override.partition("=")[::2] for override in overrides).get("algo", "iql")
+    algo = algo_in(overrides)
     shrunk = tiny_overrides(algo) if algo in ALGORITHMS else ()
     merged = {override.partition("=")[0]: override for override in (*SMALL, *shrunk, *overrides)}
     return rlpipe.fit(*merged.values(), **options)
@@ -180,6 +197,11 @@ def learned(folder, which="last"):
         "optimizers": state["updater"]["optimizers"],
         "scaler": state["updater"]["scaler"] or {},
     }
+
+
+def collected(folder):
+    """The rows of a run's online buffer."""
+    return Checkpoints(folder).load("last")["training"]["phases"]["online"]["ring"]["rows"]
 
 
 def assert_identical(first, second):

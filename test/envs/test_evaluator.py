@@ -34,7 +34,7 @@ gymnasium.register("Countdown-v0", Countdown, disable_env_checker=True)
 
 def evaluate(policy=STILL, **options):
     STARTS.clear()
-    results = Evaluator(EnvSpec("Countdown-v0"), **{"episodes": 6, "batch_size": 4, "seed": 0} | options)(policy, CPU)
+    results = Evaluator([EnvSpec("Countdown-v0")], **{"episodes": 6, "batch_size": 4, "seed": 0} | options)(policy, CPU)
     return results, list(STARTS)
 
 
@@ -53,6 +53,7 @@ def test_results_are_those_of_the_episodes():
             "episodes": 6,
             "return_mean": np.mean(lengths),
             "return_std": np.std(lengths),
+            "max_reward_mean": 1,
             "length_mean": np.mean(lengths),
             "normalized_score": 100 * (np.mean(lengths) - 1) / 4,
             "success_rate": np.mean([start > 0 for start in starts]),
@@ -74,3 +75,24 @@ def test_the_callers_rng_and_training_mode_are_left_alone():
     assert torch.equal(torch.get_rng_state(), before)
     assert policy.training
     assert seen == [(False, True)] + [(False, False)] * (len(seen) - 1)
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_a_budget_of_steps_ends_with_the_episode_that_reaches_it(batch_size):
+    lengths = np.array([1 + int(5 * abs(start)) for start in evaluate(episodes=20)[1]])
+    enough = int(np.argmax(lengths.cumsum() >= 17)) + 1
+    assert evaluate(steps=17, batch_size=batch_size)[0] == evaluate(episodes=enough)[0]
+
+
+def test_epsilon_is_the_share_of_random_actions(monkeypatch):
+    taken, step = [], Countdown.step
+    monkeypatch.setattr(Countdown, "step", lambda env, action: taken.append(action[0]) or step(env, action))
+    evaluate(episodes=300, epsilon=0.25)
+    assert np.mean(np.array(taken) != 0) == pytest.approx(0.25, abs=0.04)
+
+
+def test_each_environment_has_its_own_results_and_all_count_together():
+    results = Evaluator([EnvSpec("Countdown-v0"), EnvSpec("Point-v0")], episodes=6, batch_size=4, seed=0)(STILL, CPU)
+    assert results["envs"]["Countdown-v0"] == evaluate()[0]
+    assert results["episodes"] == 12
+    assert results["return_mean"] == pytest.approx(np.mean([each["return_mean"] for each in results["envs"].values()]))

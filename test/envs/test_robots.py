@@ -1,5 +1,7 @@
 """The robots' simulators, and scripted demonstrations."""
 
+import runpy
+
 import gymnasium
 import h5py
 import numpy as np
@@ -7,12 +9,12 @@ import pytest
 import torch
 
 import rlpipe
-from helpers import fit, need
+from helpers import ROOT, fit, need
 from rlpipe.envs.aloha import Aloha
 from rlpipe.envs.make import make_env
 from rlpipe.envs.observing import robot_in
 from rlpipe.envs.pusht import PushT
-from rlpipe.experiments.collecting import collect
+from rlpipe.experiments.demonstrations import demonstrate
 from rlpipe.tasks import TASKS
 
 
@@ -39,6 +41,20 @@ def test_a_start_looks_like_the_published_datas(real, task, camera, state_error,
         pixels = robot_in(env).photograph(camera, tuple(recorded["images", camera].shape[1:]))
     np.testing.assert_allclose(state, recorded["state"], atol=state_error)
     assert np.abs(pixels.transpose(2, 0, 1) - recorded["images", camera].float().numpy()).mean() < pixel_error
+
+
+def test_lifting_xarms_cube_succeeds_and_pays_as_in_the_published_data(real):
+    published = rlpipe.load(real("lerobot/v1_video/xarm_lift_medium"), cameras=[])[:]["next", "reward"]
+    scripted, rewards = runpy.run_path(ROOT / "benchmarks/xarm_lift_data.py")["scripted"], []
+    with simulator("xarm_lift_medium") as env:
+        observation, _ = env.reset(seed=0)
+        for _ in range(90):
+            observation, reward, terminal, _, info = env.step(scripted(observation["environment_state"]))
+            rewards.append(reward)
+            assert not terminal
+    assert info["is_success"]
+    beside_the_cube = [np.median([each for each in some if 1 < each < 1.2]) for some in (rewards, published.flatten())]
+    assert beside_the_cube[0] == pytest.approx(beside_the_cube[1], abs=0.02)
 
 
 def test_pusht_is_the_packages_own_environment():
@@ -71,7 +87,7 @@ def test_only_the_frames_that_a_plan_uses_are_rendered(real, tmp_path, monkeypat
 def test_demonstrations_succeed_when_replayed_from_their_stored_poses(tmp_path, job, poses):
     task = f"aloha_sim_{job}_scripted"
     with simulator(task) as env:
-        collect({"task": task, "out": str(tmp_path), "episodes": 1, "cameras": []})
+        demonstrate({"task": task, "out": str(tmp_path), "episodes": 1, "cameras": []})
         rows, robot = rlpipe.load(tmp_path)[:], robot_in(env)
         assert rows["observation", "environment_state"].shape == (400, poses)
         env.reset(seed=0)
@@ -82,13 +98,13 @@ def test_demonstrations_succeed_when_replayed_from_their_stored_poses(tmp_path, 
     states = torch.tensor(np.array([step[0]["state"] for step in steps[:50]]))
     torch.testing.assert_close(states, rows["observation", "state"][1:51], atol=1e-4, rtol=0)
     with pytest.raises(rlpipe.RlpipeError, match="already holds episodes"):
-        collect({"task": task, "out": str(tmp_path)})
+        demonstrate({"task": task, "out": str(tmp_path)})
 
 
 def test_demonstrations_have_alohas_layout(tmp_path, monkeypatch):
     need("gym_aloha")
     monkeypatch.setattr(Aloha, "photograph", lambda _, camera, size: np.full((*size, 3), (9, 0, 0), np.uint8))
-    collect({"task": "aloha_sim_transfer_cube_scripted", "out": str(tmp_path), "episodes": 1, "image_size": [6, 8]})
+    demonstrate({"task": "aloha_sim_transfer_cube_scripted", "out": str(tmp_path), "episodes": 1, "image_size": [6, 8]})
     with h5py.File(tmp_path / "episode_0.hdf5") as file:
         assert file.attrs["sim"]
         assert {file[name].shape for name in ("action", "observations/qpos", "observations/qvel")} == {(400, 14)}
@@ -103,5 +119,5 @@ def test_demonstrations_have_alohas_layout(tmp_path, monkeypatch):
 def test_a_mistake_in_collecting_leaves_no_folder(tmp_path, changes, message):
     need("gym_aloha")
     with pytest.raises(rlpipe.RlpipeError, match=message):
-        collect({"task": "aloha_sim_insertion_scripted", "out": str(tmp_path / "demos")} | changes)
+        demonstrate({"task": "aloha_sim_insertion_scripted", "out": str(tmp_path / "demos")} | changes)
     assert not (tmp_path / "demos").exists()

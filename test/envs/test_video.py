@@ -18,13 +18,13 @@ def test_videos_play_in_real_time_and_frames_vary_also_in_a_second_evaluator(tmp
         unavailable("no renderer")
     policy = TensorDictModule(lambda observation: torch.ones(len(observation), 6), ["observation"], ["action"])
     for name in ("first.mp4", "second.mp4"):
-        evaluator = Evaluator(EnvSpec("Walker2d-v4"), episodes=2, batch_size=1, seed=0, max_steps=25, video=True)
+        evaluator = Evaluator([EnvSpec("Walker2d-v4")], episodes=2, batch_size=1, seed=0, max_steps=25, video=True)
         assert evaluator(policy, torch.device("cpu"), tmp_path / name) == evaluator(policy, torch.device("cpu"))
         evaluator.close()
         with av.open(tmp_path / name) as container:
             assert container.streams.video[0].average_rate == 25
             frames = [frame.to_ndarray(format="rgb24").astype(float) for frame in container.decode(video=0)]
-        assert len(frames) == 5  # 25 steps of 8 ms
+        assert len(frames) == 6  # 25 steps of 8 ms, and how they ended
         assert min(frame.std() for frame in frames) > 10
         assert np.abs(frames[0] - frames[-1]).mean() > 0.5
 

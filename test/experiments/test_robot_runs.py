@@ -34,15 +34,22 @@ def train(tmp_path):
 @pytest.mark.amp
 @pytest.mark.parametrize("amp", ["false", "true"])
 @pytest.mark.parametrize(
-    ("task", "algo"),
-    [("aloha_sim_transfer_cube_scripted", "act"), ("pusht", "diffusion"), ("xarm_lift_medium", "diffusion")],
+    ("task", "algo", "online"),
+    [("aloha_sim_transfer_cube_scripted", "act", 0), ("pusht", "diffusion", 0), ("xarm_lift_medium", "tdmpc", 2)],
 )
-def test_train_and_then_evaluate_from_real_pixels(real, tmp_path, task, algo, amp, device):
+def test_train_and_then_evaluate_from_real_pixels(real, tmp_path, task, algo, online, amp, device):
     need(TASKS[task].env.id.partition("/")[0])
     data = (f"task={task}", f"data.path={real(f'lerobot/v1_video/{task}')}", "data.image_size=48")
-    steps = ("train.steps=3", "train.batch_size=2", "eval.episodes=1", "eval.max_steps=4")
+    steps = (
+        f"train.steps={3 - online}",
+        f"online.steps={online}",
+        "train.batch_size=2",
+        "eval.episodes=1",
+        "eval.max_steps=4",
+    )
     trained = fit(*data, *steps, f"algo={algo}", f"amp={amp}", f"device={device}", f"out={tmp_path}")
     assert (trained["precision"] == "fp32") == (amp == "false")
+    assert trained.get("online", {"env_steps": 0})["env_steps"] == online
     assert {"success_rate", "max_reward_mean", "return_mean"} < trained["eval"].keys()
     assert trained["eval"].items() < evaluate_run({"run": tmp_path, "device": device}).items()
     for video in ("step", "eval"):
@@ -109,13 +116,13 @@ def test_objects_poses_stand_in_for_cameras(tmp_path, cameras, other):
     assert [key[1:] for key in rlpipe.load_policy(tmp_path / "run").inputs] == [("state",), other]
 
 
-@pytest.mark.parametrize("algo", ["iql", "act"])
+@pytest.mark.parametrize("algo", ["iql", "act", "tdmpc"])
 @pytest.mark.parametrize("layout", ["xarm", "lerobot"])
 def test_other_layouts_train_as_they_are(tmp_path, layout, algo):
     data = write_pickle(tmp_path, xarm_data()) if layout == "xarm" else write_lerobot(tmp_path, "v3.0")
     fit(f"algo={algo}", "train.steps=2", f"data.path={data}", f"out={tmp_path / 'run'}")
     assert all(math.isfinite(value) for value in metrics(tmp_path / "run")[0].values())
-    assert len(rlpipe.load_policy(tmp_path / "run").inputs) == (2 if algo == "act" else 1)
+    assert len(rlpipe.load_policy(tmp_path / "run").inputs) == (1 if algo == "iql" else 2)
 
 
 @pytest.mark.parametrize(

@@ -6,15 +6,27 @@ import pytest
 import torch
 
 import rlpipe
-from helpers import ALGORITHMS, At, Crash, assert_identical, crash, learned, metrics, point_data, summary, tiny
+from helpers import (
+    ALGORITHMS,
+    At,
+    Crash,
+    assert_identical,
+    crash,
+    learned,
+    metrics,
+    point_data,
+    point_env,
+    summary,
+    tiny,
+)
 from rlpipe.envs.evaluator import evaluating
 
 pytestmark = pytest.mark.parametrize("algo", ALGORITHMS)
 
 
 def test_called_on_a_batch_it_returns_losses_and_changes_nothing(algo):
-    objective = rlpipe.make_objective(algo, rlpipe.load(point_data()), **tiny(algo))
-    batch = rlpipe.load(point_data(), windows=objective.windows).sample().select(*objective.in_keys)
+    objective = rlpipe.make_objective(algo, rlpipe.load(point_data(algo)), **tiny(algo))
+    batch = rlpipe.load(point_data(algo), windows=objective.windows).sample().select(*objective.in_keys)
     weights, rows = {name: value.clone() for name, value in objective.state_dict().items()}, batch.clone()
     losses = [value for name, value in objective(batch).items() if name.startswith("loss")]
     assert losses
@@ -26,7 +38,7 @@ def test_called_on_a_batch_it_returns_losses_and_changes_nothing(algo):
 @pytest.mark.amp
 @pytest.mark.parametrize("amp", ["false", "bf16", "fp16"])
 def test_it_trains_evaluates_and_reloads(train, algo, amp, device):
-    live, observations = {}, torch.tensor(point_data()["observations"][:8])
+    live, observations = {}, torch.tensor(point_data(algo)["observations"][:8])
 
     def act(policy):
         policy.reset()
@@ -36,12 +48,13 @@ def test_it_trains_evaluates_and_reloads(train, algo, amp, device):
     def keep(trainer):
         live["action"] = act(trainer.objective.policy)
 
-    options = (f"algo={algo}", f"amp={amp}", f"device={device}", "env.id=Point-v0", "eval.video=false")
-    folder = train(*options, "checkpoint.every=10", hooks=[At(20, keep)])
+    options = (f"algo={algo}", f"amp={amp}", f"device={device}", f"env.id={point_env(algo)}", "eval.video=false")
+    folder = train(*options, "train.steps=15", "online.steps=5", "checkpoint.every=10", hooks=[At(20, keep)])
     assert all(math.isfinite(value) for line in metrics(folder) for value in line.values())
     assert summary(folder)["eval"]["episodes"] == 10
     torch.testing.assert_close(act(rlpipe.load_policy(folder)), live["action"])
-    assert not torch.equal(act(rlpipe.load_policy(folder, 10)), live["action"])
+    earlier, last = (rlpipe.load_policy(folder, which).state_dict() for which in (10, "last"))
+    assert any(not torch.equal(earlier[name], last[name]) for name in last)
 
 
 @pytest.mark.parametrize("amp", ["false", "fp16"])
@@ -57,8 +70,8 @@ def test_it_resumes_bit_for_bit(train, tmp_path, algo, amp):
 
 
 def test_the_seed_decides_the_run_and_evaluating_does_not(train, algo):
-    options = (f"algo={algo}", "env.id=Point-v0", "eval.video=false")
-    first = learned(train(*options, "eval.every=3", name="first"))
+    options = (f"algo={algo}", f"env.id={point_env(algo)}", "eval.video=false", "online.steps=10")
+    first = learned(train(*options, "eval.every=7", "eval.episodes=1", name="first"))
     assert_identical(learned(train(*options, "eval.episodes=0", name="second")), first)
     with pytest.raises(AssertionError):
         assert_identical(learned(train(*options, "seed=1", name="third")), first)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import rlpipe
-from helpers import fit, roll_out, summary
+from helpers import fit, point_env, roll_out, summary
+from rlpipe.experiments.scoring import evaluate_run
 
 RUN = ("eval.episodes=30", "eval.video=false", "train.batch_size=128", "algo.hidden=[32,32]")
 
@@ -14,6 +15,33 @@ def test_offline_rl_finds_a_good_policy_in_random_data(train, algo):
     fast = ("algo.actor_lr=3e-3", "algo.critic_lr=3e-3", "algo.tau=0.05", "algo.discount=0.8")
     folder = train(f"algo={algo}", "env.id=Point-v0", "train.steps=600", *RUN, *fast)
     assert summary(folder)["eval"]["return_mean"] > -4
+
+
+@pytest.mark.parametrize(
+    ("algo", "settings"),
+    [
+        ("sac", "algo.actor_lr=3e-3 algo.critic_lr=3e-3 algo.tau=0.05 algo.temperature=0.05"),
+        ("sac", "algo.actor_lr=3e-3 algo.critic_lr=3e-3 algo.tau=0.05 algo.temperature=0.05 algo.layer_norm=true"),
+        ("dqn", "algo.lr=3e-3 algo.target_every=20 algo.epsilon_steps=300 replay.prioritized=true"),
+        ("td3_bc", "algo.actor_lr=3e-3 algo.critic_lr=3e-3 algo.tau=0.05 online.warmup=300"),
+    ],
+)
+def test_online_rl_finds_a_good_policy_with_no_data(tmp_path, algo, settings):
+    online = (f"env.id={point_env(algo)}", "train.steps=0", "online.steps=700", "algo.discount=0.8")
+    assert fit(f"algo={algo}", *online, *RUN, *settings.split(), f"out={tmp_path}")["eval"]["return_mean"] > -4
+
+
+def test_dqn_learns_offline(train):
+    fast = ("algo.lr=3e-3", "algo.target_every=20", "algo.discount=0.8")
+    folder = train("algo=dqn", "env.id=PointDiscrete-v0", "train.steps=400", *RUN, *fast)
+    assert summary(folder)["eval"]["return_mean"] > -4
+
+
+def test_tdmpc_learns_a_model_that_plans_and_a_policy_that_acts_alone(train):
+    model = ("algo.width=32", "algo.latent_size=8", "algo.lr=3e-3", "algo.tau=0.1", "algo.samples=64", "algo.elites=8")
+    folder = train("algo=tdmpc_small", "env.id=Point-v0", "train.steps=400", *RUN[:3], *model)
+    assert summary(folder)["eval"]["return_mean"] > -4
+    assert evaluate_run({"run": folder, "algo.plan": False})["return_mean"] > -6
 
 
 def test_imitating_that_data_does_not(train):

@@ -28,7 +28,8 @@ def test_compiled_matches_eager_and_resumes_bit_for_bit(train, tmp_path, algo, d
     eager, compiled = train(*options, name="eager"), train(*options, "compile=true", name="compiled")
     assert (summary(eager)["compiled"], summary(compiled)["compiled"]) == (False, True)
     torch.testing.assert_close(losses(compiled), losses(eager), rtol=1e-4, atol=1e-6)
-    torch.testing.assert_close(learned(compiled), learned(eager), rtol=1e-4, atol=1e-5)
+    # Adam enlarges rounding where the true gradient is zero, as in the bias of attention's keys.
+    torch.testing.assert_close(learned(compiled), learned(eager), rtol=1e-4, atol=5e-5)
 
     Checkpoints(shutil.copytree(compiled, tmp_path / "broken")).path(20).unlink()
     assert rlpipe.fit(f"resume={tmp_path / 'broken'}")["compiled"]

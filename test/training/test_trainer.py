@@ -9,7 +9,7 @@ from matplotlib.image import imread
 
 import rlpipe
 from helpers import At, arrays, assert_identical, fit, learned, metrics, need, summary
-from rlpipe.buffers.batches import Batches
+from rlpipe.buffers.batches import Batches, Pool, usable_rows
 from rlpipe.buffers.windows import Windows
 from rlpipe.training.checkpoints import Checkpoints
 
@@ -43,7 +43,8 @@ def test_td_batches_skip_rows_without_a_target_and_depend_on_seed_and_update_alo
     table = rlpipe.load(arrays([0, 1, 2, 100, 101], timeouts=[2], terminals=[4])).storage
 
     def states(keys, seed=0, update=0):
-        return Batches(Windows(table, keys, {}), size=200, seed=seed)[update]["observation"].flatten().tolist()
+        windows = Windows(table, keys, {})
+        return Batches({Pool(windows, usable_rows(windows)): 200}, seed=seed)[update]["observation"].flatten().tolist()
 
     assert set(states(["observation", ("next", "observation")])) == {0, 1, 100, 101}
     assert set(states(["observation"])) == {0, 1, 2, 100, 101}

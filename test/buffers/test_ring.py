@@ -1,0 +1,83 @@
+"""The online buffer against a plain list of all that was written, and prioritised draws."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlpipe import schema
+from rlpipe.buffers.batches import Batches, Pool
+from rlpipe.buffers.priorities import Priorities
+from rlpipe.buffers.ring import Ring
+from rlpipe.buffers.windows import Windows
+
+FLAGS = (schema.DONE, schema.TIMEOUT, schema.TRUNCATED)
+
+
+def filled(ends, capacity):
+    """`ends[t][lane]` ends that lane's episode. Also return every (episode, step) written, oldest first."""
+    lanes = len(ends[0])
+    example = {"episode": np.array(0), "step": np.array(0)} | {flag: np.array([False]) for flag in FLAGS}
+    ring, written = Ring(example, capacity=capacity, lanes=lanes), []
+    episodes, steps = np.arange(lanes), np.zeros(lanes, int)
+    for done in map(np.array, ends):
+        ring.add({"episode": episodes, "step": steps} | dict.fromkeys(FLAGS, done))
+        written += zip(episodes.tolist(), steps.tolist(), strict=True)
+        episodes, steps = np.where(done, episodes + lanes, episodes), np.where(done, 0, steps + 1)
+    return ring, written
+
+
+@given(
+    ends=st.integers(1, 3).flatmap(
+        lambda lanes: st.lists(st.tuples(*[st.sampled_from([False, False, True])] * lanes), min_size=1, max_size=20)
+    ),
+    capacity=st.integers(3, 17),
+    offsets=st.lists(st.integers(-6, 6), min_size=1, max_size=4),
+)
+def test_a_window_holds_its_episodes_surviving_steps_and_nothing_else(ends, capacity, offsets):
+    ring, written = filled(ends, capacity)
+    kept, index = written[-capacity:], torch.arange(len(ring))
+    rows = Windows(ring, ["episode", "step"], {}).gather(index)
+    windows = Windows(ring, ["episode", "step"], {"episode": offsets, "step": offsets}).gather(index)
+    assert sorted(zip(rows["episode"].tolist(), rows["step"].tolist(), strict=True)) == sorted(kept)
+    for row, (episode, step) in enumerate(zip(rows["episode"].tolist(), rows["step"].tolist(), strict=True)):
+        steps = [other_step for other, other_step in kept if other == episode]
+        assert windows["episode"][row].tolist() == [episode] * len(offsets)
+        assert windows["step"][row].tolist() == [min(max(step + by, steps[0]), steps[-1]) for by in offsets]
+        assert windows["mask", "step"][row].tolist() == [step + by in steps for by in offsets]
+
+
+def test_restoring_closes_the_episodes_under_way_as_timeouts():
+    ring, _ = filled([(False, False)] * 3, capacity=5)
+    restored, _ = filled([(True, True)], capacity=5)
+    restored.load_state_dict(ring.state_dict())
+    for flag in FLAGS:
+        assert restored.arrays[flag][:, 0].tolist() == (ring.arrays["step"] == 2).tolist()
+
+
+def prioritized(values):
+    priorities = Priorities(8, alpha=0.5, betas=(0.4, 1), steps=10)
+    priorities.add(np.arange(len(values)))
+    priorities.update(torch.arange(len(values)), torch.tensor(values))
+    return priorities
+
+
+def test_draws_and_weights_by_hand():
+    positions, weights = prioritized([1.0, 4.0, 25.0]).draw(20_000, np.random.default_rng(0), update=5)
+    assert (positions.bincount() / 20_000).tolist() == pytest.approx([1 / 8, 2 / 8, 5 / 8], abs=0.01)
+    assert weights.tolist() == pytest.approx((torch.tensor([1.0, 2, 5]) ** -0.7)[positions].tolist(), rel=1e-4)
+
+
+def test_a_new_row_gets_the_highest_priority_in_its_own_slot_and_overflows_are_ignored():
+    priorities = prioritized([1.0, 9.0, 4.0])
+    priorities.update(torch.tensor([1, 2]), torch.tensor([2.0, torch.inf]))
+    priorities.add(np.array([3]))
+    assert priorities.values[:5].tolist() == [1, 2, 4, 9, 0]
+
+
+def test_each_pool_of_a_mixed_batch_gets_its_own_rows_priorities():
+    pools = [Pool(Windows(filled([(False,)] * 8, 8)[0], ["step"], {}), None, prioritized([0.5] * 8)) for _ in range(2)]
+    batches = Batches({pools[0]: 60, pools[1]: 90}, seed=0)
+    batches.reprioritize(batches[0]["step"] + torch.tensor([100.0] * 60 + [200.0] * 90))
+    assert [pool.priorities.values.tolist() for pool in pools] == [list(range(100, 108)), list(range(200, 208))]

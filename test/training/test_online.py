@@ -1,0 +1,209 @@
+"""The online phase: its batches, its pace, its metrics and resuming it."""
+
+import signal
+
+import gymnasium
+import pytest
+import torch
+
+import rlpipe
+from helpers import (
+    At,
+    Crash,
+    Point,
+    collected,
+    command,
+    crash,
+    fit,
+    metrics,
+    need,
+    point_data,
+    read,
+    summary,
+    where,
+)
+from rlpipe.experiments.rollouts import record
+from rlpipe.training.checkpoints import Checkpoints
+
+POINT = ("env.id=Point-v0", "eval.episodes=1", "eval.video=false")
+
+
+class Marked(Point):
+    """Its constant column is 2, where the data's is 1."""
+
+    def observe(self):
+        return super().observe() * (1, 2)
+
+
+gymnasium.register("Marked-v0", Marked, max_episode_steps=20, disable_env_checker=True)
+
+
+class Watch(rlpipe.Hook):
+    """Keeps each update's count of online rows, and the environment steps made before it."""
+
+    def on_start(self, trainer):
+        self.phase, self.online_rows, self.env_steps = trainer.phases[-1], [], []
+
+    def before_forward(self, stage, batch):
+        self.online_rows.append(int((batch["observation"][:, 1] == 2).sum()))
+        self.env_steps.append(self.phase.env_steps)
+
+
+def online(tmp_path, *overrides, **options):
+    return fit(*POINT, "train.steps=0", f"out={tmp_path}", *overrides, **options)
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+@pytest.mark.parametrize("ratio", [0, 0.25, 1])
+def test_every_batch_has_the_online_share_and_the_log_counts_the_online_phase_alone(train, ratio, prioritized):
+    options = ("env.id=Marked-v0", "train.steps=5", "online.steps=30", "online.capacity=7", f"online.ratio={ratio}")
+    folder = train(*POINT, *options, "log.every=8", f"replay.prioritized={prioritized}", hooks=[watch := Watch()])
+    assert watch.online_rows == [0] * 5 + [32 * ratio] * 30
+    logged = [(line["step"], line.get("env_steps"), line.get("online_share")) for line in metrics(folder)]
+    assert logged == [(5, None, None), *((step, step - 5, ratio) for step in (8, 16, 24, 32, 35))]
+    assert [line["step"] for line in metrics(folder) if "eval/return_mean" in line] == [5, 35]
+    assert len(collected(folder)["step"]) == 7
+    assert summary(folder)["dataset"]["rows"] == 2000
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps_before_updates"),
+    [
+        ("online.steps=20", range(3, 21)),
+        ("online.steps=7 online.warmup=4 online.updates_per_step=2", [5, 5, 6, 6, 7, 7]),
+        ("online.steps=13 online.warmup=0 online.updates_per_step=0.25", [4, 8, 13]),
+        ("online.steps=7 online.warmup=0 online.envs=3", [3, 3, 3, 6, 6, 6, 7]),
+        ("online.steps=7 online.warmup=0 online.collect=episode online.max_steps=3", [3, 3, 3, 6, 6, 6, 7]),
+    ],
+)
+def test_the_pace_by_hand(tmp_path, settings, steps_before_updates):
+    result = online(tmp_path, *settings.split(), hooks=[watch := Watch()])
+    assert watch.env_steps == list(steps_before_updates)
+    assert (result["steps"], result["online"]["env_steps"]) == (len(watch.env_steps), watch.env_steps[-1])
+    assert result["dataset"]["rows"] == 0
+
+
+def test_returns_and_epsilon_are_logged(tmp_path):
+    schedule = ("online.warmup=10", "algo.epsilon_steps=40", "algo.epsilon_end=0.2")
+    online(tmp_path, "algo=dqn", "env.id=PointDiscrete-v0", "online.steps=70", "log.every=20", *schedule)
+    lines, rewards = metrics(tmp_path), collected(tmp_path)["next", "reward"][:60].view(3, 20)
+    assert [line["epsilon"] for line in lines] == pytest.approx([0.6, 0.2, 0.2])
+    assert [line["online/return_mean"] for line in lines] == pytest.approx(rewards.sum(1).tolist())
+    assert all(line["env_steps_per_second"] > 0 for line in lines)
+
+
+def test_only_an_untrained_policy_warms_up_at_random(train, tmp_path):
+    options = (*POINT, "algo=td3_bc", "algo.exploration_noise=0", "online.steps=41", "online.warmup=40")
+    online(tmp_path / "fresh", *options)
+    assert collected(tmp_path / "fresh")["action"].std() > 1
+    folder = train(*options, "checkpoint.every=20")
+    rows = collected(folder)
+    torch.testing.assert_close(rows["action"], rlpipe.load_policy(folder, 20)(rows["observation"]))
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_resume_restores_rows_priorities_and_counters_and_closes_episodes_as_timeouts(train, tmp_path, lanes):
+    options = (*POINT, "train.steps=4", "online.steps=60", "checkpoint.every=30", "replay.prioritized=true")
+    with pytest.raises(Crash):
+        train(*options, f"online.envs={lanes}", hooks=[At(33, crash)])
+    folder, restored = tmp_path / "run", {}
+    before, saved = collected(folder), Checkpoints(folder).load("last")["training"]["phases"]
+
+    class Look(rlpipe.Hook):
+        def on_start(self, trainer):
+            restored.update({phase.name: phase.pool.priorities.values.copy() for phase in trainer.phases})
+
+    result = rlpipe.fit(f"resume={folder}", hooks=[Look()])
+    assert (result["steps"], result["online"]["env_steps"]) == (64, 60)
+    for name, count in {"offline": 2000, "online": 26}.items():
+        assert restored[name][:count].tolist() == saved[name]["priorities"]["values"].tolist()
+        assert len(set(restored[name][:count])) > 10
+    after = collected(folder)
+    assert torch.equal(after["next", "observation"][:26], before["next", "observation"])
+    assert where(after, "timeout") == ([19, 25, 45] if lanes == 1 else [24, 25])
+    assert after["episode"][26] == 2
+    assert after["step"][26] == 0
+
+
+def test_a_finished_run_can_go_online_and_then_only_its_end_can_move(train):
+    folder = train(*POINT)
+    assert rlpipe.fit(f"resume={folder}", "online.steps=10")["steps"] == 30
+    assert rlpipe.fit(f"resume={folder}", "online.steps=15")["online"]["env_steps"] == 15
+    for change in ("train.steps=25", "online.envs=2", "online.steps=3", "online.steps=0"):
+        with pytest.raises(rlpipe.RlpipeError, match=change.partition("=")[0]):
+            rlpipe.fit(f"resume={folder}", change)
+    assert summary(folder)["steps"] == 35
+
+
+def test_a_signal_during_the_warm_up_saves_what_was_collected(tmp_path, monkeypatch):
+    steps, step = [], Point.step
+
+    def interrupting(env, action):
+        steps.append(action)
+        if len(steps) == 7:
+            signal.raise_signal(signal.SIGINT)
+        return step(env, action)
+
+    monkeypatch.setattr(Point, "step", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        online(tmp_path, "online.steps=60", "online.warmup=50")
+    assert len(collected(tmp_path)["step"]) == 7
+    assert rlpipe.fit(f"resume={tmp_path}")["online"]["env_steps"] == 60
+
+
+def test_one_compilation_serves_both_phases_and_matches_eager(train):
+    options = (*POINT, "algo=bc", "train.steps=5", "online.steps=10", "online.ratio=0.25")
+    eager, compiled = train(*options, name="eager"), train(*options, "compile=true", name="compiled")
+    assert summary(compiled)["compiled"]
+    torch.testing.assert_close(collected(compiled), collected(eager))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("env.id=null", "needs an environment"),
+        ("train.steps=5", "needs data.path.*train.steps=0"),
+        ("online.ratio=0.5", "needs data.path.*online.ratio"),
+        ("online.ratio=1.5", "online.ratio=1.5"),
+        ("online.updates_per_step=0.01", "gives no update"),
+        ("online.envs=4 online.capacity=3", "cannot hold one step"),
+        ("algo=dqn", "dqn needs discrete actions"),
+        ("algo=sac env.id=PointDiscrete-v0", "sac needs continuous actions"),
+        ("algo=bc replay.prioritized=true", "no priorities"),
+        ("env.id=[Point-v0,Pendulum-v1]", "Point-v0 has observations in .* and Pendulum-v1 in"),
+        ("env.id=[Point-v0,PointDiscrete-v0]", "Point-v0 has actions in .* and PointDiscrete-v0 in"),
+        ("env.id=[Point-v0,Point-v0]", "may stand once"),
+    ],
+)
+def test_a_mistake_is_named_before_the_folder_is_made(tmp_path, settings, message):
+    with pytest.raises(rlpipe.RlpipeError, match=message):
+        online(tmp_path / "run", "online.steps=10", *settings.split())
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_recorded_policy_has_d4rls_layout_and_loads_back(train, tmp_path):
+    folder, file = train(*POINT), tmp_path / "new/played.hdf5"
+    record({"run": str(folder), "out": str(file), "episodes": 3})
+    stored, rows = read(file), rlpipe.load(file)[:]
+    assert {name: stored[name].shape[1:] for name in point_data()} == {n: a.shape[1:] for n, a in point_data().items()}
+    assert (where(rows, "timeout"), where(rows, "terminal")) == ([19, 39, 59], [])
+    torch.testing.assert_close(rows["action"], rlpipe.load_policy(folder)(rows["observation"]))
+    torch.testing.assert_close(rows["next", "observation"][:, :1], rows["observation"][:, :1] + 0.1 * rows["action"])
+    with pytest.raises(rlpipe.RlpipeError, match="exists already"):
+        record({"run": str(folder), "out": str(file)})
+    record({"run": str(folder), "out": str(tmp_path / "random.hdf5"), "episodes": 3, "epsilon": 1})
+    assert read(tmp_path / "random.hdf5")["actions"].std() > 1
+
+
+@pytest.mark.end_to_end
+def test_the_collect_command_records_dict_observations_that_train_again(tmp_path):
+    need("gym_pusht")
+    task = ("task=pusht", "algo=tdmpc", "data.image_size=32", "eval.episodes=0", "online.max_steps=3")
+    fit(*task, "train.steps=0", "online.steps=3", f"out={tmp_path / 'run'}")
+    result = command(
+        "rlpipe.collect", f"run={tmp_path / 'run'}", "episodes=2", "max_steps=4", "out=é.hdf5", cwd=tmp_path
+    )
+    assert "2 episodes (8 rows" in result.stdout, result.stderr
+    assert rlpipe.load(tmp_path / "é.hdf5")[0]["next", "observation", "images", "image"].shape == (3, 32, 32)
+    again = (f"data.path={tmp_path / 'é.hdf5'}", f"init={tmp_path / 'run'}", "train.steps=2", "online.steps=2")
+    assert fit(*task, *again, f"out={tmp_path / 'again'}")["steps"] == 4
