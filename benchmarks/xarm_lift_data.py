@@ -20,7 +20,8 @@ def scripted(seen: np.ndarray) -> np.ndarray:
     to_cube, distance, distance_across, closure = -seen[19:22], seen[22], seen[23], seen[27]
     if distance < 0.03:
         return np.array([*(20 * to_cube[:2]), 1 if closure > 0.15 else 20 * to_cube[2], 1])
-    return np.array([*(20 * ([*to_cube, 0, 0, 0.07 if distance_across > 0.03 else 0])), -1])
+    hover = np.array([0, 0, 0.07 if distance_across > 0.03 else 0])
+    return np.array([*(20 * (to_cube + hover)), -1])
 
 
 def episodes(collector: Collector, count: int, noise: float) -> Iterator[dict[str, np.ndarray]]:

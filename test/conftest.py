@@ -10,6 +10,7 @@ import torch
 from hypothesis import settings
 
 import helpers
+from rlpipe.envs.renderer import choose_renderer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -61,6 +62,7 @@ def real_files(real):
 def d4rl(isolated):
     """The real package, kept from looking for the simulators that it was written for."""
     helpers.need("d4rl")
+    choose_renderer()  # d4rl imports dm_control, which then keeps its renderer for all later tests
     with mock.patch.dict(os.environ, D4RL_SUPPRESS_IMPORT_ERROR="1"):
         sys.modules.update(mujoco_py=None, pybullet=None)
         try:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import gymnasium
+import mujoco
 import numpy as np
 from gymnasium.spaces import Box
 
@@ -33,7 +34,13 @@ class Aloha(Robot):
         buffer = self.physics.model.vis.global_
         if size[0] > buffer.offheight or size[1] > buffer.offwidth:
             raise RlpipeError(f"gym-aloha renders at most {buffer.offheight} by {buffer.offwidth} pixels, not {size}")
-        return self.physics.render(*size, camera_id=camera, **options)
+        try:
+            return self.physics.render(*size, camera_id=camera, **options)
+        except mujoco.FatalError as error:
+            raise RlpipeError(
+                f"dm_control cannot render ({error}). It keeps the renderer that it was imported with, so if your "
+                "program imports it or d4rl, set MUJOCO_GL=egl before that"
+            ) from error
 
     def render(self) -> Any:
         # Without a GPU, shadows take most of a frame's time.

@@ -1,10 +1,11 @@
-"""Find an OpenGL back end that MuJoCo can render with."""
+"""Find an OpenGL back end that MuJoCo can render with, and let several of Gymnasium's renderers coexist."""
 
 import functools
 import importlib
 import os
 import subprocess
 import sys
+from typing import Any
 
 ADVICE = (
     "MuJoCo found no working renderer. On Debian or Ubuntu: apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri "
@@ -43,3 +44,18 @@ def choose_renderer() -> bool:
             return True
     os.environ["MUJOCO_GL"] = "disable"
     return False
+
+
+def focus(renderer: Any) -> None:
+    """Make a `MujocoRenderer`'s context the current one. Gymnasium draws in whichever was made last."""
+    if renderer.viewer is not None:
+        renderer.viewer.make_context_current()
+
+
+def release(renderer: Any) -> None:
+    """Close a `MujocoRenderer` and free its buffers. The garbage collector would free another's, and blacken it."""
+    if renderer.viewer is not None:
+        focus(renderer)
+        renderer.viewer.con.free()
+        renderer.close()
+        renderer.viewer = None

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import av
 import gymnasium
 import numpy as np
 
 from rlpipe.envs.make import EnvSpec, make_env
-from rlpipe.envs.renderer import ADVICE, choose_renderer
+from rlpipe.envs.renderer import ADVICE, choose_renderer, focus, release
 from rlpipe.errors import RlpipeError
 from rlpipe.files import atomic
 
@@ -20,10 +21,19 @@ _SLOWEST = 5
 _FLOOR_GROWTH = 20
 
 
+class _Coexisting(gymnasium.Wrapper):
+    def render(self) -> Any:
+        focus(self.get_wrapper_attr("mujoco_renderer"))
+        return super().render()
+
+    def close(self) -> None:
+        release(self.get_wrapper_attr("mujoco_renderer"))
+        super().close()
+
+
 def make_filmed_env(spec: EnvSpec, max_steps: int | None) -> gymnasium.Env:
     """Make an environment that is known to render, or raise an error that says what to install."""
-    # A closed MuJoCo environment that is collected later turns the frames of live ones black.
-    gc.collect()
+    gc.collect()  # now, in case the caller has closed MuJoCo environments without `release`
     env = make_env(spec, max_steps=max_steps, render=True)
     if hasattr(env.unwrapped, "mujoco_renderer"):
         if not choose_renderer():
@@ -39,6 +49,7 @@ def make_filmed_env(spec: EnvSpec, max_steps: int | None) -> gymnasium.Env:
                 model.mat_texrepeat[material] *= 1 if model.mat_texuniform[material] else _FLOOR_GROWTH
         # Without a GPU, these effects take most of a frame's time.
         model.light_castshadow[:] = model.mat_reflectance[:] = model.vis.quality.offsamples = 0
+        env = _Coexisting(env)
     try:
         env.reset(seed=0)
         if not isinstance(env.render(), np.ndarray):

@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
 
+from rlpipe.envs.renderer import focus, release
 from rlpipe.envs.robot import Robot
 from rlpipe.schema import Size
 
@@ -39,8 +40,8 @@ class XArm(Robot):
 
     def photograph(self, camera: str, size: Size) -> np.ndarray:
         self.require_renderer()
-        if size in self.renderers:  # Gymnasium draws in whichever context was made last
-            self.renderers[size].viewer.make_context_current()  # type: ignore[union-attr]
+        if size in self.renderers:
+            focus(self.renderers[size])
         else:
             model = self.simulator.model
             model.vis.global_.offheight, model.vis.global_.offwidth = size
@@ -52,4 +53,4 @@ class XArm(Robot):
 
     def close(self) -> None:
         while self.renderers:
-            self.renderers.popitem()[1].close()
+            release(self.renderers.popitem()[1])

@@ -64,7 +64,8 @@ def _camera_name(feature: str) -> str:
 
 
 def _whole_episodes(root: Path, catalogue: Catalogue, cameras: list[str]) -> list[_Found]:
-    found, absent = [], {}
+    found = []
+    absent: dict[Path, None] = {}
     for files, episodes in groupby(catalogue.episodes, lambda episode: episode.tables):
         if gone := [file for file in files if not is_present(file)]:
             absent |= dict.fromkeys(gone)

@@ -35,7 +35,7 @@ class _Dtype:
 
 
 class _Array(np.ndarray):
-    def __setstate__(self, state: tuple[Any, ...]) -> None:  # type: ignore[override]
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         version, shape, kind, fortran, data = state
         super().__setstate__((version, shape, kind.dtype, fortran, data))
 

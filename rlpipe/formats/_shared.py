@@ -15,11 +15,12 @@ from rlpipe.errors import DataError
 @contextmanager
 def reading(source: object, *damage: type[Exception]) -> Iterator[None]:
     """Name `source` in an error of the system's, or in one of those by which a library reports `damage`."""
+    causes: tuple[type[Exception], ...] = (OSError, *damage)
     try:
         yield
     except DataError:
         raise
-    except (OSError, *damage) as error:
+    except causes as error:
         raise DataError(f"{source}: cannot be read; it may be cut short or damaged ({error})") from error
 
 

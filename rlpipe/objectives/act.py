@@ -17,6 +17,8 @@ _SMALLEST_SPREAD = 0.01  # of half the action's range, so that a joint that hard
 
 
 class ACT(planning.ChunkImitation):
+    actor: ACTNetwork
+
     def __init__(
         self,
         profile: Profile,

@@ -18,6 +18,8 @@ from rlpipe.schema import ACTION, OBSERVATION
 
 
 class Diffusion(planning.ChunkImitation):
+    actor: DiffusionNetwork
+
     def __init__(
         self,
         profile: Profile,

@@ -18,7 +18,7 @@ class HeadPolicy(Policy):
     def __init__(self, profile: Profile, actor: QNetwork) -> None:
         super().__init__(profile, actor)
         self.envs = actor.envs if actor.heads > 1 else []
-        self.in_keys = [*self.in_keys, *([schema.ENV_INDEX] if self.envs else [])]
+        self.in_keys = [*self.inputs, *([schema.ENV_INDEX] if self.envs else [])]
 
     def routing(self, env: str, count: int) -> dict[Key, Tensor]:
         if self.envs and env not in self.envs:

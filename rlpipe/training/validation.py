@@ -52,7 +52,7 @@ def predict(
     chunked = isinstance(policy, ChunkPolicy)
     span = policy.chunk if chunked else 1
     starts = torch.cat(
-        [torch.arange(table.starts[episode], table.ends[episode], span) for episode in episodes[:_PREDICTED_STEPS]]
+        [torch.arange(int(table.starts[each]), int(table.ends[each]), span) for each in episodes[:_PREDICTED_STEPS]]
     )
     plans = chunked or isinstance(policy, PlanningPolicy)
     starts = starts[: min(math.ceil(_PREDICTED_STEPS / span), _PLANS if plans else _PREDICTED_STEPS)]

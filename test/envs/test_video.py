@@ -1,3 +1,4 @@
+import gc
 import os
 
 import av
@@ -6,7 +7,7 @@ import pytest
 import torch
 from tensordict.nn import TensorDictModule
 
-from helpers import command, summary, unavailable, write
+from helpers import command, need, summary, unavailable, write
 from rlpipe.envs.evaluator import Evaluator
 from rlpipe.envs.make import EnvSpec
 from rlpipe.envs.renderer import choose_renderer
@@ -39,6 +40,21 @@ def test_robot_and_floor_stay_in_view_far_from_the_start(name):
         far = env.render().astype(float)
     assert np.abs(near[:230] - far[:230]).mean() < 0.1  # the sky and the robot's top
     assert far[400:].std() > 50  # the floor's squares
+
+
+@pytest.mark.parametrize("name", ["Hopper-v4", "gym_xarm/XarmLift-v0"])
+def test_a_renderer_is_untouched_by_others_that_come_and_go(name):
+    if not choose_renderer():
+        unavailable("no renderer")
+    need("gym_xarm")
+    closed = make_filmed_env(EnvSpec(name), None)
+    closed.close()
+    with make_filmed_env(EnvSpec(name), None) as env, make_filmed_env(EnvSpec("Walker2d-v4"), None):
+        before = env.render().copy()
+        del closed
+        gc.collect()
+        assert before.std() > 10
+        assert np.array_equal(env.render(), before)
 
 
 @pytest.mark.filterwarnings("ignore:.*render_mode")

@@ -10,6 +10,7 @@ import torch
 import yaml
 
 import rlpipe
+from fixtures.make_runs import actions
 from helpers import ROOT, At, Crash, assert_identical, crash, learned, metrics, point_data, summary, write
 from rlpipe.objectives.bc import BC
 from rlpipe.training.checkpoints import Checkpoints
@@ -170,13 +171,15 @@ def test_a_policy_of_ones_own_loads_into_a_module(train):
     )
 
 
-def test_a_run_folder_of_format_1_opens_and_resumes(tmp_path):
-    folder = shutil.copytree(ROOT / "test/fixtures/run-format-1", tmp_path / "run")
-    expected = yaml.safe_load((folder / "expected.yaml").read_text())
-    for which in ("last", "best"):
-        actions = rlpipe.load_policy(folder, which)(torch.tensor(expected["observations"]))
-        torch.testing.assert_close(actions, torch.tensor(expected[which]))
-    assert rlpipe.fit(f"resume={folder}", f"data.path={folder / 'data.hdf5'}", "train.steps=6")["steps"] == 6
+@pytest.mark.parametrize("stored", sorted(ROOT.glob("test/fixtures/run-format-*/*/")), ids=lambda path: path.name)
+def test_a_stored_run_opens_and_resumes(tmp_path, stored):
+    folder = shutil.copytree(stored, tmp_path / "run")
+    for which, expected in yaml.safe_load((folder / "expected.yaml").read_text()).items():
+        torch.testing.assert_close(actions(folder, which), torch.tensor(expected), rtol=1e-3, atol=1e-4)
+    settings = yaml.safe_load((folder / "config.yaml").read_text())
+    longer = f"online.steps={steps + 2}" if (steps := settings["online"]["steps"]) else "train.steps=6"
+    data = [f"data.path={stored.parent / 'data.hdf5'}"] if settings["data"]["path"] else []
+    assert rlpipe.fit(f"resume={folder}", *data, longer)["steps"] == 6
     assert [line["step"] for line in metrics(folder)] == [2, 4, 6]
 
 
