@@ -36,7 +36,7 @@ def episodes(collector: Collector, count: int, noise: float) -> Iterator[dict[st
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--episodes", type=int, default=2.0)
+    parser.add_argument("--episodes", type=int, default=100)
     parser.add_argument("--noise", type=float, default=2.0, help="each episode's is drawn from 0 to this")
     args = parser.parse_args()
     keys, spec = [schema.STATE, schema.ENVIRONMENT_STATE], EnvSpec("gym_xarm/XarmLift-v0")

@@ -4,12 +4,16 @@ import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+import torch
+
 from rlpipe import schema
 from rlpipe.buffers.batches import Batches, Pool, usable_rows
 from rlpipe.buffers.priorities import Priorities
 from rlpipe.buffers.ring import Ring
+from rlpipe.buffers.table import Table
+from rlpipe.buffers.windows import Windows
 from rlpipe.envs.collector import Collector
-from rlpipe.errors import RlpipeError
+from rlpipe.errors import DataError, RlpipeError
 from rlpipe.experiments.dataset import Split, windows_for
 from rlpipe.experiments.settings import Settings
 from rlpipe.objectives import Objective
@@ -61,6 +65,7 @@ def of_run(
         raise RlpipeError(f"{settings.algo_name} gives its rows no priorities, so replay.prioritized must be false")
     size, phases = settings.train.batch_size, []
     if recorded:
+        _require_known_envs(recorded.windows, settings.env.ids)
         index = usable_rows(*recorded)
         pool = Pool(recorded.windows, index, _priorities(settings, len(index)))
         batches = Batches({pool: size}, seed=settings.seed, pin=precision.device.type == "cuda")
@@ -79,6 +84,13 @@ def of_run(
         pace = _pace(settings)
         explorer = Explorer(objective, profile, precision, random_steps=pace.warmup if _untrained(settings) else 0)
         yield [*phases, OnlinePhase(pool, batches, collector, explorer, pace, start=settings.train.steps)]
+
+
+def _require_known_envs(windows: Windows[Table], envs: list[str]) -> None:
+    if windows.reads(schema.ENV_INDEX):
+        index = windows.rows.columns[schema.ENV_INDEX]
+        if index.ndim > 1 or not torch.isin(index, torch.arange(len(envs))).all():
+            raise DataError(f"{windows.rows.source}: {schema.ENV_INDEX!r} must hold each row's place in {envs}, from 0")
 
 
 def _untrained(settings: Settings) -> bool:

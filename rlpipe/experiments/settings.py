@@ -92,7 +92,7 @@ class Replay(Section):
 class Eval(Section):
     every: NonNegativeInt
     episodes: NonNegativeInt
-    steps: PositiveInt | None
+    steps: Annotated[int, Field(gt=0, le=10**7)] | None
     epsilon: Share
     batch_size: PositiveInt
     max_steps: PositiveInt | None

@@ -26,7 +26,8 @@ class Hook:
     """
 
     every: int = 0
-    """`measure` and `after_updates` run after every so many updates, and after the last. 0 means the last alone."""
+    """`measure` and `after_updates` run after every so many updates, and after each phase's last. 0 means the run's
+    last alone."""
     pure: bool = False
     """The methods inside the update only compute tensors from tensors: no side effect, no `.item()`."""
 

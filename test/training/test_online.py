@@ -181,6 +181,19 @@ def test_a_mistake_is_named_before_the_folder_is_made(tmp_path, settings, messag
     assert not (tmp_path / "run").exists()
 
 
+def test_data_for_several_heads_must_say_where_each_row_is_from(tmp_path):
+    gymnasium.register("PointDiscrete-v1", Point, max_episode_steps=5, kwargs={"discrete": True})
+    run = ("algo=dqn", "env.id=[PointDiscrete-v0,PointDiscrete-v1]", "eval.episodes=0", f"out={tmp_path}")
+    rows = torch.arange(2000).numpy()
+    for infos in ({}, {"infos/env_index": rows % 3}):
+        with pytest.raises(rlpipe.DataError, match="env_index"):
+            fit(*run, data=rlpipe.load(point_data("dqn") | infos))
+    assert (
+        fit(*run, "online.steps=5", data=rlpipe.load(point_data("dqn") | {"infos/env_index": rows % 2.0}))["steps"]
+        == 25
+    )
+
+
 def test_a_recorded_policy_has_d4rls_layout_and_loads_back(train, tmp_path):
     folder, file = train(*POINT), tmp_path / "new/played.hdf5"
     record({"run": str(folder), "out": str(file), "episodes": 3})
