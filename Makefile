@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: setup demo test test-d4rl test-amp test-end-to-end test-install lint bench
+.PHONY: setup demo test test-d4rl test-amp test-end-to-end test-slow test-install lint bench
 
 setup: .venv/installed
 
@@ -27,6 +27,9 @@ test-amp: setup
 
 test-end-to-end: setup
 	$(PYTEST) -m end_to_end $(ARGS)
+
+test-slow: setup
+	$(PYTEST) -m slow $(ARGS)
 
 test-install: setup
 	bash scripts/check_install.sh

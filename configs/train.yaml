@@ -3,7 +3,7 @@ defaults:
   - _self_
   - algo: iql
   - task: walker2d-demo
-  - optional preset: ${algo}/${task}
+  - optional hydra/preset: ${rlpipe_preset:${algo},${task}}
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

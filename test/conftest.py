@@ -40,6 +40,13 @@ def seeded(caplog):
     caplog.set_level(logging.INFO, logger="rlpipe")
 
 
+@pytest.fixture(autouse=True)
+def without_curves(request, monkeypatch):
+    """Drawing takes longer than most tests' training."""
+    if not any(map(request.node.get_closest_marker, ("curves", "end_to_end"))):
+        monkeypatch.setattr("rlpipe.analysis.curves.draw_curves", lambda *_: None)
+
+
 @pytest.fixture(scope="session")
 def real():
     """Return a path under the folder of real files."""

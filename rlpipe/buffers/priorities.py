@@ -44,7 +44,7 @@ class Priorities:
         self.sampler.beta = float(np.interp(update, (0, max(self.steps, 1)), self.betas))
         self.sampler._rng.manual_seed(int(rng.integers(2**63)))
         positions, info = self.sampler.sample(TensorStorage(torch.from_numpy(self.values[: self.count])), size)
-        return positions, info["priority_weight"].float()
+        return positions.reshape(size), info["priority_weight"].float().reshape(size)  # one row comes with no axis
 
     def state_dict(self) -> dict[str, Any]:
         return {"values": torch.from_numpy(self.values[: self.count]), "highest": self.highest}

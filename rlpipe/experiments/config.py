@@ -1,6 +1,7 @@
 """Compose settings from `configs/`, the table of tasks and a command line."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -34,7 +35,7 @@ _PATH_OVERRIDE = re.compile(r"(data\.path|algo\.pretrained|out|resume|init|run)=
 
 @functools.cache
 def register() -> None:
-    """Offer each named task, and each preset under the tasks that it matches, to Hydra."""
+    """Offer the named tasks and the presets to Hydra."""
     store = ConfigStore.instance()
     store.store(CUSTOM, {"task": CUSTOM}, group="task", package="_global_")
     for task in TASKS.values():
@@ -42,12 +43,28 @@ def register() -> None:
         if task.env is not None:
             node |= {"env": asdict(task.env), **{use: {"max_steps": task.step_limit} for use in ("eval", "online")}}
         store.store(task.name, node, group="task", package="_global_")
+    _register_presets(store)
+
+
+def _register_presets(store: ConfigStore) -> None:
+    """Hydra copies its whole store whenever it composes, so pairs of algorithm and task share equal presets."""
     presets = _plain(OmegaConf.load(CONFIG_FOLDER / "presets.yaml"))
-    for algo in ALGORITHMS:
-        entries = [entry for pattern in presets if fnmatchcase(algo, pattern) for entry in presets[pattern].items()]
-        for name in (*TASKS, CUSTOM):
-            if changes := [change for pattern, change in entries if fnmatchcase(name, pattern)]:
-                store.store(name, OmegaConf.merge(*changes), group=f"preset/{algo}", package="_global_")
+    entries = [(algos, tasks, changes) for algos in presets for tasks, changes in presets[algos].items()]
+
+    def matching(algo: str, task: str) -> dict[str, Any]:
+        return {
+            str(number): changes
+            for number, (algos, tasks, changes) in enumerate(entries)
+            if fnmatchcase(algo, algos) and fnmatchcase(task, tasks)
+        }
+
+    def name(algo: str, task: str) -> str:
+        return "-".join(["entries", *matching(algo, task)])
+
+    for distinct, pair in {name(*pair): pair for pair in itertools.product(ALGORITHMS, (*TASKS, CUSTOM))}.items():
+        merged = OmegaConf.merge({}, *matching(*pair).values())
+        store.store(distinct, merged, group="hydra/preset", package="_global_")  # where --help does not list it
+    OmegaConf.register_new_resolver("rlpipe_preset", name, replace=True)
 
 
 def quote_paths(arguments: Sequence[str]) -> list[str]:

@@ -76,6 +76,13 @@ def test_a_new_row_gets_the_highest_priority_in_its_own_slot_and_overflows_are_i
     assert priorities.values[:5].tolist() == [1, 2, 4, 9, 0]
 
 
+def test_a_prioritised_pool_may_give_a_batch_a_single_row():
+    pools = [Pool(Windows(filled([(False,)] * 8, 8)[0], ["step"], {}), None, prioritized([0.5] * 8)) for _ in range(2)]
+    batch = Batches({pools[0]: 1, pools[1]: 2}, seed=0)[0]
+    assert batch["priority_weight"].tolist() == [1, 1, 1]
+    assert batch["step"].shape == (3,)
+
+
 def test_each_pool_of_a_mixed_batch_gets_its_own_rows_priorities():
     pools = [Pool(Windows(filled([(False,)] * 8, 8)[0], ["step"], {}), None, prioritized([0.5] * 8)) for _ in range(2)]
     batches = Batches({pools[0]: 60, pools[1]: 90}, seed=0)

@@ -60,7 +60,7 @@ def test_the_docs_explain_every_setting():
         ("env.id=Absent-v0", "cannot make the environment 'Absent-v0'"),
         ("env.id=Pendulum-v1", "its observations have shape (2,), and Pendulum-v1's shape (3,)"),
         ("env.id=PointDiscrete-v0", "discrete actions must be whole numbers from 0 to 1, but row 0"),
-        ("env.id=FrozenLake-v1", "It has: Discrete(16)"),
+        ("env.id=FrozenLake-v1", "and FrozenLake-v1's shape (16,)"),
         ("action.low=[0,0]", "action.low has 2 values, but an action has 1"),
         ("action.low=3 action.high=1", "lies above"),
         ("init=absent", "no such run folder"),

@@ -16,14 +16,24 @@ from rlpipe.training.checkpoints import Checkpoints
 RUN = ("log.every=1", "checkpoint.every=11", "train.clip=1.0")
 # Shrunk for a test, two sizes of one algorithm make nearly the same graph.
 ONE_PER_CLASS = {compose(["task=custom", f"algo={algo}"]).algo["_target_"]: algo for algo in ALGORITHMS}
+# Inductor takes minutes over each of these, so `make test` runs their traced graphs as they are.
+LARGE = ("act_small", "diffusion_small", "tdmpc_small")
 
 
 def losses(folder):
     return [{name: value for name, value in line.items() if name != "seconds_per_update"} for line in metrics(folder)]
 
 
-@pytest.mark.parametrize("algo", ONE_PER_CLASS.values())
-def test_compiled_matches_eager_and_resumes_bit_for_bit(train, tmp_path, algo, device):
+@pytest.mark.parametrize(
+    ("algo", "inductor"),
+    [
+        *((algo, algo not in LARGE) for algo in ONE_PER_CLASS.values()),
+        *(pytest.param(algo, True, marks=pytest.mark.slow) for algo in LARGE),
+    ],
+)
+def test_compiled_matches_eager_and_resumes_bit_for_bit(train, tmp_path, monkeypatch, algo, inductor, device):
+    if not inductor:
+        monkeypatch.setattr(torch._inductor, "compile", lambda graph, *_: graph)
     options = (*RUN, f"algo={algo}", f"device={device}")
     eager, compiled = train(*options, name="eager"), train(*options, "compile=true", name="compiled")
     assert (summary(eager)["compiled"], summary(compiled)["compiled"]) == (False, True)

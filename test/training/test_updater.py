@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import rlpipe
-from helpers import ALGORITHMS, assert_identical, metrics, point_data
+from helpers import ALGORITHMS, assert_identical, metrics, point_data, tiny
 from rlpipe.objectives import Adam, Descend, Objective, Track
 from rlpipe.training.precision import LossScaler, Precision
 from rlpipe.training.updater import Tuning, Updater
@@ -33,9 +33,8 @@ def run(updater, steps, batch):
 
 
 def offline(algo, precision, hooks=()):
-    buffer = rlpipe.load(point_data(), batch_size=32)
-    objective = rlpipe.make_objective(algo, buffer, hidden=[16, 16])
-    sample = buffer.sample()
+    objective = rlpipe.make_objective(algo, rlpipe.load(point_data(algo)), **tiny(algo))
+    sample = rlpipe.load(point_data(algo), batch_size=32, windows=objective.windows).sample()
     return Updater(objective, precision, steps=10, hooks=hooks), {key: sample[key] for key in objective.in_keys}
 
 
