@@ -37,6 +37,7 @@ jobs:
       - prepare
       - run: make test ARGS=--junitxml=results/junit.xml
       - run: make test-install
+      - run: make test-slow
       - store_test_results:
           path: results
 

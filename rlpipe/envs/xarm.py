@@ -3,6 +3,7 @@
 from typing import Any
 
 import gymnasium
+import mujoco
 import numpy as np
 from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
 
@@ -29,6 +30,11 @@ class XArm(Robot):
     def sense(self) -> dict[str, np.ndarray]:
         arm = self.simulator
         return {"state": np.concatenate([arm.eef, arm.gripper_angle]), "environment_state": arm._get_obs()}
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        # gym-xarm would settle the new start under the last episode's controls.
+        mujoco.mj_resetData(self.simulator.model, self.simulator.data)
+        return super().reset(seed=seed, options=options)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         total = 0.0

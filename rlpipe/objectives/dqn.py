@@ -53,8 +53,11 @@ class DQN(Objective):
         self.in_keys = [*losses.STRETCH_KEYS, *([ENV_INDEX] if self.critic.heads > 1 else [])]
         self.out_keys = [PRIORITY]
         # Only the window's last successor is read. Past an episode's end, that is its last row's.
-        steps = dict.fromkeys((REWARD, TERMINAL, KNOWN), range(n_step))
-        self.windows = {OBSERVATION: (0, n_step - 1), NEXT_OBSERVATION: (n_step - 1,), **steps}
+        self.windows = {
+            OBSERVATION: (0, n_step - 1),
+            NEXT_OBSERVATION: (n_step - 1,),
+            **dict.fromkeys((REWARD, TERMINAL, KNOWN), range(n_step)),
+        }
         self.double, self.discount, self.lr, self.target_every = double, discount, lr, target_every
         self.epsilon_start, self.epsilon_end, self.epsilon_steps = epsilon_start, epsilon_end, epsilon_steps
 

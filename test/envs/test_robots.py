@@ -43,6 +43,18 @@ def test_a_start_looks_like_the_published_datas(real, task, camera, state_error,
     assert np.abs(pixels.transpose(2, 0, 1) - recorded["images", camera].float().numpy()).mean() < pixel_error
 
 
+@pytest.mark.parametrize(
+    "task", ["aloha_sim_transfer_cube_human", "aloha_sim_insertion_human", "pusht", "xarm_lift_medium"]
+)
+def test_an_episode_does_not_depend_on_the_one_before(task):
+    def play(env):
+        env.action_space.seed(1)
+        return [env.reset(seed=1)[0], *(env.step(env.action_space.sample())[0] for _ in range(20))]
+
+    with simulator(task) as env:
+        np.testing.assert_equal(play(env), play(env))
+
+
 def test_lifting_xarms_cube_succeeds_and_pays_as_in_the_published_data(real):
     published = rlpipe.load(real("lerobot/v1_video/xarm_lift_medium"), cameras=[])[:]["next", "reward"]
     scripted, rewards = runpy.run_path(ROOT / "benchmarks/xarm_lift_data.py")["scripted"], []
