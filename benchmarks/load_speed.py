@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import h5py
+import numpy as np
 from made_data import made_data
 
 import rlpipe
@@ -28,6 +29,8 @@ def memory(field: str) -> int:
 
 def measure(reader: str, path: Path) -> tuple[float, int]:
     """Return seconds, and the bytes by which peak memory exceeds what was in use before."""
+    # A virtual machine is slow to hand out pages that were not in use just before, whichever reader gets them.
+    np.ones(max(2**29, 2 * path.stat().st_size), np.uint8)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, started = memory("VmRSS"), time.perf_counter()
     _kept = rlpipe.load(path) if reader == "rlpipe" else read_with_h5py(path)
