@@ -36,7 +36,8 @@ def _report(summary: dict[str, Any]) -> None:
     online = f" and {summary['online']['env_steps']:,} environment steps" if "online" in summary else ""
     subject = summary["env"] if summary["task"] == config.CUSTOM and not summary["dataset"]["rows"] else summary["task"]
     print(f"{summary['algo']} on {subject}{data}, {summary['steps']:,} updates{online}: {score}")
-    print(f"{summary['updates_per_second']:.0f} updates/s. The run is in {summary['out']}")
+    rate = summary["updates_per_second"]
+    print(f"{rate:.{0 if rate >= 10 else 2}f} updates/s. The run is in {summary['out']}")
 
 
 def _main() -> None:
