@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from hydra.core.config_store import ConfigStore
 from hypothesis import settings
 
 import helpers
@@ -17,6 +18,8 @@ settings.load_profile("seeded")
 
 # The tests' networks are too small to gain from threads.
 torch.set_num_threads(1)
+# Half of each composition is a copy of Hydra's whole store, which also copies whatever it hands out.
+ConfigStore.__deepcopy__ = lambda store, _: store
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -83,6 +86,18 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         (pytest.fail if os.environ.get("RLPIPE_TEST_GPU") else pytest.skip)("no GPU")
     return request.param
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    """Run a traced graph as it is. Inductor takes up to minutes over each."""
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, *_: graph)
+
+
+@pytest.fixture(params=["traced", pytest.param("inductor", marks=pytest.mark.slow)])
+def backend(request):
+    if request.param == "traced":
+        request.getfixturevalue("traced_only")
 
 
 @pytest.fixture

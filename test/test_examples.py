@@ -27,8 +27,12 @@ def test_an_example_learns(name, data, tmp_path, monkeypatch):
     assert summary(tmp_path / "run")["eval"]["return_mean"] > -5  # standing still gets -10
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_stock_loss_is_stepped_as_in_torchrls_own_loop(compiled):
+@pytest.mark.parametrize(
+    ("compiled", "backend"),
+    [(False, None), (True, "traced"), pytest.param(True, "inductor", marks=pytest.mark.slow)],
+    indirect=["backend"],
+)
+def test_a_stock_loss_is_stepped_as_in_torchrls_own_loop(compiled, backend):
     buffer = rlpipe.load(point_data(), batch_size=32)
     make = runpy.run_path(str(ROOT / "examples/torchrl_loss.py"))["td3_bc"]
     ours, theirs = make(profile_of(buffer.storage)), make(profile_of(buffer.storage))

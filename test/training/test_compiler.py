@@ -16,8 +16,6 @@ from rlpipe.training.checkpoints import Checkpoints
 RUN = ("log.every=1", "checkpoint.every=11", "train.clip=1.0")
 # Shrunk for a test, two sizes of one algorithm make nearly the same graph.
 ONE_PER_CLASS = {compose(["task=custom", f"algo={algo}"]).algo["_target_"]: algo for algo in ALGORITHMS}
-# Inductor takes minutes over each of these, so `make test` runs their traced graphs as they are.
-LARGE = ("act_small", "diffusion_small", "tdmpc_small")
 
 
 def losses(folder):
@@ -25,15 +23,15 @@ def losses(folder):
 
 
 @pytest.mark.parametrize(
-    ("algo", "inductor"),
+    ("algo", "backend"),
     [
-        *((algo, algo not in LARGE) for algo in ONE_PER_CLASS.values()),
-        *(pytest.param(algo, True, marks=pytest.mark.slow) for algo in LARGE),
+        *((algo, "traced") for algo in ONE_PER_CLASS.values() if algo != "iql"),
+        ("iql", "inductor"),
+        *(pytest.param(algo, "inductor", marks=pytest.mark.slow) for algo in ONE_PER_CLASS.values() if algo != "iql"),
     ],
+    indirect=["backend"],
 )
-def test_compiled_matches_eager_and_resumes_bit_for_bit(train, tmp_path, monkeypatch, algo, inductor, device):
-    if not inductor:
-        monkeypatch.setattr(torch._inductor, "compile", lambda graph, *_: graph)
+def test_compiled_matches_eager_and_resumes_bit_for_bit(train, tmp_path, algo, backend, device):
     options = (*RUN, f"algo={algo}", f"device={device}")
     eager, compiled = train(*options, name="eager"), train(*options, "compile=true", name="compiled")
     assert (summary(eager)["compiled"], summary(compiled)["compiled"]) == (False, True)
@@ -49,7 +47,7 @@ def test_compiled_matches_eager_and_resumes_bit_for_bit(train, tmp_path, monkeyp
 
 @pytest.mark.amp
 @pytest.mark.parametrize("amp", ["bf16", "fp16"])
-def test_compiled_amp_follows_eager_amp(train, amp, device):
+def test_compiled_amp_follows_eager_amp(train, amp, backend, device):
     class Steeper(rlpipe.Hook):
         """Makes the first scales overflow in fp16."""
 
@@ -130,7 +128,7 @@ def test_a_loss_that_cannot_be_traced_runs_eager_as_if_never_tried(train, caplog
     ("steps", "compiler", "choice", "reason"),
     [(19, True, False, "not repay"), (20, False, False, "no C++ compiler"), (20, True, True, "long enough")],
 )
-def test_auto_says_what_it_chose_and_records_it(train, monkeypatch, caplog, steps, compiler, choice, reason):
+def test_auto_says_what_it_chose_and_records_it(train, traced_only, monkeypatch, caplog, steps, compiler, choice, reason):
     monkeypatch.setattr(fit, "WORTH_COMPILING", 20)
     if not compiler:
         monkeypatch.setenv("CXX", "absent-compiler")

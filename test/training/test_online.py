@@ -151,7 +151,7 @@ def test_a_signal_during_the_warm_up_saves_what_was_collected(tmp_path, monkeypa
     assert rlpipe.fit(f"resume={tmp_path}")["online"]["env_steps"] == 60
 
 
-def test_one_compilation_serves_both_phases_and_matches_eager(train):
+def test_one_compilation_serves_both_phases_and_matches_eager(train, backend):
     options = (*POINT, "algo=bc", "train.steps=5", "online.steps=10", "online.ratio=0.25")
     eager, compiled = train(*options, name="eager"), train(*options, "compile=true", name="compiled")
     assert summary(compiled)["compiled"]
