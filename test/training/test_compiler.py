@@ -124,11 +124,12 @@ def test_a_loss_that_cannot_be_traced_runs_eager_as_if_never_tried(train, caplog
     assert_identical(learned(tried), learned(train(objective=objective)))
 
 
+@pytest.mark.usefixtures("traced_only")
 @pytest.mark.parametrize(
     ("steps", "compiler", "choice", "reason"),
     [(19, True, False, "not repay"), (20, False, False, "no C++ compiler"), (20, True, True, "long enough")],
 )
-def test_auto_says_what_it_chose_and_records_it(train, traced_only, monkeypatch, caplog, steps, compiler, choice, reason):
+def test_auto_says_what_it_chose_and_records_it(train, monkeypatch, caplog, steps, compiler, choice, reason):
     monkeypatch.setattr(fit, "WORTH_COMPILING", 20)
     if not compiler:
         monkeypatch.setenv("CXX", "absent-compiler")
