@@ -24,6 +24,20 @@ diffusion_small:
     log: {every: 250}
     checkpoint: {every: 2000}
 
+comde:
+  "*":
+    data: {holdout: 0.1}
+  skills-demo:
+    algo:
+      modules: [low_policy, termination, seq2seq]
+      hidden: [128, 128, 128]
+      policy_lr: 2.0e-3
+      termination_lr: 2.0e-3
+      planner_lr: 2.0e-3
+      planner_width: 64
+      dropout: 0.0
+      widen: 2
+
 dqn:
   "*":
     train: {batch_size: 64}
@@ -52,6 +66,18 @@ tdmpc_small:
     eval: {every: 5000}
     log: {every: 500}
     checkpoint: {every: 5000}
+  cartpole-multi-agent:
+    action: {count: 2}
+    train: {steps: 5000}
+    eval: {env: CartPole-v1, agents: 2, every: 200}
+    stop: {metric: eval.policies.main.return_mean, at_least: 450}
+    log: {every: 50}
+  skills-demo:
+    data: {window: 500, window_steps: 250}
+    train: {steps: 4000, batch_size: 128, schedule: cosine}
+    eval: {every: 1000, episodes: 100, batch_size: 50}
+    log: {every: 250}
+    checkpoint: {every: 1000}
   walker2d-demo:
     train: {steps: 20000}
     eval: {every: 2000}

@@ -17,21 +17,27 @@ resume: null  # a run folder to continue
 init: null  # a run folder whose weights and normaliser start this run
 
 data:
-  path: null  # a file, a folder or a hub id to use in place of the task's own data
-  time_limit: null  # where to cut episodes in data with neither timeouts nor successors
+  path: null  # a file, a folder, an id or a list of them, in place of the task's own data
+  time_limit: null  # the environment's step limit, for data that does not mark timeouts
   cameras: null  # those to use; all by default, and [] for none
   image_size: null  # [height, width], or a limit on the shorter side
   fps: null  # the source's by default
   holdout: null  # the share of episodes to validate on; by default 0.1 for imitation with no simulator, or else 0
+  policy: null  # in an RLlib log of several policies, the one to keep
+  skip_damaged: false  # leave out damaged lines, episodes and files, and report them
+  window: null  # the number of files to hold in memory at a time; all by default
+  window_steps: null  # updates on each window; by default an equal share of the run, up to 5,000
 
 env:
   id: null  # a Gymnasium id, or a list of them with equal spaces
   kwargs: {}
   pad_observation: 0
+  one_hot: true  # false leaves discrete observations as numbers
 
 action:  # bounds, as one number or one per column; the environment's or else the data's by default
   low: null
   high: null
+  count: null  # the number of choices, for discrete actions
 
 train:
   steps: 1000000  # updates on recorded data
@@ -66,6 +72,18 @@ eval:
   max_steps: null  # the environment's own limit by default
   seed: ${seed}
   video: last  # true, false, or last for the final evaluation alone
+  reference_returns: null  # the returns that score 0 and 100; the task's or the data's by default
+  # Among several agents, in place of env.id:
+  env: null  # a PettingZoo parallel environment as MODULE[:FUNCTION], or with `agents` a Gymnasium id
+  env_kwargs: {}
+  agents: null  # give each of so many agents its own copy of a Gymnasium environment
+  policies: {}  # run folders by name, beside `main` (this run) and `random`
+  mapping: {first: main, others: random}  # policies by an agent's name, its kind, `first` or `others`
+
+stop:  # end the run once a logged metric reaches a bound
+  metric: null
+  at_least: null
+  at_most: null
 
 log:
   every: 1000

@@ -2,11 +2,14 @@
 
 import logging
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import AcquireReturnProxy, FileLock, Timeout
+
+from rlpipe.errors import RlpipeError
 
 log = logging.getLogger(__name__)
 
@@ -22,18 +25,34 @@ def offline() -> bool:
 
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
-    """Give a path to write to, which becomes `target` only if the block ends without an error.
+    """Give a path for a file or a new folder, which becomes `target` only if the block ends without an error.
 
     The path is always the same, so a write that was killed is cleared by the next one. Writers must take turns.
     """
     partial = target.with_name(f".{target.name}.part")
+    shutil.rmtree(partial, ignore_errors=True)
     try:
         yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
+        for path in filter(Path.is_file, partial.rglob("*")) if partial.is_dir() else [partial]:
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
         partial.replace(target)
     finally:
+        shutil.rmtree(partial, ignore_errors=True)
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def claimed(target: Path) -> Iterator[None]:
+    """Refuse a path that a user has named for output, unless it is new and no one else is writing it."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with turn(target):
+            if os.path.lexists(target):
+                raise RlpipeError(f"{target} exists already, and is never overwritten. Choose another path")
+            yield
+    except OSError as error:
+        raise RlpipeError(f"cannot write {target}: {error}") from error
 
 
 def turn(target: Path) -> AcquireReturnProxy:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rlpipe.files import offline
 
-_FILE_ENDINGS = (".hdf5", ".h5", ".pkl", ".zarr", ".pt", ".pth", ".safetensors")
+_FILE_ENDINGS = (".hdf5", ".h5", ".pkl", ".zarr", ".pt", ".pth", ".safetensors", ".npz", ".json", ".parquet", ".zip")
 
 
 class Unavailable(Exception):

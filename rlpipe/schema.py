@@ -1,7 +1,8 @@
-"""The keys of a row, and what a reader hands over."""
+"""The keys of a row, what a reader hands over, and what a writer is given."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,15 @@ EPISODE = "episode"
 STEP = "step"
 INFO = "info"
 ENV_INDEX = ("info", "env_index")
+SKILL = ("info", "skills_idxs")
+SKILL_DONE = ("info", "skills_done")
+SKILL_START = ("info", "first_observation")
+PARAMETER = ("info", "parameter")
+PARAMETERS = ("info", "parameters")
+SOURCE_SKILLS = ("info", "source_skills")
+TARGET_SKILLS = ("info", "target_skills")
+REQUIREMENT = ("info", "sequential_requirement")
+NON_FUNCTIONALITY = ("info", "non_functionality")
 IS_INIT = "is_init"
 MASK = "mask"
 PRIORITY = "priority"
@@ -33,6 +43,11 @@ TIMEOUT = ("next", "timeout")
 DONE = ("next", "done")
 TERMINATED = ("next", "terminated")
 TRUNCATED = ("next", "truncated")
+
+# Rows hold these phrases by their place here, and lists of skills padded with -1. Checkpoints rely on all three.
+REQUIREMENTS = ("sequential", "reverse", "replace")
+NON_FUNCTIONALITIES = ("wind", "speed", "weight")
+LONGEST_TASK = 16
 
 
 def parts(key: Key) -> tuple[str, ...]:
@@ -64,6 +79,8 @@ class Clip:
     files: Sequence[Path]
     selection: bytes
     """Tells these frames from others in the same files. With the files' content, it is their key in the cache."""
+    pick: "Callable[[int], Clip] | None" = None
+    """Returns one of the frames alone. Successors need it."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +91,17 @@ class Footage:
 
     def __len__(self) -> int:
         return sum(clip.count for clip in self.clips)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        """Yield each frame, with shape (H, W, 3)."""
+        for clip in self.clips:
+            yield from islice(clip.decode(), clip.count)
+
+    def __getitem__(self, rows: np.ndarray) -> "Footage":
+        firsts = np.cumsum([0, *(clip.count for clip in self.clips)])
+        numbers = np.searchsorted(firsts, rows, side="right") - 1
+        places = zip(numbers.tolist(), (rows - firsts[numbers]).tolist(), strict=True)
+        return Footage([self.clips[number].pick(row) for number, row in places])
 
 
 Observations = np.ndarray | Mapping[str, np.ndarray | Footage]
@@ -101,7 +129,7 @@ class Recording:
     rewards: np.ndarray | None = None
     terminals: np.ndarray | None = None
     timeouts: np.ndarray | None = None
-    next_observations: np.ndarray | Mapping[str, np.ndarray] | None = None
+    next_observations: Observations | None = None
     infos: dict[str, np.ndarray] | np.ndarray = field(default_factory=dict)
     """Other per-row values. A `/` in a name nests it."""
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -111,3 +139,38 @@ class Recording:
     successes: np.ndarray | None = None
     episode_lengths: Sequence[int] | None = None
     """For a source that keeps its episodes apart, not by flags."""
+    dones: np.ndarray | None = None
+    """In place of `terminals` and `timeouts`, for a source that does not say which of the two an end is."""
+    steps: np.ndarray | None = None
+    """Each row's step as recorded, from 0. It tells an episode's true length where rows are missing."""
+
+
+@dataclass(kw_only=True)
+class Episodes:
+    """Whole episodes, checked and with their ends decided. Frames are (N, 3, H, W), or not decoded yet."""
+
+    source: str
+    observations: dict[Key, np.ndarray | Footage]
+    columns: dict[Key, np.ndarray]
+    """The action, both flags, and any reward, success and infos. Rewards and flags have no trailing axis."""
+    ends: np.ndarray
+    """Each episode's last row."""
+    finals: dict[Key, np.ndarray | Footage]
+    """The successors of those rows. Empty where none is known."""
+    known: np.ndarray
+    """Per episode, whether its entry in `finals` was recorded."""
+    metadata: dict[str, Any]
+    undecided: np.ndarray | None = None
+    """For a source with `dones` alone: per episode, its length if it ends in one, or else 0."""
+
+    def __len__(self) -> int:
+        return int(self.ends[-1]) + 1
+
+    def spans(self) -> list[slice]:
+        """Return each episode's rows."""
+        return [slice(*pair) for pair in pairwise([0, *(self.ends + 1).tolist()])]
+
+
+def each_frame(frames: np.ndarray | Footage) -> Iterator[np.ndarray]:
+    """Yield a camera's frames, with shape (H, W, 3)."""
+    return iter(frames if isinstance(frames, Footage) else frames.transpose(0, 2, 3, 1))

@@ -32,7 +32,11 @@ def draw_curves(metrics: Path, picture: Path, title: str) -> None:
     score = "eval/normalized_score" if "eval/normalized_score" in logged else "eval/return_mean"
     names = [name for name in (score, "eval/success_rate", "eval/crash_rate", "online/return_mean") if name in logged]
     names += ["eval/max_reward_mean"] if {"eval/success_rate", "eval/max_reward_mean"} <= set(logged) else []
-    names += [name for name in logged if name.startswith("eval/envs/") and name.endswith("/return_mean")]
+    names += [
+        name for name in logged if name.startswith(("eval/envs/", "eval/policies/")) and name.endswith("/return_mean")
+    ]
+    if "eval/policies/main/return_mean" in names and "eval/return_mean" in names:
+        names.remove("eval/return_mean")  # it is the same
     names += [name for prefix in ("validation/", "loss") for name in logged if name.startswith(prefix)]
     if not names:
         return
@@ -53,7 +57,12 @@ def draw_curves(metrics: Path, picture: Path, title: str) -> None:
             markersize=4,
         )
         axes.set_title(
-            name.removeprefix("eval/").removeprefix("envs/").replace("_", " ").replace("/", " "), parse_math=False
+            name.removeprefix("eval/")
+            .removeprefix("envs/")
+            .removeprefix("policies/")
+            .replace("_", " ")
+            .replace("/", " "),
+            parse_math=False,
         )
         if 0 < online_from < lines[-1]["step"]:
             axes.axvline(online_from, color="grey", linestyle=":")

@@ -24,6 +24,7 @@ def checked(recording: Recording) -> Recording:
         "terminals": _flags,
         "timeouts": _flags,
         "successes": _flags,
+        "dones": _flags,
         "next_observations": _floats,
     }
     columns = {field: _named(field, value) for field in conversions if (value := getattr(recording, field)) is not None}
@@ -47,10 +48,16 @@ def checked(recording: Recording) -> Recording:
 
     if "next_observations" in columns:
         now = {name: getattr(part, "shape", None) for name, part in columns["observations"].items()}
-        after = {name.removeprefix("next_"): part.shape for name, part in columns["next_observations"].items()}
+        after = {
+            name[len("next_") :]: getattr(part, "shape", None) for name, part in columns["next_observations"].items()
+        }
         for name in now | after:
-            if now.get(name) != after.get(name):
+            if now.get(name, 0) != after.get(name, 0):
                 raise DataError(f"{source}: 'next_{name}' has shape {after.get(name)} and {name!r} has {now.get(name)}")
+    if "dones" in columns and columns.keys() & {"terminals", "timeouts"}:
+        raise DataError(f"{source}: 'dones' stands in place of 'terminals' and 'timeouts', not beside them")
+    if recording.steps is not None and np.shape(recording.steps) != (len(rows),):
+        raise DataError(f"{source}: 'steps' must hold one number for each of the {len(rows):,} rows")
     lengths = recording.episode_lengths
     if lengths is not None and (sum(lengths) != len(rows) or min(lengths) < 1):
         raise DataError(f"{source}: the episodes' lengths must be positive and add up to the {len(rows):,} rows")

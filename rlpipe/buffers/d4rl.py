@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 from torchrl.data.replay_buffers import Sampler
@@ -10,7 +11,7 @@ from torchrl.envs import Transform
 from rlpipe import schema
 from rlpipe.buffers.buffer import OfflineBuffer
 from rlpipe.buffers.checks import checked
-from rlpipe.buffers.sources import Source, read, table_of
+from rlpipe.buffers.origins import Options, Origin, Origins, Source
 from rlpipe.errors import DataError
 from rlpipe.schema import Recording
 from rlpipe.tasks import LOCOMOTION_STEP_LIMIT
@@ -50,13 +51,12 @@ class D4RLExperienceReplay(OfflineBuffer):
         prefetch: int | None = None,
         pin_memory: bool = False,
     ) -> None:
-        recording, task = read(name_or_path)
+        options, task = Options(use_timeout_as_done=use_timeout_as_done, time_limit=time_limit), None
         if not from_env:
-            timeouts = table_of(recording, task, time_limit=time_limit).columns[schema.TIMEOUT].numpy()
-            step_limit = time_limit or (task.step_limit if task else None)
-            recording = qlearning_rows(recording, timeouts, step_limit, terminate_on_end)
+            origin = Origin(name_or_path, options)
+            name_or_path, task = qlearning_recording(origin, terminate_on_end), origin.task
         super().__init__(
-            table_of(recording, task, use_timeout_as_done=use_timeout_as_done, time_limit=time_limit),
+            Origins(name_or_path, options, task).table(),
             padded=split_trajs,
             batch_size=batch_size,
             all_rows=all_rows,
@@ -65,6 +65,15 @@ class D4RLExperienceReplay(OfflineBuffer):
             prefetch=prefetch,
             pin_memory=pin_memory,
         )
+
+
+def qlearning_recording(origin: Origin, terminate_on_end: bool) -> Recording:
+    recordings = list(islice(origin.recordings(), 2))
+    if len(recordings) != 1:
+        raise DataError(f"{origin.name}: from_env=False needs flat arrays. rlpipe.convert --to d4rl writes them")
+    timeouts = Origin(recordings[0], origin.options, origin.task).episodes()[0].columns[schema.TIMEOUT]
+    step_limit = origin.options.time_limit or (origin.task.step_limit if origin.task else None)
+    return qlearning_rows(recordings[0], timeouts, step_limit, terminate_on_end)
 
 
 def qlearning_rows(

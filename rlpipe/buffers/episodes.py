@@ -1,81 +1,60 @@
-"""The one place that decides where episodes end, and sets flags and ids."""
+"""The one place that decides where episodes end, and how."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import torch
-from tensordict import TensorDict
 
 from rlpipe import schema
-from rlpipe.buffers import frames
 from rlpipe.buffers.checks import checked, require_finite
-from rlpipe.buffers.table import Table
-from rlpipe.errors import DataError
-from rlpipe.images import ImageSize, choose_cameras, resize
-from rlpipe.schema import Key, Recording
-
-log = logging.getLogger(__name__)
+from rlpipe.images import choose_cameras
+from rlpipe.schema import Episodes, Key, Recording
 
 # Values compared at a time, so that the temporary stays in the processor's cache.
 _BLOCK = 2**17
 
 
-def build_table(
-    recording: Recording,
-    *,
-    use_timeout_as_done: bool = True,
-    time_limit: int | None = None,
-    cameras: Sequence[str] | None = None,
-    image_size: ImageSize = None,
-) -> Table:
-    """Turn a recording into rows. `time_limit` stands in where it tells nothing of time limits."""
-    recording = checked(recording)
-    count = len(recording.actions)
-    terminal = np.zeros(count, bool) if recording.terminals is None else recording.terminals
-    timeout = np.zeros(count, bool) if recording.timeouts is None else recording.timeouts
-    last = _last_rows(recording, timeout | terminal if recording.terminal_resets else timeout.copy(), time_limit)
-    timeout = timeout | (last & ~terminal)
-    ends = np.flatnonzero(last)
-    episode, step = _ids(ends)
+def settle(recording: Recording, *, time_limit: int | None, cameras: Sequence[str] | None) -> Episodes:
+    """Check a recording and find its ends. `time_limit` stands in where it tells nothing of time limits.
 
-    per_row = {
-        schema.KNOWN: ~last if recording.next_observations is None else np.ones(count, bool),
+    Its `dones` count as terminals, until a `DonesRule` has seen the whole source.
+    """
+    recording = checked(recording)
+    nowhere = np.zeros(len(recording.actions), bool)
+    terminal = next(flag for flag in (recording.terminals, recording.dones, nowhere) if flag is not None)
+    timeout = nowhere if recording.timeouts is None else recording.timeouts
+    resets = recording.terminal_resets or recording.dones is not None
+    last = _last_rows(recording, timeout | terminal if resets else timeout.copy(), time_limit)
+    ends = np.flatnonzero(last)
+
+    columns: dict[Key, Any] = {
+        schema.ACTION: recording.actions,
         schema.REWARD: recording.rewards,
         schema.SUCCESS: recording.successes,
         schema.TERMINAL: terminal,
-        schema.TIMEOUT: timeout,
-        schema.DONE: terminal | timeout if use_timeout_as_done else terminal,
-        schema.TERMINATED: terminal,
-        schema.TRUNCATED: timeout,
-    }
-    columns: dict[Key, np.ndarray] = {
-        schema.ACTION: recording.actions,
-        schema.EPISODE: episode,
-        schema.STEP: step,
-        **{key: array[:, None] for key, array in per_row.items() if array is not None},
+        schema.TIMEOUT: timeout | (last & ~terminal),
     }
     if isinstance(recording.infos, dict):
-        columns.update({(schema.INFO, *name.split("/")): array for name, array in recording.infos.items()})
+        columns.update({(schema.INFO, *name.split("/")): np.asarray(info) for name, info in recording.infos.items()})
     else:
-        columns[schema.INFO] = recording.infos
+        columns[schema.INFO] = np.asarray(recording.infos)
 
     parts = schema.by_key(recording.observations)
     footage = {key[-1]: parts.pop(key) for key in list(parts) if schema.within(key, schema.IMAGES)}
-    chosen = frames.prepare(
-        {name: footage[name] for name in choose_cameras(footage, cameras, recording.source)}, image_size
-    )
-    observations = {key: _tensor(array) for key, array in parts.items()}
-    observations |= {schema.camera_key(name): chosen[name].pixels for name in sorted(chosen)}
-    if not observations:
-        raise DataError(f"{recording.source} has no state, and none of its cameras is in use")
-    return Table(
-        TensorDict(observations | {key: _tensor(array) for key, array in columns.items()}, [count]),
-        last=_tensor(last),
-        finals={key: _finals(recording, key, column, ends) for key, column in observations.items()},
-        cameras=chosen,
+    parts |= {schema.camera_key(name): footage[name] for name in choose_cameras(footage, cameras, recording.source)}
+    lengths = np.diff(ends, prepend=-1)
+    if recording.steps is not None:
+        lengths = np.maximum(lengths, np.asarray(recording.steps)[ends].astype(np.int64) + 1)
+    return Episodes(
         source=recording.source,
+        observations=parts,
+        columns={key: column for key, column in columns.items() if column is not None},
+        ends=ends,
+        finals=_finals(recording, parts, ends),
+        known=np.full(len(ends), recording.next_observations is not None),
         metadata=recording.metadata,
+        undecided=None if recording.dones is None else np.where(terminal[ends], lengths, 0),
     )
 
 
@@ -83,6 +62,41 @@ def marks_time_limits(recording: Recording) -> bool:
     return any(
         sign is not None for sign in (recording.timeouts, recording.next_observations, recording.episode_lengths)
     )
+
+
+@dataclass(frozen=True)
+class DonesRule:
+    """Where a source has `dones` alone, one at the time limit is a timeout, and any earlier one a terminal."""
+
+    limit: int | None
+    explanation: str | None
+    """What the rule does to this source. None if no episode ends in a done."""
+
+    @classmethod
+    def of(cls, pieces: Iterable[Episodes], time_limit: int | None) -> "DonesRule":
+        """Without `time_limit`, the greatest length is taken for it if more than one episode ends there."""
+        found, longest = [np.empty(0, np.int64)], 0
+        for piece in pieces:
+            longest = max(longest, int(np.diff(piece.ends, prepend=-1).max()))
+            found += [] if piece.undecided is None else [piece.undecided[piece.undecided > 0]]
+        if not len(lengths := np.concatenate(found)):
+            return cls(time_limit, None)
+        longest = max(longest, int(lengths.max()))
+        limit = time_limit or (longest if np.count_nonzero(lengths == longest) > 1 else None)
+        remedy = "as time_limit (data.time_limit in training)"
+        if limit is None:
+            return cls(
+                None, f"No time limit shows, so all {len(lengths):,} count as terminals. Give any limit {remedy}"
+            )
+        timeouts = np.count_nonzero(lengths >= limit)
+        counts = f"The {timeouts:,} at {limit:,} steps count as timeouts, and {len(lengths) - timeouts:,} as terminals"
+        guess = f". That limit is a guess, from the longest episodes. Give the true one {remedy}"
+        return cls(limit, counts + guess * (time_limit is None))
+
+    def apply(self, piece: Episodes) -> None:
+        if piece.undecided is not None and self.limit is not None:
+            rows = piece.ends[piece.undecided >= self.limit]
+            piece.columns[schema.TERMINAL][rows], piece.columns[schema.TIMEOUT][rows] = False, True
 
 
 def _last_rows(recording: Recording, last: np.ndarray, time_limit: int | None) -> np.ndarray:
@@ -93,24 +107,22 @@ def _last_rows(recording: Recording, last: np.ndarray, time_limit: int | None) -
     if recording.next_observations is not None:
         successors = schema.by_key(recording.next_observations)
         for key, observations in schema.by_key(recording.observations).items():
-            last[_breaks(observations, successors[key])] = True
+            if isinstance(observations, np.ndarray):
+                last[_breaks(observations, successors[key])] = True
     if time_limit is not None and not marks_time_limits(recording):
-        log.info(
-            "%s has no timeouts, so its episodes are cut at the time limit of %d steps", recording.source, time_limit
-        )
-        last |= _ids(np.flatnonzero(last))[1] % time_limit == time_limit - 1
+        last |= ids(np.flatnonzero(last))[1] % time_limit == time_limit - 1
     return last
 
 
-def _finals(recording: Recording, key: Key, column: torch.Tensor, ends: np.ndarray) -> torch.Tensor:
-    """Return each episode's last successor, or zeros that take no memory."""
+def _finals(recording: Recording, keys: Iterable[Key], ends: np.ndarray) -> dict[Key, Any]:
     if recording.next_observations is None:
-        return column.new_zeros(()).expand(len(ends), *column.shape[1:])
-    finals = schema.by_key(recording.next_observations)[key][ends]
-    if schema.within(key, schema.IMAGES):
-        return resize(_tensor(finals), (column.shape[2], column.shape[3]))
-    require_finite(finals, f"{recording.source}: 'next_observations'", ends)
-    return _tensor(finals)
+        return {}
+    successors = schema.by_key(recording.next_observations)
+    finals = {key: successors[key][ends] for key in keys}
+    for key, values in finals.items():
+        if not schema.within(key, schema.IMAGES):
+            require_finite(values, f"{recording.source}: 'next_observations'", ends)
+    return finals
 
 
 def _breaks(observations: np.ndarray, successors: np.ndarray) -> np.ndarray:
@@ -120,19 +132,15 @@ def _breaks(observations: np.ndarray, successors: np.ndarray) -> np.ndarray:
     found = [np.empty(0, np.int64)]
     for start in range(0, len(stored), rows):
         block = slice(start, start + rows)
-        found.append(start + np.unique(np.flatnonzero(following[block] != stored[block]) // width))
+        if (differing := np.flatnonzero(following[block] != stored[block])).size:
+            found.append(start + np.unique(differing // width))
     return np.concatenate(found)
 
 
-def _ids(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def ids(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each row's episode and step, given the last row of every episode."""
     lengths = np.diff(ends, prepend=-1)
     episode = np.repeat(np.arange(len(ends)), lengths)
     step = np.ones(len(episode), np.int64)
     step[0], step[ends[:-1] + 1] = 0, 1 - lengths[:-1]
     return episode, np.cumsum(step, out=step)
-
-
-def _tensor(array: np.ndarray) -> torch.Tensor:
-    array = np.asarray(array)
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))

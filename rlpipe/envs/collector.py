@@ -1,7 +1,7 @@
 """Step environments side by side, and turn what happens into rows."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
@@ -11,7 +11,7 @@ from tensordict import TensorDict
 
 from rlpipe import schema
 from rlpipe.envs.make import EnvSpec, make_env
-from rlpipe.envs.observing import observe
+from rlpipe.envs.observing import instructions, observe
 from rlpipe.errors import RlpipeError
 from rlpipe.images import resize
 from rlpipe.schema import Key, Size
@@ -24,6 +24,7 @@ class _Episode:
     number: int
     env_index: int
     seen: Arrays
+    told: Arrays = field(default_factory=dict)
     step: int = 0
     reward: float = 0.0
 
@@ -36,6 +37,7 @@ class Collector:
     Args:
         vectors: The keys of the observation's numbers.
         cameras: By camera, the size to store and the size to render.
+        told: The infos that the policy needs from each reset.
         stream: With `seed`, it decides the starts. Evaluation has others, so no policy is scored on those it saw.
     """
 
@@ -48,6 +50,7 @@ class Collector:
         vectors: Sequence[Key],
         cameras: Mapping[str, tuple[Size, Size]],
         seed: int,
+        told: Sequence[Key] = (),
         stream: int = TRAINING,
         lanes: int = 1,
         max_steps: int | None = None,
@@ -56,6 +59,7 @@ class Collector:
         self.envs = [[make_env(spec, max_steps=max_steps) for spec in specs] for _ in range(lanes)]
         self.vectors = vectors
         self.cameras = cameras
+        self.told = told
         self.seed, self.stream = seed, stream
         self.started = 0
         """The number of episodes so far, from which the next one has its number and its start."""
@@ -70,7 +74,7 @@ class Collector:
     def inputs(self) -> TensorDict:
         """Return what a policy sees, one row per lane."""
         episodes = self._episodes()
-        inputs = _stack([episode.seen for episode in episodes])
+        inputs = _stack([episode.seen | episode.told for episode in episodes])
         inputs[schema.IS_INIT] = np.array([[episode.step == 0] for episode in episodes])
         if len(self.specs) > 1:
             inputs[schema.ENV_INDEX] = np.array([episode.env_index for episode in episodes])
@@ -100,7 +104,9 @@ class Collector:
         number, self.started = self.started, self.started + 1
         index = number % len(self.specs)
         seed = int(np.random.SeedSequence(self.seed, spawn_key=(self.stream, number)).generate_state(1)[0])
-        return _Episode(number, index, self._observe(lane, index, self.envs[lane][index].reset(seed=seed)[0]))
+        observation, info = self.envs[lane][index].reset(seed=seed)
+        told = instructions(info, self.told, self.specs[index].id)
+        return _Episode(number, index, self._observe(lane, index, observation), told)
 
     def _step(self, lane: int, episode: _Episode, action: np.ndarray) -> Arrays:
         # A copy, because some environments clip their action in place.

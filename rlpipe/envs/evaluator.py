@@ -13,6 +13,8 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from rlpipe.envs.arena import Arena, Outcome
 from rlpipe.envs.make import EnvSpec
+from rlpipe.envs.teams import MAIN, Lineup, TeamArena
+from rlpipe.errors import RlpipeError
 
 
 @contextmanager
@@ -38,7 +40,7 @@ class Evaluator:
 
     def __init__(
         self,
-        specs: Sequence[EnvSpec],
+        specs: Sequence[EnvSpec | Lineup],
         *,
         episodes: int,
         batch_size: int,
@@ -46,14 +48,17 @@ class Evaluator:
         steps: int | None = None,
         epsilon: float = 0.0,
         max_steps: int | None = None,
-        reference_returns: tuple[float, float] | None = None,
+        reference_returns: Sequence[float] | None = None,
         video: bool = False,
     ) -> None:
         self.seeds = np.random.SeedSequence(seed).generate_state(steps or episodes).tolist()
         self.steps = steps or float("inf")
         self.reference_returns = reference_returns
         copies = min(batch_size, len(self.seeds))
-        self.arenas = [Arena(spec, copies=copies, max_steps=max_steps, epsilon=epsilon, video=video) for spec in specs]
+        options: dict[str, Any] = {"copies": copies, "max_steps": max_steps, "epsilon": epsilon, "video": video}
+        self.arenas = [
+            TeamArena(spec, **options) if isinstance(spec, Lineup) else Arena(spec, **options) for spec in specs
+        ]
 
     def __call__(self, policy: TensorDictModuleBase, device: torch.device, video: Path | None = None) -> dict[str, Any]:
         """Run the episodes greedily, and film the first. With several environments, `envs` has each one's results."""
@@ -69,6 +74,10 @@ class Evaluator:
         names = {arena.name: re.sub(r"[^\w.-]", "_", arena.name) for arena in self.arenas if arena.can_film}
         several = len(self.arenas) > 1
         return {name: video.with_stem(f"{video.stem}-{names[name]}") if several else video for name in names}
+
+    def require_fit(self, policy: TensorDictModuleBase) -> None:
+        for arena in self.arenas:
+            arena.require_fit(policy)
 
     def close(self) -> None:
         for arena in self.arenas:
@@ -89,6 +98,13 @@ class Evaluator:
         return outcomes
 
     def _summarise(self, outcomes: list[Outcome]) -> dict[str, Any]:
+        """Among several agents, `policies` has each policy's results per agent, and the rest are `main`'s."""
+        if names := dict.fromkeys(name for outcome in outcomes for name in outcome.agents):
+            played = {name: [own for each in outcomes for own in each.agents.get(name, ())] for name in names}
+            policies = {name: self._summarise(own) for name, own in played.items()}
+            if MAIN not in policies:
+                raise RlpipeError(f"no agent that {MAIN} plays took part in any episode. Change eval.mapping")
+            return policies[MAIN] | {"episodes": len(outcomes), "policies": policies}
         returns = np.array([outcome.reward for outcome in outcomes])
         results = {
             "episodes": len(outcomes),

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rlpipe.envs import highway
+from rlpipe.envs import highway, lamps
 from rlpipe.envs.aloha import Aloha
 from rlpipe.envs.pusht import PushT
 from rlpipe.envs.renderer import choose_renderer
@@ -17,15 +17,27 @@ from rlpipe.envs.spaces import with_plain_spaces
 from rlpipe.envs.xarm import XArm
 from rlpipe.errors import RlpipeError, import_extra
 
+_ROBOTICS = (
+    "AdroitHand",
+    "AntMaze_",
+    "PointMaze_",
+    "FrankaKitchen",
+    "FetchReach",
+    "FetchPush",
+    "FetchSlide",
+    "FetchPickAndPlace",
+)
 # Families that their own package registers: the start of the id, the package and its extra.
 _FAMILIES = {
-    "AdroitHand": ("gymnasium_robotics", "adroit"),
+    **dict.fromkeys(_ROBOTICS, ("gymnasium_robotics", "adroit")),
     "gym_aloha/": ("gym_aloha", "aloha"),
     "gym_pusht/": ("gym_pusht", "pusht"),
     "gym_xarm/": ("gym_xarm", "xarm"),
     **dict.fromkeys(highway.IDS, ("highway_env", "highway")),
 }
 _ROBOTS: dict[str, type[Robot]] = {"gym_aloha": Aloha, "gym_pusht": PushT, "gym_xarm": XArm}
+
+gymnasium.register(lamps.ID, f"{lamps.__name__}:Lamps", max_episode_steps=lamps.STEP_LIMIT)
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,8 @@ class EnvSpec:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     pad_observation: int = 0
     """The number of zeros to append to each observation."""
+    one_hot: bool = True
+    """If false, discrete observations stay numbers, and a tuple's members stay apart."""
 
 
 def make_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = False) -> gymnasium.Env:
@@ -55,7 +69,7 @@ def make_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = Fals
         return gymnasium.wrappers.TimeLimit(robot(env.unwrapped), max_steps or robot.time_limit)
     if type(env.unwrapped).__module__.startswith("highway_env."):
         env = highway.Highway(env)
-    env = with_plain_spaces(env)
+    env = with_plain_spaces(env, one_hot=spec.one_hot)
     if spec.pad_observation:
         padding = np.zeros(spec.pad_observation)
         width = gymnasium.spaces.flatdim(env.observation_space) + len(padding)

@@ -26,6 +26,13 @@ def observe(
     return inputs
 
 
+def instructions(info: Mapping[str, Any], keys: Iterable[Key], env: str) -> dict[Key, np.ndarray]:
+    """Pick out what a reset's info tells a policy about the episode's task."""
+    if missing := [key[-1] for key in keys if key[-1] not in info]:
+        raise RlpipeError(f"the policy needs {', '.join(map(repr, missing))} in the info that {env} gives on reset")
+    return {key: np.array(info[key[-1]]) for key in keys}
+
+
 def robot_in(env: gymnasium.Env) -> Robot | None:
     while isinstance(env, gymnasium.Wrapper) and not isinstance(env, Robot):
         env = env.env

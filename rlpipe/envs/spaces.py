@@ -5,20 +5,21 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, flatten, flatten_space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple, flatten, flatten_space
 from gymnasium.wrappers import TransformAction, TransformObservation
 
 MOST_CHOICES = 10_000
 
 
-def with_plain_spaces(env: gymnasium.Env) -> gymnasium.Env:
+def with_plain_spaces(env: gymnasium.Env, *, one_hot: bool = True) -> gymnasium.Env:
     """Make observations a Box or a Dict of them, and discrete actions one choice counted from 0.
 
-    Discrete observations become one-hot. Whatever cannot be converted is left for `require_fit` to name.
+    Discrete observations become one-hot, or else stay as a data set records them. Whatever cannot be converted
+    is left for `require_fit` to name.
     """
     observations, actions = env.observation_space, env.action_space
-    if (plain := _plain_space(observations)) != observations:
-        env = TransformObservation(env, lambda observation: _plain(observations, observation), plain)
+    if (plain := _plain_space(observations, one_hot)) != observations:
+        env = TransformObservation(env, lambda observation: _plain(observations, observation, one_hot), plain)
     if isinstance(actions, Discrete) and actions.start:
         return TransformAction(env, lambda choice: choice + actions.start, Discrete(actions.n))
     if isinstance(actions, MultiBinary | MultiDiscrete):
@@ -38,16 +39,26 @@ def is_frame(part: Any) -> bool:
     return isinstance(part, Box | np.ndarray) and part.dtype == np.uint8 and part.shape[2:] == (3,)
 
 
-def _plain_space(space: gymnasium.Space) -> gymnasium.Space:
-    if isinstance(space, Dict):
-        return Dict({name: _plain_space(part) for name, part in space.items()})
-    return flatten_space(space) if _needs_flattening(space) else space
+def _plain_space(space: gymnasium.Space, one_hot: bool) -> gymnasium.Space:
+    if members := _members(space, one_hot):
+        return Dict({str(name): _plain_space(part, one_hot) for name, part in members.items()})
+    if not _needs_flattening(space):
+        return space
+    return flatten_space(space) if one_hot else Box(-np.inf, np.inf, space.shape or (1,))
 
 
-def _plain(space: gymnasium.Space, value: Any) -> Any:
+def _plain(space: gymnasium.Space, value: Any, one_hot: bool) -> Any:
+    if members := _members(space, one_hot):
+        return {str(name): _plain(part, value[name], one_hot) for name, part in members.items()}
+    if not _needs_flattening(space):
+        return value
+    return flatten(space, value) if one_hot else np.array(value, np.float32, ndmin=1)
+
+
+def _members(space: gymnasium.Space, one_hot: bool) -> dict[Any, gymnasium.Space]:
     if isinstance(space, Dict):
-        return {name: _plain(part, value[name]) for name, part in space.items()}
-    return flatten(space, value) if _needs_flattening(space) else value
+        return dict(space.items())
+    return dict(enumerate(space)) if isinstance(space, Tuple) and not one_hot else {}
 
 
 def _needs_flattening(space: gymnasium.Space) -> bool:

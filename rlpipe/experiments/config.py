@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -30,7 +31,11 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIG_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 ALGORITHMS = sorted(path.stem for path in (CONFIG_FOLDER / "algo").glob("*.yaml"))
 
-_PATH_OVERRIDE = re.compile(r"(data\.path|algo\.pretrained|out|resume|init|run)=(?!null$|['\"])(.+)", re.DOTALL)
+_OPEN_SECTIONS = ("env.kwargs.", "eval.env_kwargs.", "eval.policies.", "eval.mapping.")
+_PATH_OVERRIDE = re.compile(
+    r"(data\.path|algo\.pretrained|algo\.table|\+*eval\.policies\.\w+|out|resume|init|run)=(?!null$|['\"])(.+)",
+    re.DOTALL,
+)
 
 
 @functools.cache
@@ -71,10 +76,14 @@ def quote_paths(arguments: Sequence[str]) -> list[str]:
     """Keep Hydra from reading accents, commas or brackets in a path as its own syntax."""
     return [
         f"{match[1]}={QuotedString(match[2], Quote.single).with_quotes()}"
-        if (match := _PATH_OVERRIDE.fullmatch(argument))
+        if (match := _PATH_OVERRIDE.fullmatch(argument)) and not _is_list(match[1], match[2])
         else argument
         for argument in arguments
     ]
+
+
+def _is_list(key: str, value: str) -> bool:
+    return key == "data.path" and value[0] + value[-1] == "[]" and not os.path.lexists(value)
 
 
 def parse(overrides: Sequence[str]) -> dict[str, Any]:
@@ -114,7 +123,7 @@ def explain(error: Exception, overrides: Sequence[str]) -> RlpipeError:
     if missing := re.match(r"Could not override '([\w.]+)'", text):
         others = [override for override in overrides if override.startswith(("task=", "algo="))]
         known = list(dotted(compose(others).model_dump(exclude={"algo_name"})))
-        hint = f". To add it, write +{missing[1]}=VALUE" if missing[1].startswith("env.kwargs.") else ""
+        hint = f". To add it, write +{missing[1]}=VALUE" if missing[1].startswith(_OPEN_SECTIONS) else ""
         return RlpipeError(unknown_name("setting", missing[1], known) + hint)
     return RlpipeError(text.partition("\nSee https")[0].partition("\nConfig search path")[0].strip())
 

@@ -1,7 +1,9 @@
 """The data that a run's settings ask for."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,15 +12,17 @@ from torch import Tensor
 from torchrl.data import TensorDictReplayBuffer
 
 from rlpipe import schema
-from rlpipe.buffers import sources
+from rlpipe.buffers import holdout
 from rlpipe.buffers.buffer import table_behind
+from rlpipe.buffers.origins import Options, Origins
+from rlpipe.buffers.rotation import Rotation
 from rlpipe.buffers.table import Table
 from rlpipe.buffers.windows import Store, Windows
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.experiments.settings import Settings
 from rlpipe.objectives import Objective
 from rlpipe.policies.profile import Profile
-from rlpipe.tasks import TASKS, is_official, locate
+from rlpipe.tasks import TASKS, is_official
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +31,56 @@ _HOLDOUT = 0.1
 
 @dataclass(frozen=True)
 class Dataset:
+    """All rows in one table."""
+
     table: Table
     official: bool = False
 
+    def tables(self) -> Iterable[Table]:
+        return [self.table]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.table.fingerprint()
+
+    def held_out(self, share: float) -> Tensor:
+        """Return the episodes of `table` to validate on."""
+        episodes = self.table.episodes
+        if share and episodes == 1:
+            log.info("%s has one episode, so none is held out for validation", self.table.source)
+        return torch.from_numpy(np.sort(holdout.shuffled(episodes)[: holdout.held_out_count(episodes, share)]))
+
     def summary(self) -> dict[str, object]:
         table = self.table
-        return {"source": table.source, "rows": len(table), "episodes": table.episodes, "official": self.official}
+        skipped = {"skipped": len(table.metadata["skipped"])} if "skipped" in table.metadata else {}
+        found = {"source": table.source, "rows": len(table), "episodes": table.episodes, "official": self.official}
+        return found | skipped
+
+
+@dataclass(frozen=True, kw_only=True)
+class RotatingDataset(Dataset):
+    """`table` holds the held-out files, or else a sample. All else is known once `tables` has been gone through."""
+
+    rotation: Rotation
+
+    def tables(self) -> Iterable[Table]:
+        return self.rotation.survey()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        if not self.rotation.fingerprint:
+            for table in self.tables():
+                del table
+        return self.rotation.fingerprint
+
+    def held_out(self, share: float) -> Tensor:
+        return torch.arange(self.table.episodes if self.rotation.held_out else 0)
+
+    def summary(self) -> dict[str, object]:
+        rotation = self.rotation
+        skipped = sum(len(origin.request.skipped) for origin in rotation.origins.each)
+        found = {"rows": rotation.rows, "episodes": rotation.episodes, "windows": len(rotation.windows)}
+        return super().summary() | found | ({"skipped": skipped} if skipped else {})
 
 
 class Split(NamedTuple):
@@ -43,27 +91,29 @@ class Split(NamedTuple):
 
 def open_dataset(settings: Settings, buffer: TensorDictReplayBuffer | None, *, images: bool) -> Dataset:
     """Without `images`, no camera is decoded."""
+    task, data = TASKS.get(settings.task), settings.data
     if buffer is not None:
         if len(buffer.transform):
             raise RlpipeError("training reads the buffer's stored rows, so its transform would be ignored")
+        if data.window:
+            raise RlpipeError("a buffer is in memory already. To rotate through files, give them as data.path")
         return Dataset(table_behind(buffer))
-    task, data = TASKS.get(settings.task), settings.data
     if data.cameras and not images:
         raise RlpipeError(f"{settings.algo_name} reads no images, so data.cameras cannot be used. Try algo=act")
-    if data.path is not None:
-        path = sources.local_path(data.path)
-    elif task is not None and task.has_data:
-        path = locate(task)
-    else:
+    if data.path is None and not (task and task.has_data):
         online = ". To learn online without data, set train.steps=0 online.steps=N and leave online.ratio at 1"
         raise RlpipeError(f"task={settings.task} needs data.path=FILE{online if settings.env.id else ''}")
-    cameras = data.cameras if images else []
-    recording, task_of_file = sources.read(path, cameras)
-    task = task or task_of_file
-    table = sources.table_of(
-        recording, task, time_limit=data.time_limit, cameras=cameras, image_size=data.image_size, fps=data.fps
-    )
-    return Dataset(table, task is not None and is_official(task, path))
+    given = data.model_dump(include={"time_limit", "image_size", "fps", "policy", "skip_damaged"})
+    options = Options(cameras=data.cameras if images else [], **given)
+    origins = Origins(settings.task if data.path is None else data.path, options, task)
+    first, *others = origins.each
+    official = bool(not others and first.task and first.path and is_official(first.task, first.path))
+    if data.window is None:
+        return Dataset(origins.table(), official)
+    if data.holdout is None:
+        data.holdout = _HOLDOUT
+    rotation = Rotation(origins, size=data.window, holdout_share=data.holdout)
+    return RotatingDataset(rotation.sample(), official, rotation=rotation)
 
 
 def windows_for(objective: Objective, profile: Profile, table: Store) -> Windows[Store]:
@@ -79,18 +129,23 @@ def windows_for(objective: Objective, profile: Profile, table: Store) -> Windows
     return Windows(table, keys, objective.windows)
 
 
-def split(windows: Windows[Table], settings: Settings) -> Split:
+def split(dataset: Dataset, windows: Windows[Table], settings: Settings) -> Split:
     """Hold episodes out. This settles `data.holdout`, where it was left to its default."""
     if settings.data.holdout is None:
         imitates = not windows.reads(schema.NEXT_OBSERVATION)
-        settings.data.holdout = _HOLDOUT if imitates and settings.env.id is None else 0
-    return Split(windows, held_out_episodes(windows.rows, settings.data.holdout))
+        settings.data.holdout = _HOLDOUT if imitates and not settings.has_simulator else 0
+    return Split(windows, dataset.held_out(settings.data.holdout))
 
 
-def held_out_episodes(table: Table, share: float) -> Tensor:
-    """Return the same episodes whatever the seed: at least one, and never all."""
-    if share and table.episodes == 1:
-        log.info("%s has one episode, so none is held out for validation", table.source)
-    count = min(max(1, round(share * table.episodes)), table.episodes - 1) if share else 0
-    # NumPy keeps this generator's stream the same in every release, which resuming relies on.
-    return torch.from_numpy(np.sort(np.random.RandomState(0).permutation(table.episodes)[:count]))
+def untrained_episodes(table: Table, held_out: Tensor) -> Tensor:
+    """Return the held-out episodes and their copies, unless that would leave none to train on."""
+    if not len(held_out):
+        return held_out
+    digests = list(holdout.digests(table))
+    found = holdout.copies(table, {digests[number] for number in held_out.tolist()})
+    if len(found) == table.episodes:
+        log.warning(holdout.ALL_COPIES, table.source)
+        return held_out
+    if copied := len(found) - len(held_out):
+        log.info("%s: %d episodes are copies of held-out ones, so they are not trained on", table.source, copied)
+    return found

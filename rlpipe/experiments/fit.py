@@ -1,35 +1,26 @@
 """Put a run together from its settings, train it, and write its summary."""
 
 import logging
-import random
 import secrets
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from torchrl.data import TensorDictReplayBuffer
 
-from rlpipe import schema
 from rlpipe.analysis.curves import DrawCurves
-from rlpipe.envs.make import make_env
-from rlpipe.envs.observing import require_equal_spaces
 from rlpipe.errors import RlpipeError
 from rlpipe.experiments import config, phases, starts
-from rlpipe.experiments.algorithms import build_objective, objective_class
-from rlpipe.experiments.dataset import Dataset, open_dataset, split, windows_for
+from rlpipe.experiments.dataset import Dataset, split, windows_for
 from rlpipe.experiments.folder import RunFolder, locked
-from rlpipe.experiments.profiling import profile_of, profile_of_env
+from rlpipe.experiments.preparation import ObjectiveFactory, prepare
 from rlpipe.experiments.scoring import make_evaluator, make_validation, why_no_score
 from rlpipe.experiments.settings import Settings
 from rlpipe.hub import is_hub_id
-from rlpipe.objectives import Objective
-from rlpipe.policies.profile import Profile
+from rlpipe.tasks import TASKS, is_minari_id
 from rlpipe.training.checkpoints import SaveCheckpoints
 from rlpipe.training.compiler import WORTH_COMPILING, has_compiler
 from rlpipe.training.evaluation import Evaluate
@@ -38,12 +29,11 @@ from rlpipe.training.logs import ForwardMetrics, LogMetrics
 from rlpipe.training.meter import Diverged
 from rlpipe.training.online import OnlinePhase
 from rlpipe.training.precision import Precision, choose_device
+from rlpipe.training.stopping import StopAt
 from rlpipe.training.trainer import Trainer
 from rlpipe.training.updater import Tuning
 
 log = logging.getLogger(__name__)
-
-ObjectiveFactory = Callable[[Profile], Objective]
 
 
 def fit(
@@ -85,27 +75,30 @@ def run(
     precision = Precision(choose_device(settings.device), settings.amp)
     phases.settle(settings, data_given=data is not None or settings.data.path is not None)
     settings.compile = _choose_compile(settings)
-    dataset, profile, objective = _prepare(settings, data, factory)
+    dataset, profile, objective = prepare(settings, data, factory)
     table = dataset.table if dataset else None
-    recorded = None if table is None else split(windows_for(objective, profile, table), settings)
-    fingerprint = "" if table is None else table.fingerprint()
+    recorded = split(dataset, windows_for(objective, profile, dataset.table), settings) if dataset else None
+    fingerprint = dataset.fingerprint if dataset else ""
 
     with ExitStack() as stack:
         folder = RunFolder(settings.out or _new_folder(settings))
         evaluate = None
         if evaluator := make_evaluator(settings):
             stack.enter_context(closing(evaluator))
+            if settings.eval.env is not None:
+                evaluator.require_fit(objective.policy)
             evaluate = Evaluate(
                 evaluator, folder.checkpoints, folder.videos, every=settings.eval.every, video=settings.eval.video
             )
         validate = make_validation(settings, folder, *recorded, decides_best=evaluate is None) if recorded else None
+        stop = StopAt(**settings.stop.model_dump()) if settings.stop.metric else None
         trainer = Trainer(
             objective,
-            stack.enter_context(phases.of_run(settings, objective, profile, precision, recorded)),
+            stack.enter_context(phases.of_run(settings, objective, profile, precision, dataset, recorded)),
             precision,
             tuning=Tuning(settings.train.clip, settings.train.schedule, settings.train.warmup),
             compile=settings.compile,
-            hooks=_all_hooks(settings, folder, fingerprint, [*filter(None, [evaluate, validate]), *hooks]),
+            hooks=_all_hooks(settings, folder, fingerprint, [*filter(None, [evaluate, validate, stop]), *hooks]),
         )
         if not settings.resume:
             starts.initialise(objective, settings, table)
@@ -127,6 +120,7 @@ def run(
         _train(trainer, folder)
         summary = _summary(settings, trainer, dataset, evaluate.results if evaluate else {"episodes": 0})
         summary |= {"validation": validate.results} if validate else {}
+        summary |= {"stopped_by": stop.reached} if stop and stop.reached else {}
         folder.write_json(folder.summary, summary)
     return summary | {"out": str(folder.path)}
 
@@ -134,11 +128,20 @@ def run(
 def _with_absolute_paths(settings: Settings) -> Settings:
     """Let the run resume from any working directory."""
     settings = settings.model_copy(deep=True)
-    if settings.data.path is not None and not is_hub_id(settings.data.path):
-        settings.data.path = str(Path(settings.data.path).expanduser().absolute())
+    if sources := settings.data.path:
+        listed = [sources] if isinstance(sources, str) else sources
+        found = [each if is_hub_id(each) or is_minari_id(each) or each in TASKS else _absolute(each) for each in listed]
+        settings.data.path = found[0] if isinstance(sources, str) else found
     if settings.init is not None:
-        settings.init = str(Path(settings.init).expanduser().absolute())
+        settings.init = _absolute(settings.init)
+    if isinstance(table := settings.algo.get("table"), str):
+        settings.algo["table"] = _absolute(table)
+    settings.eval.policies = {name: _absolute(folder) for name, folder in settings.eval.policies.items()}
     return settings
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
 
 
 def _choose_compile(settings: Settings) -> bool:
@@ -155,44 +158,8 @@ def _choose_compile(settings: Settings) -> bool:
     return choice
 
 
-def _make_objective(settings: Settings, profile: Profile, factory: ObjectiveFactory | None) -> Objective:
-    random.seed(settings.seed)
-    np.random.seed(settings.seed)  # noqa: NPY002
-    torch.manual_seed(settings.seed)
-    if factory is None:
-        return build_objective(settings.algo, profile)
-    objective = factory(profile)
-    settings.algo_name, settings.algo = type(objective).__name__, {}
-    return objective
-
-
-def _prepare(
-    settings: Settings, data: TensorDictReplayBuffer | None, factory: ObjectiveFactory | None
-) -> tuple[Dataset | None, Profile, Objective]:
-    """Open the data, and make an objective that fits it and the environment."""
-    if factory is None and not settings.algo:
-        raise RlpipeError("this run's objective was made in Python: resume it with rlpipe.fit(..., objective=...)")
-    images = factory is not None or objective_class(settings.algo).reads_images
-    with ExitStack() as stack:
-        # Before the data: a missing simulator should not wait for frames to be decoded.
-        envs = [stack.enter_context(make_env(spec)) for spec in settings.env.specs]
-        require_equal_spaces(envs, settings.env.ids)
-        bounds, dataset = (settings.action.low, settings.action.high), None
-        if data is not None or phases.needs_data(settings):
-            dataset = open_dataset(settings, data, images=images)
-            profile = profile_of(dataset.table, envs[0] if envs else None, *bounds, images=images)
-        else:
-            cameras, size = settings.data.cameras, settings.data.image_size
-            profile = profile_of_env(envs[0], *bounds, cameras=cameras, image_size=size, images=images)
-    profile = replace(profile, envs=settings.env.ids)
-    if schema.OBSERVATION not in profile.inputs:
-        inputs = ", ".join(f"{'/'.join(key[1:])} {shape}" for key, shape in profile.inputs.items())
-        log.info("The policy takes: %s%s", inputs, "" if images else f" ({settings.algo_name} reads no images)")
-    return dataset, profile, _make_objective(settings, profile, factory)
-
-
 def _describe(settings: Settings, dataset: Dataset | None) -> str:
-    parts = [f"on {len(dataset.table):,} rows in {dataset.table.episodes:,} episodes"] if dataset else []
+    parts = ["on {rows:,} rows in {episodes:,} episodes".format(**dataset.summary())] if dataset else []
     if settings.online.steps:
         parts.append(f"online for {settings.online.steps:,} steps of {', '.join(settings.env.ids)}")
     return ", and ".join(parts)
@@ -209,7 +176,8 @@ def _all_hooks(settings: Settings, folder: RunFolder, fingerprint: str, others: 
         hooks.append(ForwardMetrics(service, folder.path, project=settings.log.project, config=settings.model_dump()))
     every, keep = settings.checkpoint.every, settings.checkpoint.keep
     subject = ", ".join(settings.env.ids) if settings.task == config.CUSTOM else settings.task
-    title = f"{settings.algo_name} on {Path(settings.data.path).name if settings.data.path else subject or 'its data'}"
+    sources = [settings.data.path] if isinstance(settings.data.path, str) else settings.data.path or []
+    title = f"{settings.algo_name} on {', '.join(Path(each).name for each in sources[:3]) or subject or 'its data'}"
     return [
         *hooks,
         SaveCheckpoints(folder.checkpoints, every=every, keep=keep, fingerprint=fingerprint),
@@ -243,7 +211,7 @@ def _summary(
         "device": str(trainer.precision.device),
         "precision": trainer.precision.name,
         "compiled": trainer.compiled,
-        "env": settings.env.id,
+        "env": settings.eval.env or settings.env.id,
         "dataset": dataset.summary() if dataset else {"source": None, "rows": 0, "episodes": 0, "official": False},
         "eval": dict(results),
     } | {phase.name: phase.summary() for phase in trainer.phases if isinstance(phase, OnlinePhase)}

@@ -41,7 +41,7 @@ class RunFolder:
 
     def read_settings(self, overrides: Mapping[str, Any], changeable: tuple[str, ...]) -> Settings:
         """Return the recorded settings with `overrides` applied. Only keys that match `changeable` may differ."""
-        values = self.recorded() | {"out": str(self.path), "resume": None}
+        values = validated(self.recorded() | {"out": str(self.path), "resume": None}).model_dump()
         for key, value in overrides.items():
             *sections, leaf = ("algo_name" if key == "algo" else key).split(".")
             section: Any = values
@@ -57,6 +57,8 @@ class RunFolder:
         settings = validated(values)
         if any(":" in name for name in settings.env.ids):  # Gymnasium imports what stands before the colon
             require_consent("env.id", settings.env.id, overrides)
+        if (env := settings.eval.env) is not None and (":" in env or settings.eval.agents is None):
+            require_consent("eval.env", env, overrides)
         return settings
 
     def write_json(self, path: Path, values: Mapping[str, Any]) -> None:

@@ -1,8 +1,10 @@
 """The offline and online phases that a run's settings ask for."""
 
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 
 import torch
 
@@ -10,11 +12,12 @@ from rlpipe import schema
 from rlpipe.buffers.batches import Batches, Pool, usable_rows
 from rlpipe.buffers.priorities import Priorities
 from rlpipe.buffers.ring import Ring
+from rlpipe.buffers.rotation import RotatingPool, Rotation
 from rlpipe.buffers.table import Table
 from rlpipe.buffers.windows import Windows
 from rlpipe.envs.collector import Collector
 from rlpipe.errors import DataError, RlpipeError
-from rlpipe.experiments.dataset import Split, windows_for
+from rlpipe.experiments.dataset import Dataset, RotatingDataset, Split, untrained_episodes, windows_for
 from rlpipe.experiments.settings import Settings
 from rlpipe.objectives import Objective
 from rlpipe.policies.profile import Profile
@@ -26,6 +29,7 @@ from rlpipe.training.precision import Precision
 log = logging.getLogger(__name__)
 
 _LONGEST_WARMUP = 5000
+_LONGEST_TURN = 5000
 
 
 def settle(settings: Settings, *, data_given: bool) -> None:
@@ -33,8 +37,6 @@ def settle(settings: Settings, *, data_given: bool) -> None:
     online = settings.online
     if not online.steps:
         return
-    if settings.env.id is None:
-        raise RlpipeError(f"online.steps needs an environment, and task={settings.task} has none. Add env.id=NAME")
     if online.ratio is None:
         online.ratio = 0.5 if settings.train.steps or data_given else 1.0
     if online.warmup is None or online.warmup >= online.steps:
@@ -48,6 +50,11 @@ def settle(settings: Settings, *, data_given: bool) -> None:
         raise RlpipeError(f"online.capacity={online.capacity} cannot hold one step of online.envs={online.envs}")
 
 
+def require_env(settings: Settings) -> None:
+    if settings.online.steps and settings.env.id is None:
+        raise RlpipeError(f"online.steps needs an environment, and task={settings.task} has none. Add env.id=NAME")
+
+
 def needs_data(settings: Settings) -> bool:
     purely_online = settings.online.steps and settings.online.ratio == 1 and not settings.train.steps
     return not purely_online or settings.data.path is not None
@@ -59,15 +66,23 @@ def updates(settings: Settings) -> int:
 
 @contextmanager
 def of_run(
-    settings: Settings, objective: Objective, profile: Profile, precision: Precision, recorded: Split | None
+    settings: Settings,
+    objective: Objective,
+    profile: Profile,
+    precision: Precision,
+    dataset: Dataset | None,
+    recorded: Split | None,
 ) -> Iterator[list[Phase]]:
     if settings.replay.prioritized and schema.PRIORITY not in objective.out_keys:
         raise RlpipeError(f"{settings.algo_name} gives its rows no priorities, so replay.prioritized must be false")
     size, phases = settings.train.batch_size, []
     if recorded:
         _require_known_envs(recorded.windows, settings.env.ids)
-        index = usable_rows(*recorded)
-        pool = Pool(recorded.windows, index, _priorities(settings, len(index)))
+        if isinstance(dataset, RotatingDataset):
+            pool = _rotating_pool(settings, dataset.rotation, recorded, partial(windows_for, objective, profile))
+        else:
+            index = usable_rows(recorded.windows, untrained_episodes(recorded.windows.rows, recorded.held_out))
+            pool = Pool(recorded.windows, index, _priorities(settings, len(index)))
         batches = Batches({pool: size}, seed=settings.seed, pin=precision.device.type == "cuda")
         phases.append(Phase(pool, batches, settings.train.steps))
     if not settings.online.steps:
@@ -84,6 +99,23 @@ def of_run(
         pace = _pace(settings)
         explorer = Explorer(objective, profile, precision, random_steps=pace.warmup if _untrained(settings) else 0)
         yield [*phases, OnlinePhase(pool, batches, collector, explorer, pace, start=settings.train.steps)]
+
+
+def _rotating_pool(
+    settings: Settings, rotation: Rotation, recorded: Split, cut: Callable[[Table], Windows[Table]]
+) -> Pool:
+    """This settles `data.window_steps`, where it was left to its default."""
+    if settings.replay.prioritized:
+        raise RlpipeError("priorities would be lost whenever data.window moves on. Set replay.prioritized=false")
+    turns = rotation.turns(td=recorded.windows.reads(schema.NEXT_OBSERVATION))
+    every = settings.data.window_steps or max(1, min(_LONGEST_TURN, updates(settings) // len(turns)))
+    settings.data.window_steps = every
+    log.info("Rotating through %d windows, with %d updates on each", len(turns), every)
+    if (reached := math.ceil(updates(settings) / every)) < len(turns):
+        log.warning(
+            "The run ends after %d of its %d windows. Lower data.window_steps, or train longer", reached, len(turns)
+        )
+    return RotatingPool(recorded.windows, rotation, turns, cut, every)
 
 
 def _require_known_envs(windows: Windows[Table], envs: list[str]) -> None:

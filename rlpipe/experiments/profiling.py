@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -26,10 +27,47 @@ Bound = float | list[float] | None
 _RENDERED_SIDE = 84
 
 
+def profile_of_tables(tables: Iterable[Table], env: gymnasium.Env | None, **options: Any) -> Profile:
+    """Return what `profile_of` would give for all the rows, holding one table at a time."""
+    profile, rows, returns = None, 0, torch.empty(0)
+    for table in tables:
+        own, rows = profile_of(table, env, **options), rows + len(table)
+        if own.return_span is not None:
+            returns = torch.stack(torch.cat([returns, table.returns()]).aminmax())
+        profile = own if profile is None else _merged(profile, own, len(table) / rows)
+        del table
+    assert profile is not None
+    return replace(profile, return_span=float(returns[1] - returns[0]) if len(returns) else None)
+
+
+def _merged(old: Profile, new: Profile, share: float) -> Profile:
+    """`share` is the new rows' share of all."""
+    fields: dict[str, Any] = {"action_count": old.action_count and max(old.action_count, new.action_count or 0)}
+    for kind in ("observation", *["action"] * (old.action_count is None)):
+        names = [f"{kind}_{name}" for name in ("mean", "std", "low", "high")]
+        means, stds, lows, highs = (torch.stack([getattr(old, name), getattr(new, name)]) for name in names)
+        variance = stds[0].square().lerp(stds[1].square(), share) + share * (1 - share) * (means[1] - means[0]).square()
+        fields |= zip(
+            names, (means[0].lerp(means[1], share), variance.sqrt(), lows.amin(0), highs.amax(0)), strict=True
+        )
+    fields["info_ranges"] = {
+        key: torch.stack(torch.cat([bounds, new.info_ranges[key]]).aminmax(dim=0))
+        for key, bounds in old.info_ranges.items()
+        if key in new.info_ranges and new.info_ranges[key].shape == bounds.shape
+    }
+    return replace(old, **fields)
+
+
 def profile_of(
-    table: Table, env: gymnasium.Env | None = None, low: Bound = None, high: Bound = None, *, images: bool = True
+    table: Table,
+    env: gymnasium.Env | None = None,
+    low: Bound = None,
+    high: Bound = None,
+    count: int | None = None,
+    *,
+    images: bool = True,
 ) -> Profile:
-    """Action bounds come from `low` and `high`, or else the environment, or else the data."""
+    """Action bounds, or the `count` of choices, are the given ones, or else the environment's, or else the data's."""
     cameras = {
         name: Camera((frames.pixels.shape[2], frames.pixels.shape[3]), frames.recorded_size)
         for name, frames in (table.cameras if images else {}).items()
@@ -42,7 +80,11 @@ def profile_of(
         observations = torch.cat([torch.empty(len(table), 0), *(table.columns[key].flatten(1) for key in keys)], dim=1)
 
     actions, space = table.columns[schema.ACTION], None if env is None else env.action_space
-    discrete = not actions.is_floating_point() if space is None else isinstance(space, Discrete)
+    discrete = bool(count) or not actions.is_floating_point() if space is None else isinstance(space, Discrete)
+    if count and (actions.shape[1:].numel() > 1 or (space is not None and getattr(space, "n", None) != count)):
+        raise RlpipeError(
+            f"action.count={count} does not fit actions in {space or f'the shape {tuple(actions.shape[1:])}'}"
+        )
     if env is not None:
         action_shape = () if actions.shape[1:].numel() == 1 and discrete else actions.shape[1:]
         sizes = {name: camera.recorded_size for name, camera in cameras.items()}
@@ -50,12 +92,16 @@ def profile_of(
 
     fields: dict[str, Any] = {}
     if discrete:
-        fields["action_count"] = _action_count(actions, space, table.source)
+        fields["action_count"] = _action_count(actions, Discrete(count) if count else space, table.source)
     else:
-        fields["action_low"], fields["action_high"] = _bounds(actions, space, low, high, table.source)
+        fields["action_low"], fields["action_high"] = _bounds(actions, space, low, high)
         fields["action_std"], fields["action_mean"] = _std_mean(actions.float())
     fields["observation_std"], fields["observation_mean"] = _std_mean(observations)
     fields["observation_low"], fields["observation_high"] = observations.aminmax(dim=0)
+    infos = {key: column.numpy() for key, column in table.columns.items() if schema.within(key, schema.INFO)}
+    fields["info_ranges"] = {
+        key: torch.tensor(np.array([info.min(0), info.max(0)], float)) for key, info in infos.items()
+    }
     returns = table.returns() if schema.REWARD in table.columns else None
     return Profile(
         vectors=vectors,
@@ -93,7 +139,7 @@ def profile_of_env(
         fields["action_count"] = int(space.n)
     else:
         unknown = torch.full((1, *(space.shape or ())), torch.nan)
-        fields["action_low"], fields["action_high"] = _bounds(unknown, space, low, high, name)
+        fields["action_low"], fields["action_high"] = _bounds(unknown, space, low, high)
         if (fields["action_low"] + fields["action_high"]).isnan().any():
             raise RlpipeError(f"{name} declares no bounds for its actions. Give them as action.low and action.high")
     return Profile(
@@ -140,7 +186,7 @@ def _action_count(actions: Tensor, space: gymnasium.Space | None, source: str) -
     return count
 
 
-def _bounds(actions: Tensor, space: gymnasium.Space | None, low: Bound, high: Bound, source: str) -> list[Tensor]:
+def _bounds(actions: Tensor, space: gymnasium.Space | None, low: Bound, high: Bound) -> list[Tensor]:
     extremes = actions.aminmax(dim=0)
     bounds = []
     for side, given, bound in zip(("low", "high"), (low, high), extremes, strict=True):
@@ -154,7 +200,6 @@ def _bounds(actions: Tensor, space: gymnasium.Space | None, low: Bound, high: Bo
         bounds.append(bound)
     if (bounds[0] > bounds[1]).any():
         raise RlpipeError(f"action.low {bounds[0].tolist()} lies above action.high {bounds[1].tolist()}")
-    warn_if_out_of_bounds(actions, *bounds, source=source)
     return bounds
 
 

@@ -17,7 +17,7 @@ from rlpipe.errors import RlpipeError
 from rlpipe.experiments.folder import RunFolder
 from rlpipe.experiments.scoring import ACTING_SETTINGS, load_for_acting
 from rlpipe.experiments.settings import Section, Seed, Share, explained
-from rlpipe.files import turn
+from rlpipe.files import claimed
 from rlpipe.formats import d4rl
 from rlpipe.policies.policy import Policy
 from rlpipe.progress import progress_bar
@@ -52,6 +52,7 @@ def record(overrides: Mapping[str, Any]) -> tuple[Request, list[tuple[float, int
         settings.env.specs,
         vectors=list(policy.vectors),
         cameras=policy.cameras,
+        told=policy.told,
         seed=request.seed,
         stream=Collector.RECORDING,
         max_steps=request.max_steps or settings.eval.max_steps,
@@ -60,14 +61,8 @@ def record(overrides: Mapping[str, Any]) -> tuple[Request, list[tuple[float, int
     with closing(collector), evaluating(policy, precision.device, request.seed):
         for env in collector.envs[0]:
             require_fit(env, policy.vectors, policy.recorded_sizes, policy.action_shape, "the policy")
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with turn(target):
-                if target.exists():
-                    raise RlpipeError(f"{target} exists already. Choose another out")
-                d4rl.write(target, _episodes(policy, collector, precision, request), metadata)
-        except OSError as error:
-            raise RlpipeError(f"cannot write {target}: {error}") from error
+        with claimed(target):
+            d4rl.write(target, _episodes(policy, collector, precision, request), metadata)
     return request, collector.finished
 
 

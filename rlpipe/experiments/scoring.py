@@ -12,10 +12,10 @@ from rlpipe.analysis.predictions import draw_predictions
 from rlpipe.buffers.table import Table
 from rlpipe.buffers.windows import Windows
 from rlpipe.envs.evaluator import Evaluator
-from rlpipe.envs.observing import require_fit
+from rlpipe.envs.teams import MAIN, RANDOM, Lineup
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.experiments import config
-from rlpipe.experiments.dataset import held_out_episodes, open_dataset
+from rlpipe.experiments.dataset import open_dataset
 from rlpipe.experiments.folder import RunFolder
 from rlpipe.experiments.settings import Settings
 from rlpipe.policies.cameras import CameraPolicy
@@ -23,7 +23,7 @@ from rlpipe.policies.policy import Policy
 from rlpipe.policies.stored import ACTING
 from rlpipe.schema import NEXT_OBSERVATION
 from rlpipe.tasks import TASKS
-from rlpipe.training.checkpoints import Best, policy_of
+from rlpipe.training.checkpoints import Best, load_policy, policy_of
 from rlpipe.training.precision import Precision, choose_device
 from rlpipe.training.validation import Validate, predict
 
@@ -32,19 +32,27 @@ ACTING_SETTINGS = ("env.*", "device", "amp", *(f"algo.{name}" for name in ACTING
 
 def make_evaluator(settings: Settings) -> Evaluator | None:
     task = TASKS.get(settings.task)
-    if settings.env.id is None or not settings.eval.episodes:
+    if not settings.has_simulator or not settings.eval.episodes:
         return None
     return Evaluator(
-        settings.env.specs,
+        settings.env.specs if settings.eval.env is None else [_lineup(settings)],
         episodes=settings.eval.episodes,
         steps=settings.eval.steps,
         epsilon=settings.eval.epsilon,
         batch_size=settings.eval.batch_size,
         seed=settings.eval.seed,
         max_steps=settings.eval.max_steps,
-        reference_returns=task.reference_returns if task else None,
+        reference_returns=settings.eval.reference_returns or (task.reference_returns if task else None),
         video=bool(settings.eval.video),
     )
+
+
+def _lineup(settings: Settings) -> Lineup:
+    wanted = settings.eval
+    if taken := wanted.policies.keys() & {MAIN, RANDOM}:
+        raise RlpipeError(f"eval.policies.{min(taken)}: that name is taken. Choose another")
+    rivals = {name: load_policy(folder) for name, folder in wanted.policies.items()}
+    return Lineup(str(wanted.env), wanted.env_kwargs, wanted.agents, wanted.mapping, rivals)
 
 
 def make_validation(
@@ -60,7 +68,7 @@ def make_validation(
 
 
 def why_no_score(settings: Settings) -> str:
-    if settings.env.id is not None:
+    if settings.has_simulator:
         return "evaluation is off (eval.episodes=0)"
     task = TASKS.get(settings.task)
     return f"{task.name} has no matching simulator" if task and task.env is None else "no env.id was given"
@@ -81,12 +89,11 @@ def evaluate_run(overrides: Mapping[str, Any]) -> dict[str, Any]:
     with precision.autocast(frozen=True):
         if evaluator := make_evaluator(settings):
             with closing(evaluator):
-                for arena in evaluator.arenas:
-                    require_fit(arena.envs[0], policy.vectors, policy.recorded_sizes, policy.action_shape, "the policy")
+                evaluator.require_fit(policy)
                 results = evaluator(policy, precision.device, folder.videos / f"eval-{step:09d}.mp4")
         else:
             results = _validate(policy, settings, folder, precision.device)
-    report = {"task": settings.task, "env": settings.env.id, "checkpoint": which, "step": step}
+    report = {"task": settings.task, "env": settings.eval.env or settings.env.id, "checkpoint": which, "step": step}
     report |= ({"acting": acting} if (acting := _acting(overrides)) else {}) | results
     folder.write_json(folder.path / "eval.json", report)
     return report
@@ -108,12 +115,13 @@ def _acting(overrides: Mapping[str, Any]) -> dict[str, Any]:
 def _validate(policy: Policy, settings: Settings, folder: RunFolder, device: torch.device) -> dict[str, Any]:
     """With no simulator, hold the policy's actions against those of the run's held-out episodes."""
     if settings.data.holdout and (settings.data.path or settings.task in TASKS):
-        table = open_dataset(settings, None, images=isinstance(policy, CameraPolicy)).table
-        if table.fingerprint() != folder.checkpoints.load("last")["fingerprint"]:
+        dataset = open_dataset(settings, None, images=isinstance(policy, CameraPolicy))
+        table = dataset.table
+        if dataset.fingerprint != folder.checkpoints.load("last")["fingerprint"]:
             raise DataError(f"{table.source} differs from the data that the run was trained on")
-        if len(episodes := held_out_episodes(table, settings.data.holdout)):
+        if len(episodes := dataset.held_out(settings.data.holdout)):
             predictions = predict(policy, table, episodes, device, batch_size=settings.train.batch_size)
             draw_predictions(predictions, folder.path / "eval-predictions.png")
             return {"validation": {"episodes": len(episodes), "action_error": predictions.error}}
-    remedy = "" if settings.env.id else ". Add env.id=NAME"
+    remedy = "" if settings.has_simulator else ". Add env.id=NAME"
     raise RlpipeError(f"nothing to evaluate: {why_no_score(settings)}{remedy}")

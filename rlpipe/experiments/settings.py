@@ -1,8 +1,11 @@
-"""The types and ranges of the settings. Their default values stand in `configs/`."""
+"""The types and ranges of the settings. Their default values stand in `configs/`.
+
+A default here is only for run folders that were written before the setting existed, and gives what those runs did.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -13,6 +16,7 @@ from pydantic import (
     PositiveInt,
     ValidationError,
     field_validator,
+    model_validator,
 )
 
 from rlpipe.envs.make import EnvSpec
@@ -29,18 +33,23 @@ class Section(BaseModel):
 
 
 class Data(Section):
-    path: str | None
+    path: str | Annotated[list[str], Field(min_length=1)] | None
     time_limit: PositiveInt | None
     cameras: list[str] | None
     image_size: PositiveInt | Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None
     fps: PositiveFloat | None
     holdout: Annotated[float, Field(ge=0, lt=1)] | None
+    policy: str | None = None
+    skip_damaged: bool = False
+    window: PositiveInt | None = None
+    window_steps: PositiveInt | None = None
 
 
 class Env(Section):
     id: str | list[str] | None
     kwargs: dict[str, Any]
     pad_observation: NonNegativeInt
+    one_hot: bool = True
 
     @field_validator("id")
     @classmethod
@@ -55,12 +64,13 @@ class Env(Section):
 
     @property
     def specs(self) -> list[EnvSpec]:
-        return [EnvSpec(name, self.kwargs, self.pad_observation) for name in self.ids]
+        return [EnvSpec(name, self.kwargs, self.pad_observation, self.one_hot) for name in self.ids]
 
 
 class Action(Section):
     low: float | list[float] | None
     high: float | list[float] | None
+    count: PositiveInt | None = None
 
 
 class Train(Section):
@@ -98,6 +108,31 @@ class Eval(Section):
     max_steps: PositiveInt | None
     seed: Seed
     video: bool | Literal["last"]
+    reference_returns: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    env: str | None = None
+    env_kwargs: dict[str, Any] = Field(default_factory=dict)
+    agents: Annotated[int, Field(gt=0, le=1000)] | None = None
+    policies: dict[str, str] = Field(default_factory=dict)
+    mapping: dict[str, str] = Field(default_factory=dict)
+
+    @field_validator("reference_returns")
+    @classmethod
+    def _apart(cls, returns: list[float] | None) -> list[float] | None:
+        if returns and returns[0] == returns[1]:
+            raise ValueError("the two returns must differ")
+        return returns
+
+
+class Stop(Section):
+    metric: str | None = None
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @model_validator(mode="after")
+    def _has_a_bound(self) -> Self:
+        if self.metric and self.at_least is None and self.at_most is None:
+            raise ValueError("stop.metric needs stop.at_least or stop.at_most")
+        return self
 
 
 class Log(Section):
@@ -131,6 +166,11 @@ class Settings(Section):
     eval: Eval
     log: Log
     checkpoint: Checkpoint
+    stop: Stop = Stop()
+
+    @property
+    def has_simulator(self) -> bool:
+        return self.env.id is not None or self.eval.env is not None
 
 
 def validated(values: dict[str, Any]) -> Settings:

@@ -22,7 +22,18 @@ from rlpipe.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_CHANGEABLE = ("train.steps", "online.*", "data.path", "device", "amp", "compile", "eval.*", "log.*", "checkpoint.*")
+_CHANGEABLE = (
+    "train.steps",
+    "online.*",
+    "data.path",
+    "device",
+    "amp",
+    "compile",
+    "eval.*",
+    "log.*",
+    "checkpoint.*",
+    "stop.*",
+)
 
 
 def resumed_settings(overrides: Mapping[str, Any]) -> Settings:

@@ -1,30 +1,63 @@
-"""Readers. Each module here has `matches(path)`, which looks at the content, and `read(path, cameras)`.
+"""One module per format. Each has `NAME`, `matches(path)`, which looks at the content, and `read(path, request)`.
 
-`cameras` names those that will be kept, or is None for all. A reader may pass over the others.
+`read` yields recordings of whole episodes. A format whose files or episodes can be read alone lists them in
+`parts(path, request)`, and one that can be written has `export(target, pieces, note)`.
 """
 
+import functools
 import importlib
 import pkgutil
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from rlpipe.errors import DataError
+from rlpipe.formats._request import Request
 from rlpipe.formats._shared import listing, reading
 from rlpipe.schema import Recording
 
+__all__ = ["Request", "Stored", "modules"]
 
-def read(path: Path, cameras: Sequence[str] | None = None) -> Recording:
-    """Parse `path` with the first reader that recognises it."""
-    if not path.exists():
-        raise DataError(f"{path}: no such file")
+
+@functools.cache
+def modules() -> dict[str, ModuleType]:
     names = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
-    readers = [importlib.import_module(f"{__name__}.{name}") for name in names]
-    with reading(path):
-        for reader in readers:
-            if reader.matches(path):
-                return reader.read(path, cameras)
+    names.sort(key=lambda name: name == "d4rl")  # it takes any HDF5 file that the others leave
+    return {name: importlib.import_module(f"{__name__}.{name}") for name in names}
+
+
+class Stored:
+    """A file or a folder, with the first reader that recognises it."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.exists():
+            raise DataError(f"{path}: no such file")
+        with reading(path, zipfile.BadZipFile):
+            if (reader := next((module for module in modules().values() if module.matches(path)), None)) is None:
+                known = "; ".join(sorted(module.NAME for module in modules().values()))
+                raise DataError(f"{path}: {_describe(path)}. rlpipe reads: {known}")
+        self.path, self.reader = path, reader
+
+    def parts(self, request: Request) -> list[Any]:
+        with reading(self.path):
+            return self.reader.parts(self.path, request) if hasattr(self.reader, "parts") else [self.path]
+
+    def read(self, request: Request) -> Iterator[Recording]:
+        with reading(self.path):
+            yield from self.reader.read(self.path, request)
+
+
+def _describe(path: Path) -> str:
     if path.is_dir():
-        found = f"a folder in no known format, holding {listing(sorted(entry.name for entry in path.iterdir()))}"
-    else:
-        found = f"a file of {path.stat().st_size:,} bytes in no known format"
-    raise DataError(f"{path}: {found}. rlpipe reads: {', '.join(reader.NAME for reader in readers)}")
+        return f"a folder in no known format, holding {listing(sorted(entry.name for entry in path.iterdir()))}"
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            return f"a zip archive in no known format, holding {listing(archive.namelist())}"
+    with path.open("rb") as file:
+        start = file.read(60)
+    cut = " (a zip archive that was cut short?)" * start.startswith(b"PK\3\4")
+    return f"a file of {path.stat().st_size:,} bytes in no known format" + f", starting with {start!r}{cut}" * bool(
+        start
+    )

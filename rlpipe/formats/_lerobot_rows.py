@@ -11,9 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from rlpipe.errors import DataError
-from rlpipe.formats._lerobot_versions import DAMAGE, Catalogue, Episode, inside, is_present, read_catalogue, read_table
+from rlpipe.formats._arrow import DAMAGE, numbers
+from rlpipe.formats._lerobot_versions import Catalogue, Episode, inside, is_present, read_catalogue, read_table
+from rlpipe.formats._request import Request
 from rlpipe.formats._shared import decode_image, join, listing, missing_keys, reading
 from rlpipe.formats._videos import frames_at
+from rlpipe.formats._written import is_ours
 from rlpipe.images import choose_cameras
 from rlpipe.schema import Clip, Footage, Recording
 
@@ -36,19 +39,24 @@ class _Found:
         return self.table[name].take(self.rows).combine_chunks()
 
 
-def read(root: Path, wanted: Sequence[str] | None) -> Recording:
+def read(root: Path, request: Request) -> Iterator[Recording]:
     catalogue = read_catalogue(root)
     features = {_camera_name(feature): feature for feature in catalogue.cameras}
-    cameras = {name: features[name] for name in choose_cameras(features, wanted, root)}
+    cameras = {name: features[name] for name in choose_cameras(features, request.cameras, root)}
     with reading(root, *DAMAGE):
-        found = _whole_episodes(root, catalogue, list(cameras.values()))
+        if not (found := _whole_episodes(root, catalogue, list(cameras.values()), request)):
+            return
         arrays, texts = _columns(root, found, (*_LEFT_OUT, *catalogue.cameras))
         footage = {f"images/{name}": Footage(list(_clips(found, cameras[name]))) for name in cameras}
     if "action" not in arrays:
         raise missing_keys(root, ["action"], arrays)
     metadata = {name: catalogue.info.get(name) for name in ("fps", "robot_type", "codebase_version", "features")}
-    return Recording(
+    ours = is_ours(catalogue.info, root)  # LeRobot has no names of its own for these flags
+    yield Recording(
         source=str(root),
+        terminals=arrays.pop("next.terminated", None) if ours else None,
+        timeouts=arrays.pop("next.truncated", None) if ours else None,
+        terminal_resets=False,
         observations={ours: arrays.pop(theirs) for theirs, ours in _OBSERVED.items() if theirs in arrays} | footage,
         actions=arrays.pop("action"),
         rewards=arrays.pop("next.reward", None),
@@ -63,24 +71,25 @@ def _camera_name(feature: str) -> str:
     return feature.removeprefix("observation.").removeprefix("images.")
 
 
-def _whole_episodes(root: Path, catalogue: Catalogue, cameras: list[str]) -> list[_Found]:
+def _whole_episodes(root: Path, catalogue: Catalogue, cameras: list[str], request: Request) -> list[_Found]:
     found = []
     absent: dict[Path, None] = {}
-    for files, episodes in groupby(catalogue.episodes, lambda episode: episode.tables):
+    for files, episodes in groupby(request.parts or catalogue.episodes, lambda episode: episode.tables):
         if gone := [file for file in files if not is_present(file)]:
             absent |= dict.fromkeys(gone)
             continue
-        for each in _find(root, files, list(episodes), catalogue):
-            videos = [each.episode.videos[name][0] for name in cameras if name in each.episode.videos]
-            if gone := [file for file in videos if not is_present(file)]:
-                absent |= dict.fromkeys(gone)
-            else:
-                found.append(each)
+        with request.guard():
+            for each in _find(root, files, list(episodes), catalogue, request):
+                videos = [each.episode.videos[name][0] for name in cameras if name in each.episode.videos]
+                if gone := [file for file in videos if not is_present(file)]:
+                    absent |= dict.fromkeys(gone)
+                else:
+                    found.append(each)
     files_note = f". Missing files: {listing([file.relative_to(root) for file in absent], 3)}" if absent else ""
-    if not found:
+    if not found and not request.parts:
         raise DataError(f"{root}: no episode is whole{files_note}")
-    listed = {episode.index for episode in catalogue.episodes}
-    total = max(len(listed), int(catalogue.info.get("total_episodes", 0)))
+    listed = {episode.index for episode in request.parts or catalogue.episodes}
+    total = max(len(listed), 0 if request.parts else int(catalogue.info.get("total_episodes", 0)))
     if len(found) < total:
         missing = sorted(listed.difference(each.episode.index for each in found))
         log.warning(
@@ -96,7 +105,9 @@ def _whole_episodes(root: Path, catalogue: Catalogue, cameras: list[str]) -> lis
     return found
 
 
-def _find(root: Path, files: tuple[Path, ...], episodes: list[Episode], catalogue: Catalogue) -> Iterator[_Found]:
+def _find(
+    root: Path, files: tuple[Path, ...], episodes: list[Episode], catalogue: Catalogue, request: Request
+) -> Iterator[_Found]:
     """Find the episodes in the tables that they share, and hold their lengths against the metadata."""
     version_1 = catalogue.info["codebase_version"] == "v1"
     # Embedded frames are left on disk. In v1, the same columns name the videos.
@@ -104,26 +115,26 @@ def _find(root: Path, files: tuple[Path, ...], episodes: list[Episode], catalogu
     table = pa.concat_tables([read_table(file, without=without) for file in files])
     if missing := [name for name in ("episode_index", "frame_index", "timestamp") if name not in table.column_names]:
         raise missing_keys(files[0], missing, table.column_names)
-    indices, steps = (_numbers(table[name].combine_chunks()).reshape(-1) for name in ("episode_index", "frame_index"))
+    indices, steps = (numbers(table[name].combine_chunks()).reshape(-1) for name in ("episode_index", "frame_index"))
     order = np.lexsort((steps, indices))
     indices = indices[order]
-    if version_1 and len(unlisted := indices[indices >= len(episodes)]):
+    if version_1 and len(unlisted := indices[indices >= len(catalogue.episodes)]):
         raise DataError(f"{root}: episode {unlisted[0]} has rows, but the metadata does not list it")
     for episode in episodes:
         rows = order[slice(*np.searchsorted(indices, [episode.index, episode.index + 1]))]
         if version_1 and (not len(rows) or (catalogue.lacks_shards and len(rows) < episode.length)):
             continue
-        if len(rows) != episode.length or not len(rows):
-            raise DataError(
-                f"{files[0]}: episode {episode.index} has {len(rows):,} rows, but the metadata says {episode.length:,}"
-            )
-        if (np.diff(steps[rows]) != 1).any():
-            raise DataError(f"{files[0]}: episode {episode.index} skips or repeats a 'frame_index'")
-        if version_1 and not without:
-            first = {name: table[name][int(rows[0])].as_py() for name in catalogue.cameras}
-            videos = {name: (inside(root, frame["path"]), frame["timestamp"]) for name, frame in first.items()}
-            episode = replace(episode, videos=videos)
-        yield _Found(episode, table, rows)
+        with request.guard():
+            name = f"{files[0]}: episode {episode.index}"
+            if len(rows) != episode.length or not len(rows):
+                raise DataError(f"{name} has {len(rows):,} rows, but the metadata says {episode.length:,}")
+            if (np.diff(steps[rows]) != 1).any():
+                raise DataError(f"{name} skips or repeats a 'frame_index'")
+            if version_1 and not without:
+                first = {name: table[name][int(rows[0])].as_py() for name in catalogue.cameras}
+                videos = {name: (inside(root, frame["path"]), frame["timestamp"]) for name, frame in first.items()}
+                episode = replace(episode, videos=videos)
+            yield _Found(episode, table, rows)
 
 
 def _columns(
@@ -138,28 +149,18 @@ def _columns(
             raise DataError(f"{lacking[0].tables[0]}: episode {lacking[0].index} lacks {name!r}, unlike the first")
         if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
             texts[name] = [text for each in found for text in each.column(name).to_pylist()]
-        elif _numbers(found[0].column(name)).dtype.kind in "biuf" or name in ("action", *_OBSERVED):
+        elif numbers(found[0].column(name)).dtype.kind in "biuf" or name in ("action", *_OBSERVED):
             arrays[name] = join(
-                name, {f"{root}, episode {each.episode.index}": _numbers(each.column(name)) for each in found}
+                name, {f"{root}, episode {each.episode.index}": numbers(each.column(name)) for each in found}
             )
     return arrays, texts
-
-
-def _numbers(values: pa.Array) -> np.ndarray:
-    """Return nested lists as one array. Ragged lists give an array of objects, which no row accepts."""
-    shape, values = [len(values)], getattr(values, "storage", values)
-    while hasattr(values, "value_lengths"):
-        if len(lengths := values.value_lengths().unique().to_pylist()) != 1 or lengths[0] is None:
-            return np.full(shape[0], None)
-        shape, values = [*shape, lengths[0]], values.flatten()
-    return values.to_numpy(zero_copy_only=False).reshape(shape)
 
 
 def _clips(found: list[_Found], feature: str) -> Iterator[Clip]:
     if feature in found[0].episode.videos:
         for each in found:
             video, start = each.episode.videos[feature]
-            seconds = start + _numbers(each.column("timestamp")).reshape(-1).astype(np.float64)
+            seconds = start + numbers(each.column("timestamp")).reshape(-1).astype(np.float64)
             source, decode = f"{video}, episode {each.episode.index}", partial(frames_at, video, seconds)
             yield Clip(source=source, count=len(seconds), decode=decode, files=[video], selection=seconds.tobytes())
         return

@@ -12,9 +12,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from rlpipe.errors import DataError
+from rlpipe.formats._arrow import DAMAGE
 from rlpipe.formats._shared import reading
-
-DAMAGE = (pa.ArrowException, SafetensorError, KeyError, IndexError, TypeError, ValueError, AttributeError)
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ def inside(root: Path, relative: str) -> Path:
 
 
 def _version_1(root: Path) -> Catalogue:
-    with reading(root / "meta_data", *DAMAGE):
+    with reading(root / "meta_data", SafetensorError, *DAMAGE):
         info = {"codebase_version": "v1", **json.loads((root / "meta_data/info.json").read_bytes())}
         bounds = load_file(root / "meta_data/episode_data_index.safetensors")
         lengths = (bounds["to"] - bounds["from"]).tolist()

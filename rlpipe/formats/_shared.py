@@ -1,15 +1,21 @@
 """What readers share: opening files, and the wording of their errors."""
 
 import io
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
 from PIL import Image
 
 from rlpipe.errors import DataError
+from rlpipe.schema import Clip, Footage
+
+HDF5_DAMAGE = (RuntimeError, KeyError, ValueError, TypeError, IndexError, AttributeError)
 
 
 @contextmanager
@@ -26,8 +32,102 @@ def reading(source: object, *damage: type[Exception]) -> Iterator[None]:
 
 @contextmanager
 def open_hdf5(path: Path) -> Iterator[h5py.File]:
-    with reading(path, RuntimeError, KeyError, ValueError), h5py.File(path, "r", locking=False) as file:
+    with reading(path, *HDF5_DAMAGE), h5py.File(path, "r", locking=False) as file:
         yield file
+
+
+def root_names(path: Path) -> set[str]:
+    """Return the names at the root of an HDF5 file, and none for anything else."""
+    if not h5py.is_hdf5(path):
+        return set()
+    with open_hdf5(path) as file:
+        return set(file)
+
+
+def datasets(group: h5py.Group, prefix: str = "") -> dict[str, h5py.Dataset]:
+    """Return all arrays beneath a group, unread, by their paths."""
+    found: dict[str, h5py.Dataset] = {}
+    for name in group:
+        item = group[name]
+        found |= datasets(item, f"{prefix}{name}/") if isinstance(item, h5py.Group) else {f"{prefix}{name}": item}
+    return found
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        flat |= flatten(value, f"{prefix}{name}/") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+    return flat
+
+
+def take_group(flat: dict[str, Any], group: str) -> dict[str, Any]:
+    """Remove a group's members, and return them by their paths in it. A lone array of that name has the path ""."""
+    names = [name for name in flat if name == group or name.startswith(f"{group}/")]
+    return {name[len(group) + 1 :]: flat.pop(name) for name in names}
+
+
+def as_observations(parts: Mapping[str, Any]) -> Any:
+    """Return a group's members as a recording's observations, with frames as cameras, named as for environments."""
+    named = {}
+    for name, part in parts.items():
+        if (isinstance(part, Footage) or holds_frames(part)) and not name.startswith("images/"):
+            name = f"images/{name.replace('/', '_') or 'image'}"
+        named[name] = part
+    return named.get("", named)
+
+
+def holds_frames(array: Any) -> bool:
+    return array.dtype == np.uint8 and array.ndim == 4 and 3 in (array.shape[1], array.shape[3])
+
+
+def footage(decode: Callable[[range], Iterator[np.ndarray]], rows: range, *, file: Path, name: str) -> Footage:
+    """Return the frames `name` of a file from which `decode` can read any range of them."""
+
+    def clip(rows: range) -> Clip:
+        return Clip(
+            source=f"{file}, {name!r}",
+            count=len(rows),
+            decode=partial(decode, rows),
+            files=[file],
+            selection=f"{name} {rows.start} {rows.stop}".encode(),
+            pick=lambda row: clip(rows[row : row + 1]),
+        )
+
+    return Footage([clip(rows)])
+
+
+def hdf5_frames(path: Path, name: str, rows: range) -> Iterator[np.ndarray]:
+    """Yield raw frames, or those that are stored as rows of bytes."""
+    with open_hdf5(path) as file:
+        frames = file[name]
+        for row in rows:
+            frame = frames[row]
+            yield decode_image(frame.tobytes(), f"{path}, {name!r}, frame {row}") if frame.ndim == 1 else as_rgb(frame)
+
+
+def as_rgb(frame: np.ndarray) -> np.ndarray:
+    """Return a grey or a channels-first frame with shape (H, W, 3)."""
+    if frame.ndim == 2:
+        return np.repeat(frame[..., None], 3, axis=2)
+    return frame if frame.shape[2] == 3 else frame.transpose(1, 2, 0)
+
+
+def by_number(name: object) -> tuple[str, str]:
+    """Sort names so that 2 comes before 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(name)), str(name)
+
+
+def hdf5_files(folder: Path, pattern: str = "*") -> list[Path]:
+    """Return files in the order of their numbers. Hidden files are a system's own, or half written."""
+    found = (file for file in folder.glob(pattern) if file.suffix.lower() in (".hdf5", ".h5") and file.name[0] != ".")
+    return sorted(found, key=by_number)
+
+
+def plain(value: Any) -> Any:
+    """Turn NumPy scalars and byte strings into Python's numbers and text."""
+    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+        value = value.item()
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def decode_image(data: bytes, source: str) -> np.ndarray:

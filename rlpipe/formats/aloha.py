@@ -1,6 +1,5 @@
 """ALOHA's layout: one HDF5 file per episode, with raw or JPEG frames."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +10,8 @@ import numpy as np
 
 from rlpipe.errors import DataError
 from rlpipe.files import atomic
-from rlpipe.formats._shared import decode_image, join, listing, missing_keys, open_hdf5
+from rlpipe.formats._request import NoSteps, Request
+from rlpipe.formats._shared import decode_image, hdf5_files, join, listing, missing_keys, open_hdf5
 from rlpipe.images import choose_cameras
 from rlpipe.schema import Clip, Footage, Recording
 
@@ -24,15 +24,21 @@ _END_OF_JPEG = b"\xff\xd9"
 
 
 def matches(path: Path) -> bool:
-    for file in _files(path):
+    for file in parts(path, Request()):
         if h5py.is_hdf5(file):
             with open_hdf5(file) as opened:
                 return isinstance(opened.get("observations"), h5py.Group) and "actions" not in opened
     return False
 
 
-def read(path: Path, cameras: Sequence[str] | None) -> Recording:
-    episodes = [_Episode.read(file, cameras) for file in _files(path)]
+def parts(path: Path, request: Request) -> list[Path]:
+    return hdf5_files(path) if path.is_dir() else [path]
+
+
+def read(path: Path, request: Request) -> Iterator[Recording]:
+    episodes = list(request.each(request.parts or parts(path, request), partial(_Episode.read, wanted=request.cameras)))
+    if not episodes:
+        return
     _require_alike(path, episodes)
     shared = [name for name in episodes[0].arrays if all(name in episode.arrays for episode in episodes)]
     arrays = {name: join(name, {str(episode.file): episode.arrays[name] for episode in episodes}) for name in shared}
@@ -43,7 +49,7 @@ def read(path: Path, cameras: Sequence[str] | None) -> Recording:
         observations[f"images/{camera}"] = Footage([episode.clip(camera) for episode in episodes])
     # A mobile robot's base is driven too, so its two velocities follow the joints.
     actions = np.column_stack([arrays.pop(name) for name in ("action", "base_action") if name in arrays])
-    return Recording(
+    yield Recording(
         source=str(path),
         observations=observations,
         actions=actions,
@@ -70,14 +76,6 @@ def write(path: Path, actions: np.ndarray, steps: Iterable[Mapping[str, np.ndarr
                 group[name][row] = value
 
 
-def _files(path: Path) -> list[Path]:
-    """Return the episodes' files in the order of their numbers. Hidden files are a system's own, or half written."""
-    if not path.is_dir():
-        return [path]
-    files = [file for file in path.iterdir() if file.suffix.lower() in (".hdf5", ".h5") and file.name[0] != "."]
-    return sorted(files, key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name), file.name))
-
-
 @dataclass(frozen=True)
 class _Episode:
     file: Path
@@ -97,7 +95,7 @@ class _Episode:
             if missing := [name for name in ("action", "observations/qpos") if name not in datasets]:
                 raise missing_keys(path, missing, datasets)
             if not (length := len(datasets["action"])):
-                raise DataError(f"{path}: the episode has no steps")
+                raise NoSteps(path)
             names = [name for name in file.get(_IMAGES, ()) if "depth" not in name.lower()]
             cameras = {name: file[_IMAGES][name] for name in choose_cameras(names, wanted, path)}
             needed = [datasets[name] for name in (*_OBSERVED, "base_action") if name in datasets]

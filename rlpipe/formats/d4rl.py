@@ -1,6 +1,7 @@
-"""D4RL's layout: flat arrays in one HDF5 file, or in the dict that `get_dataset()` returns."""
+"""D4RL's layout: flat arrays in one HDF5 file."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,16 @@ import numpy as np
 from rlpipe import schema
 from rlpipe.errors import DataError
 from rlpipe.files import atomic
-from rlpipe.formats._shared import missing_keys, open_hdf5
-from rlpipe.schema import Key, Recording
+from rlpipe.formats import _written
+from rlpipe.formats._named import NAMES, TERMINAL_RESETS, parse
+from rlpipe.formats._request import Request
+from rlpipe.formats._shared import open_hdf5
+from rlpipe.schema import Episodes, Key, Recording
 
 NAME = "D4RL HDF5"
-REQUIRED = ("observations", "actions", "rewards", "terminals")
-OPTIONAL = ("timeouts", "next_observations")
 
 _CHUNK_BYTES = 2**15
+_BLOCK_BYTES = 2**24
 _NAMES: dict[Key, str] = {
     schema.OBSERVATION: "observations",
     schema.NEXT_OBSERVATION: "next_observations",
@@ -33,57 +36,40 @@ def matches(path: Path) -> bool:
     return h5py.is_hdf5(path)
 
 
-def read(path: Path, cameras: Sequence[str] | None) -> Recording:
-    arrays: dict[str, Any] = {}
+def read(path: Path, request: Request) -> Iterator[Recording]:
+    items: dict[str, h5py.Dataset] = {}
 
     def keep(name: str, item: h5py.HLObject) -> None:
         if isinstance(item, h5py.Dataset):
-            arrays[name] = item[()]
+            items[name] = item
 
     with open_hdf5(path) as file:
         file.visititems(keep)
         # The visit passes over links, and over the second of two names for one array.
-        for name in {*REQUIRED, *OPTIONAL}.intersection(file).difference(arrays):
+        for name in set(NAMES).intersection(file).difference(items):
             keep(name, file[name])
-        arrays.update({f"metadata/{name}": value for name, value in file.attrs.items()})
-    return parse(arrays, str(path))
+        constants = {f"metadata/{name}": value for name, value in file.attrs.items()}
+        per_row, cuts = _blocks(items) if request.streaming else ({}, [0, 0])
+        constants = {name: item[()] for name, item in items.items() if name not in per_row} | constants
+        for start, stop in pairwise(cuts):
+            block = {name: item[start:stop] for name, item in per_row.items()}
+            yield parse(block | constants, f"{path}, counting from row {start:,}" if start else str(path))
 
 
-def parse(arrays: Mapping[str, Any], source: str) -> Recording:
-    """Sort D4RL's names into a recording. Arrays under other names become infos or metadata."""
-    arrays = _flatten(arrays)
-    nested = {name: _take_group(arrays, name, source) for name in ("observations", "next_observations")}
-    if missing := [name for name in REQUIRED if name not in arrays and not nested.get(name)]:
-        raise missing_keys(source, missing, {name.split("/")[0] for name in arrays})
-    if "episode_terminals" in arrays:
-        raise DataError(
-            f"{source}: 'episode_terminals' marks d3rlpy's layout, whose flags mean other things than D4RL's"
-        )
-
-    columns: dict[str, Any] = {name: parts for name, parts in nested.items() if parts}
-    columns |= {name: _array(arrays.pop(name), name, source) for name in REQUIRED + OPTIONAL if name in arrays}
-    infos: dict[str, np.ndarray] = {}
-    metadata: dict[str, Any] = {}
-    for name, value in arrays.items():
-        if not name.startswith("metadata/"):
-            value = _array(value, name, source)
-            per_row = name.split("/")[0] == "infos" or value.shape[:1] == columns["actions"].shape[:1]
-            if per_row and value.ndim and value.dtype.kind in "biuf":
-                infos[name.removeprefix("infos/")] = value
-                continue
-        *groups, leaf = name.removeprefix("metadata/").split("/")
-        group = metadata
-        for part in groups:
-            group = group.setdefault(part, {})
-        group[leaf] = _plain(value)
-
-    return Recording(
-        source=source,
-        **columns,
-        infos=infos["infos"] if list(infos) == ["infos"] else infos,  # Kitchen's is one array, not a group
-        metadata=metadata,
-        terminal_resets="infos/goal" not in arrays,  # the mark of a maze
-    )
+def _blocks(items: Mapping[str, h5py.Dataset]) -> tuple[dict[str, h5py.Dataset], list[int]]:
+    """Return the arrays with one entry per row, and rows at which to cut them where an episode surely ends."""
+    shape = items["terminals"].shape[:1] if "terminals" in items else None
+    per_row = {name: item for name, item in items.items() if item.shape[:1] == shape and name[:9] != "metadata/"}
+    if not shape or any(name.split("/")[0] in (*NAMES, "infos") for name in items.keys() - per_row.keys()):
+        return {}, [0, 0]  # read whole, so that a fault is named with the true lengths
+    mark = items.get(f"metadata/{TERMINAL_RESETS}")
+    resets = "infos/goal" not in items if mark is None else mark[()]
+    ends = np.zeros(shape, bool)
+    for name in {"timeouts", *["terminals"] * bool(resets)}.intersection(items):
+        ends |= items[name][()].reshape(shape) != 0
+    cuts = np.flatnonzero(ends[:-1]) + 1
+    rows = max(1, _BLOCK_BYTES * shape[0] // max(1, sum(item.nbytes for item in per_row.values())))
+    return per_row, [0, *cuts[np.diff(cuts // rows, prepend=0) > 0].tolist(), shape[0]]
 
 
 def named(rows: Mapping[Key, np.ndarray]) -> dict[str, np.ndarray]:
@@ -99,9 +85,8 @@ def named(rows: Mapping[Key, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def write(path: Path, pieces: Iterable[Mapping[str, np.ndarray]], metadata: Mapping[str, Any]) -> None:
-    """Write consecutive pieces of the arrays as they come."""
+    """Write consecutive pieces of the arrays as they come, and then the metadata."""
     with atomic(path) as partial, h5py.File(partial, "w") as file:
-        file.update({f"metadata/{name}": value for name, value in metadata.items()})
         for piece in pieces:
             for name, values in piece.items():
                 if name not in file:
@@ -110,29 +95,43 @@ def write(path: Path, pieces: Iterable[Mapping[str, np.ndarray]], metadata: Mapp
                     file.create_dataset(name, (0, *row), values.dtype, maxshape=(None, *row), chunks=chunk)
                 file[name].resize(len(file[name]) + len(values), axis=0)
                 file[name][-len(values) :] = values
+        file.update({f"metadata/{name}": value for name, value in metadata.items()})
 
 
-def _take_group(arrays: dict[str, Any], group: str, source: str) -> dict[str, np.ndarray]:
-    names = [name for name in arrays if name.startswith(f"{group}/")]
-    return {name.removeprefix(f"{group}/"): _array(arrays.pop(name), name, source) for name in names}
+def export(target: Path, pieces: Iterable[Episodes], note: _written.Note) -> None:
+    metadata: dict[str, Any] = {TERMINAL_RESETS: True}
+
+    def arrays() -> Iterator[dict[str, np.ndarray]]:
+        known: set[bool] = set()
+        for piece in pieces:
+            known.update(piece.known.tolist())
+            if len(known) > 1:
+                raise DataError(
+                    f"{piece.source}: only some episodes have a final observation, which D4RL's layout cannot say. "
+                    "Convert to minari"
+                )
+            metadata.update(_written.marked_metadata(piece))
+            if np.delete(piece.columns[schema.TERMINAL], piece.ends).any():
+                metadata[TERMINAL_RESETS] = False
+            yield _exported(piece, note)
+
+    write(target, arrays(), metadata)
 
 
-def _flatten(arrays: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in arrays.items():
-        flat |= _flatten(value, f"{prefix}{name}/") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
-    return flat
-
-
-def _array(value: Any, name: str, source: str) -> np.ndarray:
-    try:
-        return np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise DataError(f"{source}: {name!r} is not an array ({error})") from error
-
-
-def _plain(value: Any) -> Any:
-    """Turn NumPy scalars and byte strings into Python's numbers and text."""
-    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
-        value = value.item()
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+def _exported(piece: Episodes, note: _written.Note) -> dict[str, np.ndarray]:
+    if cameras := _written.cameras_of(piece):
+        note(f"cameras. These are left out: {', '.join(key[-1] for key in cameras)}")
+    if not (keys := [key for key in piece.observations if key not in cameras]):
+        raise DataError(f"{piece.source} has cameras alone, which D4RL's layout cannot hold. Convert to minari")
+    arrays = {
+        "observations": _written.joined(piece.observations, keys, "'observations'", note),
+        "actions": piece.columns[schema.ACTION],
+        "rewards": _written.rewards_of(piece, note),
+        "terminals": piece.columns[schema.TERMINAL],
+        "timeouts": piece.columns[schema.TIMEOUT],
+    }
+    if piece.known.all():
+        arrays["next_observations"] = np.roll(arrays["observations"], -1, axis=0)
+        arrays["next_observations"][piece.ends] = _written.joined(piece.finals, keys, "'observations'", note)
+    infos = _written.infos_of(piece)
+    return arrays | (infos if list(infos) == ["infos"] else {f"infos/{name}": infos[name] for name in infos})

@@ -1,9 +1,15 @@
-"""LeRobot's layouts, v1 to v3.0: rows in Arrow or Parquet tables, and frames in videos or in those tables."""
+"""LeRobot's layouts, v1 to v3.0: rows in Arrow or Parquet tables, and frames in videos or in those tables.
 
-from collections.abc import Sequence
+The work is imported late, so that other formats do not wait for Arrow.
+"""
+
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-from rlpipe.schema import Recording
+from rlpipe.formats._request import Request
+from rlpipe.formats._written import Note
+from rlpipe.schema import Episodes, Recording
 
 NAME = "LeRobot v1 to v3.0"
 
@@ -12,7 +18,19 @@ def matches(path: Path) -> bool:
     return (path / "meta/info.json").is_file() or (path / "meta_data/info.json").is_file()
 
 
-def read(path: Path, cameras: Sequence[str] | None) -> Recording:
-    from rlpipe.formats import _lerobot_rows  # other formats should not wait for Arrow's import
+def parts(path: Path, request: Request) -> list[Any]:
+    from rlpipe.formats._lerobot_versions import read_catalogue
 
-    return _lerobot_rows.read(path, cameras)
+    return read_catalogue(path).episodes
+
+
+def read(path: Path, request: Request) -> Iterator[Recording]:
+    from rlpipe.formats import _lerobot_rows
+
+    return _lerobot_rows.read(path, request)
+
+
+def export(target: Path, pieces: Iterable[Episodes], note: Note) -> None:
+    from rlpipe.formats import _lerobot_writer
+
+    _lerobot_writer.export(target, pieces, note)

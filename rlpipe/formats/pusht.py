@@ -1,6 +1,6 @@
 """The PushT demonstrations of Diffusion Policy (Chi et al., 2023): a zarr store with no rewards and no flags."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlpipe.errors import DataError, import_extra
+from rlpipe.formats._request import Request
 from rlpipe.formats._shared import missing_keys, reading
 from rlpipe.schema import Clip, Footage, Recording
 
@@ -28,7 +29,7 @@ def matches(path: Path) -> bool:
     return _store(path) is not None
 
 
-def read(path: Path, cameras: Sequence[str] | None) -> Recording:
+def read(path: Path, request: Request) -> Iterator[Recording]:
     path = _store(path) or path
     names = [f"{file.parent.parent.name}/{file.parent.name}" for file in path.glob("*/*/.zarray")]
     if missing := [name for name in ("data/state", "data/action", "meta/episode_ends") if name not in names]:
@@ -55,7 +56,7 @@ def read(path: Path, cameras: Sequence[str] | None) -> Recording:
     }
     if frames is not None:
         observations["images/image"] = _footage(frames, path / "data/img")
-    return Recording(
+    yield Recording(
         source=str(path),
         observations=observations,
         actions=actions,

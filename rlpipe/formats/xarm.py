@@ -1,6 +1,6 @@
 """The xArm data of FOWM (Feng et al., 2023): a pickled dict of arrays, `buffer.pkl`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from rlpipe.errors import DataError
 from rlpipe.formats._pickles import load_arrays
+from rlpipe.formats._request import Request
 from rlpipe.formats._shared import missing_keys
 from rlpipe.schema import Recording
 
@@ -24,7 +25,7 @@ def matches(path: Path) -> bool:
         return file.read(2) in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
-def read(path: Path, cameras: Sequence[str] | None) -> Recording:
+def read(path: Path, request: Request) -> Iterator[Recording]:
     path = _file(path)
     with path.open("rb") as file:
         stored = load_arrays(file, path)
@@ -39,7 +40,7 @@ def read(path: Path, cameras: Sequence[str] | None) -> Recording:
     for key, flags in (("dones", dones), ("masks", masks)):
         if (rows := np.flatnonzero(~np.isin(flags, (0, 1)))).size:
             raise DataError(f"{path}: {key!r} must be 0 or 1, but row {rows[0]} holds {flags[rows[0]]}")
-    return Recording(
+    yield Recording(
         source=str(path),
         observations=_observations(data["observations"], "observations", path),
         next_observations=_observations(data["next_observations"], "next_observations", path),

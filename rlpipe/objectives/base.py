@@ -51,6 +51,10 @@ class Objective(TensorDictModuleBase):
         """Return the share of actions to replace by random ones, `env_steps` after any random warm-up."""
         return None
 
+    def tallies(self, batch: TensorDictBase) -> dict[str, tuple[Tensor, Tensor]]:
+        """Return hits and tries by name. Summed over held-out rows, their ratios join the validation metrics."""
+        return {}
+
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         outputs = TensorDict()
         for stage in self.stages():

@@ -39,6 +39,8 @@ class Profile:
     action_std: Tensor | None = None
     envs: Sequence[str] = ()
     """The ids of the run's environments."""
+    info_ranges: Mapping[Key, Tensor] = field(default_factory=dict)
+    """For each of the data's infos, its lowest and highest values, stacked."""
 
     @property
     def vector_inputs(self) -> dict[Key, tuple[int, ...]]:

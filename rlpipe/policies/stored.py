@@ -13,6 +13,7 @@ from rlpipe.networks.act import ACTNetwork
 from rlpipe.networks.actors import CategoricalActor, DeterministicActor, GaussianActor, SquashedActor
 from rlpipe.networks.diffusion import DiffusionNetwork
 from rlpipe.networks.q import QNetwork
+from rlpipe.networks.skills import SkillNetwork
 from rlpipe.networks.world import WorldModel
 from rlpipe.policies.cameras import CameraPolicy
 from rlpipe.policies.chunks import ChunkPolicy
@@ -20,12 +21,14 @@ from rlpipe.policies.heads import HeadPolicy
 from rlpipe.policies.mppi import PlanningPolicy
 from rlpipe.policies.policy import Policy
 from rlpipe.policies.profile import Camera, Profile
+from rlpipe.policies.skills import SkillPolicy
 
 # All that a checkpoint can ask to have built. The actors' names are part of its format.
 _POLICIES: dict[Any, Any] = {
     **dict.fromkeys((DeterministicActor, GaussianActor, SquashedActor, CategoricalActor), Policy),
     **dict.fromkeys((ACTNetwork, DiffusionNetwork), ChunkPolicy),
     QNetwork: HeadPolicy,
+    SkillNetwork: SkillPolicy,
     WorldModel: PlanningPolicy,
 }
 _ACTORS = {actor.__name__: actor for actor in _POLICIES}
@@ -45,8 +48,10 @@ def describe(policy: nn.Module) -> dict[str, Any] | None:
         "action_count": policy.action_count,
         "fps": policy.fps,
     }
+    if policy.acting:
+        description["acting"] = policy.acting
     if isinstance(policy, CameraPolicy):
-        description |= {"acting": policy.acting, "cameras": {name: tuple(c) for name, c in policy.cameras.items()}}
+        description["cameras"] = {name: tuple(camera) for name, camera in policy.cameras.items()}
     return description
 
 

@@ -1,18 +1,23 @@
 """Find a task's file, and fetch or collect it on first use."""
 
+import importlib
 import logging
 import os
+import re
 from pathlib import Path
 
 from rlpipe import hub
 from rlpipe.errors import DataError
 from rlpipe.files import home, turn
-from rlpipe.tasks import demo
+from rlpipe.formats.minari import root as minari_root
+from rlpipe.hub import is_hub_id
 from rlpipe.tasks.checksums import CHECKSUMS
 from rlpipe.tasks.download import download
-from rlpipe.tasks.table import DEMO, Task
+from rlpipe.tasks.table import Task
 
 log = logging.getLogger(__name__)
+
+_MINARI_ID = re.compile(r"([\w-]+/)*[\w-]+-v\d+")
 
 
 def locate(task: Task) -> Path:
@@ -21,7 +26,8 @@ def locate(task: Task) -> Path:
     if task.hub_id is not None:
         return locate_on_hub(task.hub_id)
     checksum = CHECKSUMS.get(task.file_name)
-    places = [home() / demo.FILE_NAME] if task.name == DEMO else [folder / task.file_name for folder in _d4rl_folders()]
+    recipe = importlib.import_module(f"{__package__}.{task.recipe}") if task.recipe else None
+    places = [home() / recipe.FILE_NAME] if recipe else [folder / task.file_name for folder in _d4rl_folders()]
     for path in places:
         if path.exists():
             if checksum is not None and path.stat().st_size != checksum.size:
@@ -34,8 +40,8 @@ def locate(task: Task) -> Path:
         with turn(target):
             if target.exists():  # another run got the lock first
                 pass
-            elif task.name == DEMO:
-                demo.collect(task, target)
+            elif recipe:
+                recipe.collect(task, target)
             else:
                 download(task.urls, target, checksum)
     except OSError as error:
@@ -44,6 +50,25 @@ def locate(task: Task) -> Path:
             f"{target} is missing and cannot be written ({error}). {address} another cache folder"
         ) from error
     return target
+
+
+def locate_source(source: str | os.PathLike[str]) -> Path:
+    """Return the path that a user means: their own, a Minari id's, or a hub id's."""
+    if not is_minari_id(source):
+        return locate_on_hub(str(source)) if is_hub_id(source) else Path(source).expanduser()
+    if not (minari_root() / source).is_dir():
+        raise DataError(
+            f"{source}: no such file, nor a Minari data set in {minari_root()} (MINARI_DATASETS_PATH). "
+            f"`minari download {source}` fetches one"
+        )
+    return minari_root() / source
+
+
+def is_minari_id(name: object) -> bool:
+    """A shorter id could be a task's name or a hub id, so it counts only if Minari's folder has it."""
+    if not isinstance(name, str) or not _MINARI_ID.fullmatch(name) or Path(name).exists():
+        return False
+    return name.count("/") > 1 or (minari_root() / name).is_dir()
 
 
 def locate_on_hub(hub_id: str) -> Path:

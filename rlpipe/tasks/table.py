@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import PurePosixPath
 
+from rlpipe.envs import lamps
 from rlpipe.envs.make import EnvSpec
 
 LOCOMOTION_STEP_LIMIT = 1000
@@ -22,6 +23,8 @@ class Task:
     """The data's official address, then its mirrors."""
     hub_id: str | None = None
     """The data's name on the Hugging Face hub, in place of `urls`."""
+    recipe: str | None = None
+    """The module here whose `collect` makes the data, in place of `urls`."""
     env: EnvSpec | None = None
     step_limit: int | None = None
     reference_returns: tuple[float, float] | None = None
@@ -33,7 +36,7 @@ class Task:
 
     @property
     def has_data(self) -> bool:
-        return bool(self.urls or self.hub_id) or self.name == DEMO
+        return bool(self.urls or self.hub_id or self.recipe)
 
     @property
     def file_name(self) -> str:
@@ -158,8 +161,12 @@ def _robots() -> Iterator[Task]:
 
 _FAMILIES = (_locomotion, _adroit, _antmaze, _maze2d, _kitchen, _robots)
 TASKS = {task.name: task for family in _FAMILIES for task in family()}
-TASKS[DEMO] = replace(TASKS["walker2d-medium-v2"], name=DEMO, urls=())
+TASKS[DEMO] = replace(TASKS["walker2d-medium-v2"], name=DEMO, urls=(), recipe="demo")
 TASKS["highway-multi"] = Task(name="highway-multi", algo="dqn")  # its environments are in configs/presets.yaml
+TASKS["cartpole-multi-agent"] = Task(name="cartpole-multi-agent", recipe="cartpole_logs", algo="bc")  # so is this one's
+TASKS["skills-demo"] = Task(
+    name="skills-demo", recipe="skills_demo", env=EnvSpec(lamps.ID), step_limit=lamps.STEP_LIMIT, algo="comde"
+)
 
 
 def task_of_file(file_name: str) -> Task | None:

@@ -67,5 +67,6 @@ def describe_results(results: Mapping[str, Any]) -> str:
         parts.append(f"crash rate {results['crash_rate']:.0%}")
     if "normalized_score" in results:
         parts.insert(0, f"normalized score {results['normalized_score']:.1f}")
-    each = [f"  {name}: {describe_results(own)}" for name, own in results.get("envs", {}).items()]
+    members = results.get("envs") or results.get("policies", {})
+    each = [f"  {name}: {describe_results(own)}" for name, own in members.items()]
     return "\n".join([", ".join(parts), *each])

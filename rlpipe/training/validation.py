@@ -18,6 +18,7 @@ from rlpipe.envs.evaluator import evaluating
 from rlpipe.errors import DataError
 from rlpipe.policies.chunks import ChunkPolicy
 from rlpipe.policies.mppi import PlanningPolicy
+from rlpipe.policies.skills import SkillPolicy
 from rlpipe.training.checkpoints import Best
 from rlpipe.training.hook import Hook
 from rlpipe.training.trainer import Trainer
@@ -56,7 +57,8 @@ def predict(
     )
     plans = chunked or isinstance(policy, PlanningPolicy)
     starts = starts[: min(math.ceil(_PREDICTED_STEPS / span), _PLANS if plans else _PREDICTED_STEPS)]
-    keys = [key for key in table.keys if any(schema.within(key, group) for group in policy.in_keys)]
+    read = [*policy.in_keys, *(SkillPolicy.GUIDANCE if isinstance(policy, SkillPolicy) else ())]
+    keys = [key for key in table.keys if any(schema.within(key, group) for group in read)]
     inputs = Windows(table, keys, policy.windows if chunked else {})
     with evaluating(policy, device, seed=0):
         batches = (
@@ -102,16 +104,16 @@ class Validate(Hook):
             return {}
         device, size = trainer.precision.device, trainer.batch_size
         with trainer.precision.autocast(frozen=True):
-            loss = self._loss(trainer)
+            measured = self._measure(trainer)
             predictions = predict(trainer.objective.policy, self.windows.rows, self.episodes, device, batch_size=size)
         self.step = trainer.step
-        self.results = {"episodes": len(self.episodes), "loss": loss, "action_error": predictions.error}
+        self.results = {"episodes": len(self.episodes), **measured, "action_error": predictions.error}
         self.draw(predictions)
         if self.best:
-            self.best.offer(loss, trainer)
+            self.best.offer(measured["loss"], trainer)
         if not trainer.finished:
             log.info("Step %s: %s", f"{trainer.step:,}", describe_validation(self.results))
-        return {f"validation/{name}": self.results[name] for name in ("loss", "action_error")}
+        return {f"validation/{name}": self.results[name] for name in self.results if name != "episodes"}
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self.step, "results": self.results}
@@ -119,18 +121,22 @@ class Validate(Hook):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step, self.results = state["step"], state["results"]
 
-    def _loss(self, trainer: Trainer) -> float:
+    def _measure(self, trainer: Trainer) -> dict[str, float]:
         size, device = trainer.batch_size, trainer.precision.device
         if not len(rows := self.rows[:: max(1, math.ceil(len(self.rows) / (_LOSS_BATCHES * size)))]):
             raise DataError(f"{self.windows.rows.source}: no held-out row has a TD target. Change data.holdout")
         total = 0.0
+        tallies: dict[str, Tensor] = {}
         with evaluating(trainer.objective, device, seed=0):
             for part in rows.split(size):
-                outputs = trainer.objective(self.windows.take(part).to(device))
+                outputs = trainer.objective(batch := self.windows.take(part).to(device))
                 total += len(part) * sum(float(value) for name, value in outputs.items() if name.startswith("loss"))
-        return total / len(rows)
+                for name, counts in trainer.objective.tallies(batch).items():
+                    tallies[name] = torch.stack(counts) + tallies.get(name, 0)
+        ratios = {name: float(hits / tries) if tries else 1.0 for name, (hits, tries) in tallies.items()}
+        return {"loss": total / len(rows), **ratios}
 
 
 def describe_validation(results: Mapping[str, float]) -> str:
-    loss = f"loss {results['loss']:.4g}, " if "loss" in results else ""
-    return f"validation {loss}action error {results['action_error']:.4g} ({results['episodes']} held-out episodes)"
+    values = ", ".join(f"{name.replace('_', ' ')} {results[name]:.4g}" for name in results if name != "episodes")
+    return f"validation {values} ({results['episodes']} held-out episodes)"

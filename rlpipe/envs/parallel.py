@@ -1,0 +1,76 @@
+"""Environments of several agents, with PettingZoo's parallel interface. PettingZoo itself is not needed."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rlpipe.envs.make import EnvSpec, make_env
+from rlpipe.envs.video import make_filmed_env
+from rlpipe.errors import RlpipeError
+
+
+def make_parallel_env(name: str, kwargs: Mapping[str, Any], *, filmed: bool) -> Any:
+    """Call the function that `MODULE:FUNCTION` names, or a module's `parallel_env`."""
+    module, _, function = name.partition(":")
+    try:
+        make = getattr(importlib.import_module(module), function or "parallel_env")
+        env = make(**kwargs, **({"render_mode": "rgb_array"} if filmed else {}))
+    except (ImportError, AttributeError, TypeError, ValueError, AssertionError) as error:
+        hint = ". For copies of a Gymnasium environment, add eval.agents=N" * (name in gymnasium.registry)
+        raise RlpipeError(f"cannot make the environment {name!r}: {error}{hint}") from error
+    if hasattr(env, "agent_iter") or not hasattr(env, "possible_agents"):
+        raise RlpipeError(f"{name} must make a PettingZoo parallel environment, but made a {type(env).__name__}")
+    if filmed:
+        env.reset(seed=0)
+        try:
+            if not isinstance(env.render(), np.ndarray):
+                raise NotImplementedError("it gives no frames")
+        except (ImportError, NotImplementedError) as error:
+            raise RlpipeError(f"{name} cannot render: {error}") from error
+    return env
+
+
+class Copies:
+    """Each agent has a copy of one Gymnasium environment. The episode lasts until all have finished."""
+
+    _MOST_SHOWN = 3
+
+    def __init__(self, spec: EnvSpec, agents: int, *, max_steps: int | None = None, filmed: bool = False) -> None:
+        self.shown = self._MOST_SHOWN * filmed
+        self.envs = {
+            f"agent_{n}": make_filmed_env(spec, max_steps) if n < self.shown else make_env(spec, max_steps=max_steps)
+            for n in range(agents)
+        }
+        self.possible_agents = list(self.envs)
+        self.agents: list[str] = []
+        self.metadata = self.envs["agent_0"].metadata
+
+    def observation_space(self, agent: str) -> gymnasium.Space:
+        return self.envs[agent].observation_space
+
+    def action_space(self, agent: str) -> gymnasium.Space:
+        return self.envs[agent].action_space
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], ...]:
+        self.agents = list(self.envs)
+        seeds = np.random.SeedSequence(seed).generate_state(len(self.envs)).tolist()
+        return _by_field({agent: self.envs[agent].reset(seed=own) for agent, own in zip(self.envs, seeds, strict=True)})
+
+    def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
+        results = {agent: self.envs[agent].step(actions[agent]) for agent in self.agents}
+        self.agents = [agent for agent, (_, _, terminal, timeout, _) in results.items() if not (terminal or timeout)]
+        return _by_field(results)
+
+    def render(self) -> np.ndarray:
+        return np.hstack([np.asarray(env.render()) for env in list(self.envs.values())[: self.shown]])
+
+    def close(self) -> None:
+        for env in self.envs.values():
+            env.close()
+
+
+def _by_field(results: Mapping[str, tuple[Any, ...]]) -> tuple[dict[str, Any], ...]:
+    return tuple(dict(zip(results, values, strict=True)) for values in zip(*results.values(), strict=True))

@@ -1,0 +1,63 @@
+"""What a reader is asked for, and what it does about damage."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from rlpipe.errors import DataError
+
+log = logging.getLogger(__name__)
+
+Part = TypeVar("Part")
+Result = TypeVar("Result")
+
+_MOST_WARNINGS = 20
+
+
+class NoSteps(DataError):
+    def __init__(self, source: object) -> None:
+        super().__init__(f"{source}: the episode has no steps")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DataError, self.args
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    cameras: Sequence[str] | None = None
+    """Those that will be kept, or None for all. A reader may pass over the others."""
+    policy: str | None = None
+    """In a log of several policies, the one to keep."""
+    parts: Sequence[Any] | None = None
+    """Some of what the reader's `parts` lists, in its order. None for all."""
+    streaming: bool = False
+    """Small recordings are better than few."""
+    skip_damaged: bool = False
+    skipped: dict[str, None] = field(default_factory=dict)
+    """Why each part was skipped. Copies of a request share it, so reading twice reports once."""
+    said: set[str] = field(default_factory=set)
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """Enclose the reading of one line, episode or file, which may be skipped if it is damaged."""
+        try:
+            yield
+        except DataError as error:
+            if not (self.skip_damaged or (self.parts and isinstance(error, NoSteps))):
+                raise
+            self.skipped[str(error)] = None
+            if len(self.skipped) <= _MOST_WARNINGS:
+                self.say(logging.WARNING, f"Skipping {error}")
+
+    def each(self, parts: Iterable[Part], read: Callable[[Part], Result]) -> Iterator[Result]:
+        for part in parts:
+            with self.guard():
+                yield read(part)
+
+    def say(self, level: int, message: str) -> None:
+        """Log a message once, however many episodes give cause for it."""
+        if message not in self.said:
+            self.said.add(message)
+            log.log(level, "%s", message)

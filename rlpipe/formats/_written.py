@@ -1,0 +1,60 @@
+"""What the writers share: the mark of their files, and layouts with one vector per observation."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rlpipe import schema
+from rlpipe.errors import DataError
+from rlpipe.schema import Episodes, Key
+
+FORMAT = 1
+MARK = "rlpipe_format"
+NO_REWARDS = "rlpipe_no_rewards"
+"""The format demands rewards, so zeros stand in for them."""
+CARRIED = ("fps", "env_spec", "eval_env_spec", "ref_min_score", "ref_max_score")
+"""The metadata that a converted data set keeps."""
+
+Note = Callable[[str], None]
+"""Tells the user, once, of something that the target cannot hold."""
+
+
+def is_ours(metadata: Mapping[str, Any], source: object) -> bool:
+    if (version := metadata.get(MARK)) not in (None, FORMAT):
+        raise DataError(f"{source} has format {version}, which needs a newer rlpipe")
+    return version is not None
+
+
+def name_of(key: Key) -> str:
+    """Return the path of a part inside the observation or the infos."""
+    return "/".join(schema.parts(key)[1:])
+
+
+def cameras_of(piece: Episodes) -> list[Key]:
+    return [key for key in piece.observations if schema.within(key, schema.IMAGES)]
+
+
+def joined(parts: Mapping[Key, Any], keys: list[Key], into: str, note: Note) -> np.ndarray:
+    """Return the parts under `keys` as one array."""
+    if len(keys) == 1:
+        return parts[keys[0]]
+    note(f"an observation in parts. {into} joins them, in this order: {', '.join(map(name_of, keys))}")
+    return np.concatenate([parts[key].reshape(len(parts[key]), -1) for key in keys], axis=1)
+
+
+def infos_of(piece: Episodes) -> dict[str, np.ndarray]:
+    infos = {name_of(key) or "infos": part for key, part in piece.columns.items() if schema.within(key, schema.INFO)}
+    return infos | ({"success": piece.columns[schema.SUCCESS]} if schema.SUCCESS in piece.columns else {})
+
+
+def rewards_of(piece: Episodes, note: Note) -> np.ndarray:
+    if schema.REWARD in piece.columns:
+        return piece.columns[schema.REWARD]
+    note("the absence of rewards. Zeros are written, which rlpipe alone reads as absent")
+    return np.zeros(len(piece), np.float32)
+
+
+def marked_metadata(piece: Episodes) -> dict[str, Any]:
+    carried = {name: piece.metadata[name] for name in CARRIED if piece.metadata.get(name) is not None}
+    return carried | {MARK: FORMAT} | ({} if schema.REWARD in piece.columns else {NO_REWARDS: True})

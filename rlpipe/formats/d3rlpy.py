@@ -1,0 +1,86 @@
+"""d3rlpy's dumps: flat arrays up to 1.x, and one set of arrays per episode since 2.1."""
+
+import logging
+from collections.abc import Iterator
+from functools import partial
+from itertools import count, takewhile
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from rlpipe.errors import DataError
+from rlpipe.formats._request import NoSteps, Request
+from rlpipe.formats._shared import HDF5_DAMAGE, as_observations, missing_keys, open_hdf5, reading, root_names
+from rlpipe.schema import Recording
+
+NAME = "d3rlpy 1.x and 2.x"
+
+_FLAT = ("observations", "actions", "rewards", "terminals", "episode_terminals")
+
+
+def matches(path: Path) -> bool:
+    return bool((names := root_names(path)) & {"episode_terminals"}) or {"num_episodes", "columns"} <= names
+
+
+def parts(path: Path, request: Request) -> list[int]:
+    with open_hdf5(path) as file:
+        if "num_episodes" not in file:
+            return [0]
+        if not 0 <= (episodes := int(file["num_episodes"][()])) <= len(file):
+            raise DataError(f"{path}: 'num_episodes' is {episodes:,}, but the file has {len(file):,} arrays")
+        return list(range(episodes))
+
+
+def read(path: Path, request: Request) -> Iterator[Recording]:
+    with open_hdf5(path) as file:
+        if "num_episodes" in file:
+            yield from request.each(request.parts or parts(path, request), partial(_episode, path, file))
+        else:
+            yield _flat(path, file, request)
+
+
+def _episode(path: Path, file: h5py.File, number: int) -> Recording:
+    source = f"{path}, episode {number}"
+    members = takewhile(file.__contains__, (f"observations_{number}_{member}" for member in count()))
+    observed = {str(member): name for member, name in enumerate(members)} or {"": f"observations_{number}"}
+    others = [f"{name}_{number}" for name in ("actions", "rewards", "terminated")]
+    if missing := [name for name in (*observed.values(), *others) if name not in file]:
+        raise DataError(f"{source}: missing key {', '.join(map(repr, missing))}")
+    with reading(source, *HDF5_DAMAGE):
+        actions, rewards, terminated = (file[name][()] for name in others)
+        if not len(actions):
+            raise NoSteps(source)
+        return Recording(
+            source=source,
+            observations=as_observations({member: file[name][()] for member, name in observed.items()}),
+            actions=actions,
+            rewards=rewards,
+            terminals=(np.arange(len(actions)) == len(actions) - 1) & bool(terminated),
+            episode_lengths=[len(actions)],
+        )
+
+
+def _flat(path: Path, file: h5py.File, request: Request) -> Recording:
+    if missing := [name for name in _FLAT if name not in file]:
+        raise missing_keys(path, missing, file)
+    observations, actions, rewards, terminals, ends = (file[name][()] for name in _FLAT)
+    terminals, ends = terminals.reshape(-1), ends.reshape(-1)
+    if len(ends) != len(terminals) or not np.isin(ends, (0, 1)).all():
+        raise DataError(f"{path}: 'episode_terminals' must hold a 0 or a 1 for each of the {len(terminals):,} rows")
+    if early := np.count_nonzero(terminals[ends == 0]):
+        message = f"{path}: {early:,} of its 'terminals' lie inside an episode, and are kept under info alone"
+        request.say(logging.INFO, message)
+    if "version" not in file:
+        message = f"{path} has no 'version'. d3rlpy before 1.0 stored each reward one row late; they are read as stored"
+        request.say(logging.WARNING, message)
+    discrete = "discrete_action" in file and file["discrete_action"][()] and (actions % 1 == 0).all()
+    return Recording(
+        source=str(path),
+        observations=as_observations({"": observations}),
+        actions=actions.astype(np.int64) if discrete else actions,
+        rewards=rewards,
+        terminals=np.where(ends, terminals, 0),
+        timeouts=(ends == 1) & (terminals == 0),
+        infos={"terminals": terminals != 0} if early else {},
+    )

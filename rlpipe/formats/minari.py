@@ -1,0 +1,223 @@
+"""Minari's layouts: one HDF5 group, or one folder with an Arrow or Parquet table, per episode."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from rlpipe.errors import DataError
+from rlpipe.formats import _shared, _written
+from rlpipe.formats._request import NoSteps, Request
+from rlpipe.formats._shared import HDF5_DAMAGE, open_hdf5, plain, reading, take_group
+from rlpipe.schema import Episodes, Footage, Recording
+
+NAME = "Minari (HDF5, Arrow and Parquet)"
+MAIN_FILE = "main_data.hdf5"
+UNKNOWN_FINAL = "rlpipe_unknown_final"
+"""On an episode: its last observation was not recorded, and only repeats the one before."""
+
+_COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations")
+
+
+def root() -> Path:
+    return Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
+
+
+def matches(path: Path) -> bool:
+    if not path.is_dir():
+        return "episode_0" in _shared.root_names(path)
+    folder = _data_folder(path)
+    return (folder / MAIN_FILE).is_file() or (
+        (folder / "metadata.json").is_file() and b'"total_steps"' in (folder / "metadata.json").read_bytes()
+    )
+
+
+def parts(path: Path, request: Request) -> list[int]:
+    """Return the episodes' ids."""
+    catalogue = _Catalogue.of(path)
+    if catalogue.main_file:
+        names = [name.removeprefix("episode_") for name in _shared.root_names(catalogue.main_file)]
+    else:
+        names = [entry.name for entry in catalogue.folder.iterdir()]
+    ids = sorted(int(name) for name in names if name.isdecimal())
+    with request.guard(), reading(path, TypeError):
+        if len(ids) < (listed := catalogue.metadata.get("total_episodes", 0)):
+            first = min(set(range(len(ids) + 1)).difference(ids))
+            raise DataError(
+                f"{path}: {listed - len(ids):,} of its {listed:,} episodes are missing, first episode {first}"
+            )
+    return ids
+
+
+def read(path: Path, request: Request) -> Iterator[Recording]:
+    catalogue, ids = _Catalogue.of(path), request.parts or parts(path, request)
+    if catalogue.main_file:
+        with open_hdf5(catalogue.main_file) as file:
+            yield from request.each(ids, partial(_from_hdf5, catalogue, file, request))
+    else:
+        yield from request.each(ids, partial(_from_table, catalogue, request))
+
+
+def export(target: Path, pieces: Iterable[Episodes], note: _written.Note) -> None:
+    from rlpipe.formats import _minari_writer  # it needs this module's names
+
+    _minari_writer.export(target, pieces, note)
+
+
+def _data_folder(path: Path) -> Path:
+    return path / "data" if (path / "data").is_dir() else path
+
+
+@dataclass(frozen=True)
+class _Catalogue:
+    path: Path
+    folder: Path
+    main_file: Path | None
+    metadata: dict[str, Any]
+    spaces: dict[str, dict[str, Any]]
+    """The innermost spaces, by their paths in an episode."""
+    cameras: set[str]
+
+    @classmethod
+    def of(cls, path: Path) -> "_Catalogue":
+        folder = _data_folder(path) if path.is_dir() else path.parent
+        file, described = folder / MAIN_FILE if path.is_dir() else path, folder / "metadata.json"
+        with reading(described, *HDF5_DAMAGE):
+            if file.name == MAIN_FILE and described.is_file():
+                metadata = dict(json.loads(described.read_bytes()))
+            else:
+                with open_hdf5(file) as opened:  # as early releases kept it
+                    metadata = {name: plain(value) for name, value in opened.attrs.items()}
+            spaces: dict[str, dict[str, Any]] = {}
+            for kind in ("observation", "action"):
+                if f"{kind}_space" in metadata:
+                    spaces |= _leaves(json.loads(metadata[f"{kind}_space"]), f"{kind}s")
+            cameras = {name for name, space in spaces.items() if name.startswith("obs") and _is_camera(space)}
+        if (in_hdf5 := metadata.get("data_format", "hdf5") == "hdf5") and not h5py.is_hdf5(file):
+            raise DataError(f"{file} is {'not an HDF5 file' if file.exists() else 'missing'}")
+        _written.is_ours(metadata, path)
+        return cls(path, folder, file if in_hdf5 else None, metadata, spaces, cameras)
+
+
+def _leaves(space: dict[str, Any], path: str) -> dict[str, dict[str, Any]]:
+    if (members := space.get("subspaces")) is None:
+        return {path: space}
+    named = members.items() if isinstance(members, dict) else enumerate(members)
+    return {inner: leaf for name, member in named for inner, leaf in _leaves(member, f"{path}/{name}").items()}
+
+
+def _is_camera(space: dict[str, Any]) -> bool:
+    """Smaller arrays of bytes, such as a grid world's cells, are numbers, for Minari as well."""
+    shape = space.get("shape", ())
+    return space.get("dtype") == "uint8" and len(shape) >= 2 and min(shape[:2]) >= 32 and shape[2:] in ([], [3])
+
+
+def _from_hdf5(catalogue: _Catalogue, file: h5py.File, request: Request, number: int) -> Recording:
+    source, path = f"{catalogue.path}, episode {number}", Path(file.filename)
+    with reading(source, *HDF5_DAMAGE):
+        group = file[f"episode_{number}"]
+        arrays: dict[str, Any] = {}
+        for stored, item in _shared.datasets(group).items():
+            if (name := re.sub(r"/_index_(\d+)", r"/\1", stored)) in catalogue.cameras:
+                decode = partial(_shared.hdf5_frames, path, item.name)
+                arrays[name] = _Frames(len(item), decode, path, item.name)
+            else:
+                arrays[name] = item[()]
+        return _recording(catalogue, request, source, arrays, known=UNKNOWN_FINAL not in group.attrs)
+
+
+def _from_table(catalogue: _Catalogue, request: Request, number: int) -> Recording:
+    from rlpipe.formats import _arrow  # the HDF5 layout should not wait for Arrow's import
+
+    source, kind = f"{catalogue.path}, episode {number}", catalogue.metadata["data_format"]
+    if len(files := list((catalogue.folder / str(number)).glob(f"[!._]*.{kind}"))) != 1:
+        raise DataError(f"{source}: its folder must hold one .{kind} file, but holds {len(files)}")
+    with reading(source, *_arrow.DAMAGE):
+        arrays: dict[str, Any] = {}
+        for name, (column, shape) in _arrow.leaves(_arrow.read_table(files[0])).items():
+            shape = catalogue.spaces.get(name, {}).get("shape", shape)
+            if name in catalogue.cameras:
+                arrays[name] = _Frames(len(column), partial(_arrow.frames, files[0], name, shape or ()), files[0], name)
+                continue
+            array = _arrow.numbers(column if name.startswith(("observations", "infos")) else column[:-1])  # padding
+            arrays[name] = array if shape is None else array.reshape(len(array), *shape)
+        return _recording(catalogue, request, source, arrays, known=True)
+
+
+@dataclass(frozen=True)
+class _Frames:
+    count: int
+    decode: Any
+    file: Path
+    name: str
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, rows: slice) -> Footage:
+        return _shared.footage(self.decode, range(self.count)[rows], file=self.file, name=self.name)
+
+
+def _recording(catalogue: _Catalogue, request: Request, source: str, arrays: dict[str, Any], known: bool) -> Recording:
+    found = {name.partition("/")[0] for name in arrays}
+    if missing := [name for name in _COLUMNS if name not in found]:
+        raise _shared.missing_keys(source, missing, found)
+    if not (steps := len(arrays["rewards"])):
+        raise NoSteps(source)
+    for name in [name for name, array in arrays.items() if not _is_usable(array)]:
+        request.say(logging.INFO, f"{catalogue.path}: {name!r} does not hold numbers, and is left out")
+        del arrays[name]
+
+    observed = take_group(arrays, "observations")
+    for name, part in observed.items():
+        if len(part) != steps + 1:
+            raise DataError(f"{source}: its {steps:,} steps need one observation more, but there are {len(part):,}")
+        if isinstance(part, np.ndarray):
+            observed[name] = part.astype(np.float32, copy=False)
+    now, after = (
+        _shared.as_observations({name: part[rows] for name, part in observed.items()})
+        for rows in (slice(-1), slice(1, None))
+    )
+    # An info belongs to the step that gave it, so the reset's is left out.
+    infos = take_group(arrays, "infos")
+    infos = {name: info[-steps:] for name, info in infos.items() if info.shape[:1] in ((steps,), (steps + 1,))}
+    flag = next((name for name in ("success", "is_success") if _is_flag(infos.get(name), steps)), None)
+    return Recording(
+        source=source,
+        observations=now,
+        next_observations=after if known else None,
+        actions=_actions(take_group(arrays, "actions"), catalogue.spaces, source),
+        rewards=None if catalogue.metadata.get(_written.NO_REWARDS) else arrays["rewards"],
+        terminals=arrays["terminations"],
+        timeouts=arrays["truncations"],
+        terminal_resets=False,  # the episodes are stored apart
+        successes=infos[flag] if flag else None,
+        infos=infos,
+        metadata=catalogue.metadata,
+    )
+
+
+def _is_usable(array: Any) -> bool:
+    return isinstance(array, _Frames) or (isinstance(array, np.ndarray | np.generic) and array.dtype.kind in "biuf")
+
+
+def _is_flag(info: np.ndarray | None, steps: int) -> bool:
+    return info is not None and info.size == steps and bool((info.astype(bool) == info).all())
+
+
+def _actions(parts: Mapping[str, np.ndarray], spaces: Mapping[str, Any], source: str) -> np.ndarray:
+    """The members of a Dict or a Tuple are joined in the order of their space."""
+    if not parts:
+        raise DataError(f"{source}: its actions are not numbers")
+    if "" in parts:
+        return parts[""]
+    order = [name.removeprefix("actions/") for name in spaces if name.removeprefix("actions/") in parts] or parts
+    return np.concatenate([parts[name].reshape(len(parts[name]), -1) for name in order], axis=1)

@@ -1,0 +1,89 @@
+"""robomimic's layout: one HDF5 file, with a group per demonstration."""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from rlpipe.errors import DataError
+from rlpipe.formats import _shared
+from rlpipe.formats._request import NoSteps, Request
+from rlpipe.formats._shared import HDF5_DAMAGE, open_hdf5, plain, reading
+from rlpipe.schema import Recording
+
+NAME = "robomimic HDF5"
+
+
+def matches(path: Path) -> bool:
+    return "data" in (names := _shared.root_names(path)) and "actions" not in names and bool(parts(path, Request()))
+
+
+def parts(path: Path, request: Request) -> list[str]:
+    with open_hdf5(path) as file:
+        names = file["data"] if isinstance(file["data"], h5py.Group) else ()
+        return sorted((name for name in names if name.startswith("demo")), key=_shared.by_number)
+
+
+def read(path: Path, request: Request) -> Iterator[Recording]:
+    demos = request.parts or parts(path, request)
+    with open_hdf5(path) as file:
+        yield from request.each(demos, partial(_demo, path, file["data"], _metadata(file, set(demos))))
+
+
+def _metadata(file: h5py.File, demos: set[str]) -> dict[str, Any]:
+    masks = {name: list(map(plain, item[()].tolist())) for name, item in file.get("mask", {}).items()}
+    metadata: dict[str, Any] = {"masks": {name: [demo for demo in masks[name] if demo in demos] for name in masks}}
+    if "env_args" in file["data"].attrs:
+        metadata["env_args"] = json.loads(file["data"].attrs["env_args"])
+        if rate := metadata["env_args"].get("env_kwargs", {}).get("control_freq"):
+            metadata["fps"] = rate
+    return metadata
+
+
+def _demo(path: Path, data: h5py.Group, metadata: dict[str, Any], name: str) -> Recording:
+    source = f"{path}, {name}"
+
+    def observed(items: dict[str, h5py.Dataset]) -> Any:
+        found: dict[str, Any] = {}
+        for key, item in items.items():
+            if _shared.holds_frames(item):
+                decode = partial(_shared.hdf5_frames, path, item.name)
+                found[key] = _shared.footage(decode, range(len(item)), file=path, name=item.name)
+            elif "depth" not in key:
+                found[key] = item[()]
+        return _shared.as_observations(found)
+
+    with reading(source, *HDF5_DAMAGE):
+        items = _shared.datasets(data[name])
+        now, after = _shared.take_group(items, "obs"), _shared.take_group(items, "next_obs")
+        if not now and "states" in items:
+            raise DataError(f"{source} has 'states' but no 'obs'. robomimic's dataset_states_to_obs.py extracts those")
+        if missing := ["obs"] * (not now) + ["actions"] * ("actions" not in items):
+            raise _shared.missing_keys(source, missing, data[name])
+        if not (length := len(actions := items.pop("actions")[()])):
+            raise NoSteps(source)
+        if (declared := data[name].attrs.get("num_samples", length)) != length:
+            raise DataError(f"{source} has {length:,} actions, but its 'num_samples' says {declared:,}")
+        rewards = items.pop("rewards")[()] if "rewards" in items else None
+        infos = {key: item[()] for key, item in items.items() if item.shape[:1] == (length,) and item.size}
+        # Earlier dones mark successes, after which the demonstration goes on.
+        dones = (
+            np.where(np.arange(length) == length - 1, infos["dones"].reshape(length), 0) if "dones" in infos else None
+        )
+        if (number := name.rpartition("_")[2]).isdecimal():
+            infos["demo"] = np.full(length, int(number))
+        return Recording(
+            source=source,
+            observations=observed(now),
+            next_observations=observed(after) if after else None,
+            actions=actions,
+            rewards=rewards,
+            dones=dones,
+            episode_lengths=[length],
+            infos={key: array for key, array in infos.items() if array.dtype.kind in "biuf"},
+            metadata=metadata,
+        )

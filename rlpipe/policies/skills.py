@@ -1,0 +1,101 @@
+"""A policy that works through a list of skills."""
+
+from dataclasses import dataclass
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlpipe import schema
+from rlpipe.errors import DataError
+from rlpipe.networks.skills import SkillNetwork
+from rlpipe.policies.policy import Policy
+from rlpipe.policies.profile import Profile
+from rlpipe.schema import NON_FUNCTIONALITY, PARAMETER, PARAMETERS, REQUIREMENT, SKILL, SOURCE_SKILLS, Key
+
+
+@dataclass
+class _Progress:
+    """Where each of B environments stands."""
+
+    plan: Tensor
+    """(B, skills) padded with -1."""
+    place: Tensor
+    age: Tensor
+    """Steps of the current skill."""
+    first_state: Tensor
+
+
+class SkillPolicy(Policy):
+    """Call it once per step, with the infos in `told`. It plans at a reset, and moves on when a skill ends.
+
+    Given `GUIDANCE` instead, as recorded rows have it, it performs that skill and keeps nothing.
+
+    Args:
+        shortest_skill: The steps of a skill until the termination model is first asked.
+        ask_every: The steps between two such questions.
+    """
+
+    GUIDANCE = (SKILL, PARAMETER, NON_FUNCTIONALITY)
+
+    def __init__(self, profile: Profile, actor: SkillNetwork, *, shortest_skill: int, ask_every: int) -> None:
+        super().__init__(profile, actor)
+        self.acting = {"shortest_skill": shortest_skill, "ask_every": ask_every}
+        task = [schema.TARGET_SKILLS] if actor.seq2seq is None else [SOURCE_SKILLS, REQUIREMENT]
+        self.told = [*task, NON_FUNCTIONALITY, PARAMETERS]
+        self.memory: _Progress | None = None
+
+    @torch.no_grad()
+    def _act(self, state: Tensor, tensordict: TensorDictBase) -> Tensor:
+        actor, batch, state = self.module.actor, state.shape[:-1], state.reshape(-1, state.shape[-1])
+        guided = tensordict.get(SKILL, None) is not None
+        told = self._read(tensordict, list(self.GUIDANCE) if guided else self.told, len(state))
+        if guided:
+            skill, parameter = told[SKILL][:, 0], told[PARAMETER][:, 0]
+        else:
+            skill = self._advance(state, told, tensordict.get(schema.IS_INIT, None))
+            if skill.max() >= told[PARAMETERS].shape[1]:
+                raise DataError(f"the policy needs {PARAMETERS!r} by skill id, and got none for skill {skill.max()}")
+            parameter = told[PARAMETERS].gather(1, skill[:, None])[:, 0]
+        return actor(state, skill, told[NON_FUNCTIONALITY][:, 0], parameter).clamp(-1, 1).reshape(*batch, -1)
+
+    def _read(self, tensordict: TensorDictBase, keys: list[Key], count: int) -> dict[Key, Tensor]:
+        if missing := [key for key in keys if tensordict.get(key, None) is None]:
+            raise DataError(f"the policy needs {', '.join(map(repr, missing))}")
+        told, actor = {key: tensordict.get(key).reshape(count, -1) for key in keys}, self.module.actor
+        for key in told.keys() & {SKILL, SOURCE_SKILLS, schema.TARGET_SKILLS}:
+            if told[key].max() >= actor.skills or told[key][:, 0].min() < 0:
+                raise DataError(
+                    f"{key!r} must hold skills from 0 to {actor.skills - 1}, but has {told[key].unique().tolist()}"
+                )
+        if SOURCE_SKILLS in told and (told[SOURCE_SKILLS][:, actor.longest :] >= 0).any():
+            raise DataError(
+                f"the planner has learned on at most {actor.longest} skills, but {SOURCE_SKILLS!r} has more"
+            )
+        return told
+
+    def _advance(self, state: Tensor, told: dict[Key, Tensor], is_init: Tensor | None) -> Tensor:
+        """Return the skill for this step. If this step is its last, the next call has the following one."""
+        actor, memory = self.module.actor, self.memory
+        fresh = torch.zeros(len(state), dtype=torch.bool) if is_init is None else is_init.bool().reshape(-1)
+        if memory is None or len(memory.plan) != len(state) or fresh.all():
+            start = torch.zeros(len(state), dtype=torch.int64, device=state.device)
+            memory = self.memory = _Progress(self._plan(told), start, start, state)
+        elif (fresh := fresh.to(state.device)).any():
+            memory.plan = self._plan(told).where(fresh[:, None], memory.plan)
+            memory.place, memory.age = memory.place.masked_fill(fresh, 0), memory.age.masked_fill(fresh, 0)
+        memory.first_state = state.where(memory.age[:, None] == 0, memory.first_state)
+        skill = memory.plan.gather(1, memory.place[:, None])[:, 0]
+        memory.age = memory.age + 1
+        if actor.termination is not None:
+            waited = memory.age - self.acting["shortest_skill"]
+            asked = (waited >= 0) & (waited % self.acting["ask_every"] == 0)
+            has_next = memory.place + 1 < (memory.plan >= 0).sum(1)
+            moves = asked & has_next & (actor.ending(state, memory.first_state, skill).argmax(-1) == 1)
+            memory.place, memory.age = memory.place + moves, memory.age.masked_fill(moves, 0)
+        return skill
+
+    def _plan(self, told: dict[Key, Tensor]) -> Tensor:
+        if schema.TARGET_SKILLS in told:
+            return told[schema.TARGET_SKILLS].long()
+        return self.module.actor.plan(told[SOURCE_SKILLS], told[REQUIREMENT])
