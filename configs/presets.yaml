@@ -34,7 +34,7 @@ comde:
       policy_lr: 2.0e-3
       termination_lr: 2.0e-3
       planner_lr: 2.0e-3
-      planner_width: 64
+      planner_width: 48
       dropout: 0.0
       widen: 2
 
@@ -73,11 +73,11 @@ tdmpc_small:
     stop: {metric: eval.policies.main.return_mean, at_least: 450}
     log: {every: 50}
   skills-demo:
-    data: {window: 500, window_steps: 250}
-    train: {steps: 4000, batch_size: 128, schedule: cosine}
-    eval: {every: 1000, episodes: 100, batch_size: 50}
-    log: {every: 250}
-    checkpoint: {every: 1000}
+    data: {window: 500, window_steps: 200}
+    train: {steps: 2000, batch_size: 64, schedule: cosine}
+    eval: {every: 500, episodes: 100, batch_size: 50}
+    log: {every: 100}
+    checkpoint: {every: 500}
   walker2d-demo:
     train: {steps: 20000}
     eval: {every: 2000}

@@ -74,7 +74,7 @@ eval:
   video: last  # true, false, or last for the final evaluation alone
   reference_returns: null  # the returns that score 0 and 100; the task's or the data's by default
   # Among several agents, in place of env.id:
-  env: null  # a PettingZoo parallel environment as MODULE[:FUNCTION], or with `agents` a Gymnasium id
+  env: null  # a PettingZoo id, MODULE:FUNCTION that makes a parallel environment, or with `agents` a Gymnasium id
   env_kwargs: {}
   agents: null  # give each of so many agents its own copy of a Gymnasium environment
   policies: {}  # run folders by name, beside `main` (this run) and `random`

@@ -47,10 +47,13 @@ def claimed(target: Path) -> Iterator[None]:
     """Refuse a path that a user has named for output, unless it is new and no one else is writing it."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with turn(target):
-            if os.path.lexists(target):
-                raise RlpipeError(f"{target} exists already, and is never overwritten. Choose another path")
-            yield
+        with turn(target) as lock:
+            try:
+                if os.path.lexists(target):
+                    raise RlpipeError(f"{target} exists already, and is never overwritten. Choose another path")
+                yield
+            finally:
+                Path(lock.lock_file).unlink(missing_ok=True)  # the folder is the user's
     except OSError as error:
         raise RlpipeError(f"cannot write {target}: {error}") from error
 

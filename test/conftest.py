@@ -29,6 +29,7 @@ def isolated(tmp_path_factory):
         patch.setenv("RLPIPE_OFFLINE", "1")
         patch.setenv("RLPIPE_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("D4RL_DATASET_DIR", str(tmp_path_factory.mktemp("d4rl")))
+        patch.setenv("MINARI_DATASETS_PATH", str(tmp_path_factory.mktemp("minari")))
         patch.setenv("HF_LEROBOT_HOME", str(tmp_path_factory.mktemp("lerobot")))
         patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", hub := str(tmp_path_factory.mktemp("hub")))
         patch.setenv("HF_HUB_CACHE", hub)
@@ -79,6 +80,12 @@ def d4rl(isolated):
             return importlib.import_module("d4rl")
         finally:
             del sys.modules["mujoco_py"], sys.modules["pybullet"]
+
+
+@pytest.fixture(scope="session")
+def minari():
+    helpers.need("minari")
+    return importlib.import_module("minari")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

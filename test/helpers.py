@@ -44,6 +44,8 @@ TINY = {
     "iterations": 2,
     "samples": 16,
     "elites": 4,
+    "modules": ["low_policy", "termination", "seq2seq"],
+    "planner_width": 8,
 }
 
 
@@ -66,6 +68,10 @@ def need(module):
         unavailable(f"{module} is not installed")
 
 
+ONE_SKILL = {"target_skills": [0], "non_functionality": 0, "parameters": [0.0]}
+ONE_SKILL |= {"source_skills": [0], "sequential_requirement": [0, -1, -1]}
+
+
 class Point(gymnasium.Env):
     """A point on a line, paid for being near 0. Pushes are between -2 and 2, or a choice of left and right."""
 
@@ -78,7 +84,7 @@ class Point(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.position = self.np_random.uniform(-1, 1)
-        return self.observe(), {}
+        return self.observe(), ONE_SKILL
 
     def step(self, action):
         assert self.action_space.contains(action)
@@ -115,6 +121,13 @@ def point_data(algo=None):
     """Random pushes: imitating them gets nowhere, but their rewards show the way."""
     if point_env(algo) == "PointDiscrete-v0":
         return roll_out("PointDiscrete-v0", lambda _, rng: rng.integers(2), 100)
+    if algo == "comde":
+        data = point_data()
+        infos = {
+            name: np.array([value] * 2000) for name, value in (ONE_SKILL | {"skills_idxs": 0, "parameter": 0}).items()
+        }
+        infos |= {"skills_done": data["timeouts"], "first_observation": data["observations"][::20].repeat(20, 0)}
+        return data | {f"infos/{name}": info for name, info in infos.items()}
     return roll_out("Point-v0", lambda _, rng: rng.uniform(-2, 2, 1).astype(np.float32), 100)
 
 

@@ -1,4 +1,4 @@
-"""Robot recordings in each layout, written without rlpipe's own code."""
+"""Recordings in each layout, written without rlpipe's own code."""
 
 import json
 import pickle
@@ -68,6 +68,28 @@ def xarm_data():
 
 def write_pickle(folder, value, protocol=4):
     (folder / "buffer.pkl").write_bytes(pickle.dumps(value, protocol))
+    return folder
+
+
+def write_comde(folder, count=3, *, first=0, **changes):
+    """File n has the states 100 n to 100 n + 4: two steps of skill 2, and three of skill 0. None leaves a key out."""
+    for number in range(first, first + count):
+        values = {
+            "observations": 100.0 * number + np.arange(5)[:, None],
+            "actions": np.linspace(-1, 1, 10).reshape(5, 2),
+            "skills_idxs": np.array([2, 2, 0, 0, 0], np.int32),
+            "skills_order": [0, 0, 1, 1, 1],
+            "skills_done": [0, 1, 0, 0, 1],
+            "target_skills": [2, 0],
+            "source_skills/video1": [2],
+            "source_skills/video2": [1],
+            "sequential_requirement": "replace 1 with 0",
+            "non_functionality": "speed",
+            "parameter": "{0: -0.25, 1: 9, 2: 1.5}",
+        } | changes
+        (folder / str(number // 10)).mkdir(parents=True, exist_ok=True)
+        with h5py.File(folder / f"{number // 10}/data{number}.hdf5", "w") as file:
+            file.update({name: value for name, value in values.items() if value is not None})
     return folder
 
 

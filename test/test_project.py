@@ -22,12 +22,12 @@ PUBLIC = {
     "Hook": "",
     "Policy": "profile actor",
     "Profile": "* observation_mean observation_std action_low? action_high? action_count? return_span? fps? "
-    "vectors? cameras? observation_low? observation_high? action_mean? action_std? envs?",
+    "vectors? cameras? observation_low? observation_high? action_mean? action_std? envs? info_ranges?",
     "Recording": "* source observations actions rewards? terminals? timeouts? next_observations? infos? metadata? "
-    "terminal_resets? successes? episode_lengths?",
+    "terminal_resets? successes? episode_lengths? dones? steps?",
     "fit": "overrides * data? objective? hooks?",
     "load": "name_or_path batch_size? use_timeout_as_done? * all_rows? time_limit? windows? cameras? image_size? fps? "
-    "sampler? transform? prefetch? pin_memory?",
+    "policy? skip_damaged? sampler? transform? prefetch? pin_memory?",
     "load_policy": "run_folder checkpoint? * into? acting",
     "make_objective": "algo buffer changes",
     "buffers.D4RLExperienceReplay": "name_or_path batch_size? * split_trajs? from_env? terminate_on_end? "

@@ -1,4 +1,4 @@
-"""Environments of several agents, with PettingZoo's parallel interface. PettingZoo itself is not needed."""
+"""Environments of several agents, with PettingZoo's parallel interface."""
 
 import importlib
 from collections.abc import Mapping
@@ -9,16 +9,19 @@ import numpy as np
 
 from rlpipe.envs.make import EnvSpec, make_env
 from rlpipe.envs.video import make_filmed_env
-from rlpipe.errors import RlpipeError
+from rlpipe.errors import RlpipeError, import_extra
 
 
 def make_parallel_env(name: str, kwargs: Mapping[str, Any], *, filmed: bool) -> Any:
-    """Call the function that `MODULE:FUNCTION` names, or a module's `parallel_env`."""
+    """Make one of PettingZoo's by its id, or call the function that `MODULE:FUNCTION` names."""
     module, _, function = name.partition(":")
+    options = {**kwargs, **({"render_mode": "rgb_array"} if filmed else {})}
     try:
-        make = getattr(importlib.import_module(module), function or "parallel_env")
-        env = make(**kwargs, **({"render_mode": "rgb_array"} if filmed else {}))
-    except (ImportError, AttributeError, TypeError, ValueError, AssertionError) as error:
+        if function or "." in name:
+            env = getattr(importlib.import_module(module), function or "parallel_env")(**options)
+        else:
+            env = import_extra("pettingzoo", "pettingzoo").make("parallel", name, **options)
+    except Exception as error:  # it is someone else's code, and its arguments are the user's
         hint = ". For copies of a Gymnasium environment, add eval.agents=N" * (name in gymnasium.registry)
         raise RlpipeError(f"cannot make the environment {name!r}: {error}{hint}") from error
     if hasattr(env, "agent_iter") or not hasattr(env, "possible_agents"):

@@ -57,7 +57,7 @@ class RunFolder:
         settings = validated(values)
         if any(":" in name for name in settings.env.ids):  # Gymnasium imports what stands before the colon
             require_consent("env.id", settings.env.id, overrides)
-        if (env := settings.eval.env) is not None and (":" in env or settings.eval.agents is None):
+        if (env := settings.eval.env) is not None and (":" in env or "." in env):
             require_consent("eval.env", env, overrides)
         return settings
 

@@ -85,7 +85,7 @@ class _Writer:
             self.root / "meta/tasks.parquet", tasks.replace_schema_metadata({"pandas": json.dumps(_TASK_AS_INDEX)})
         )
         for name, feature in metadata.get("features", {}).items():
-            if self.features.get(name, {}).get("shape") == feature.get("shape"):
+            if name in self.features and self.features[name]["shape"] == feature.get("shape"):
                 self.features[name]["names"] = feature.get("names")
         info = {
             "codebase_version": "v3.0",

@@ -17,6 +17,8 @@ from rlpipe.schema import Clip, Footage
 
 HDF5_DAMAGE = (RuntimeError, KeyError, ValueError, TypeError, IndexError, AttributeError)
 
+_DEEPEST = 12
+
 
 @contextmanager
 def reading(source: object, *damage: type[Exception]) -> Iterator[None]:
@@ -44,13 +46,26 @@ def root_names(path: Path) -> set[str]:
         return set(file)
 
 
-def datasets(group: h5py.Group, prefix: str = "") -> dict[str, h5py.Dataset]:
-    """Return all arrays beneath a group, unread, by their paths."""
-    found: dict[str, h5py.Dataset] = {}
-    for name in group:
-        item = group[name]
-        found |= datasets(item, f"{prefix}{name}/") if isinstance(item, h5py.Group) else {f"{prefix}{name}": item}
-    return found
+def read_arrays(group: h5py.Group, unread: Callable[[str], bool] = lambda _: False) -> dict[str, Any]:
+    """Return all arrays beneath a group by their paths, or their data sets where `unread` says so.
+
+    For small arrays, h5py's own objects take several times as long as the reading.
+    """
+    arrays: dict[str, Any] = {}
+    waiting = [("", group.id)]
+    for prefix, parent in waiting:
+        if prefix.count("/") > _DEEPEST:
+            raise ValueError(f"its groups nest more than {_DEEPEST} deep")
+        for stored in parent:
+            name, item = prefix + stored.decode(), h5py.h5o.open(parent, stored)
+            if isinstance(item, h5py.h5g.GroupID):
+                waiting.append((f"{name}/", item))
+            elif unread(name):
+                arrays[name] = h5py.Dataset(item)
+            else:
+                arrays[name] = array = np.empty(item.shape, item.dtype)
+                item.read(h5py.h5s.ALL, h5py.h5s.ALL, array)
+    return arrays
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -54,21 +54,25 @@ def write(path: Path, values: Mapping[str, Any]) -> None:
 
 def _trajectory(path: Path) -> Recording:
     with open_hdf5(path) as file:
-        if missing := [name for name in (*_PER_STEP, *_PER_TASK) if name not in file]:
-            raise _shared.missing_keys(path, missing, file)
-        arrays = {name: file[name][()] for name in (*_PER_STEP, "rewards") if name in file}
+        stored = _shared.read_arrays(
+            file, lambda name: name.partition("/")[0] not in (*_PER_STEP, *_PER_TASK, "rewards")
+        )
+        found = {name.partition("/")[0] for name in stored}
+        if missing := [name for name in (*_PER_STEP, *_PER_TASK) if name not in found]:
+            raise _shared.missing_keys(path, missing, found)
+        arrays = {name: stored[name] for name in (*_PER_STEP, "rewards") if name in found}
         if not (length := len(arrays["actions"])):
             raise NoSteps(path)
         for name, array in arrays.items():
             if len(array) != length:
                 raise DataError(f"{path}: {name!r} has {len(array):,} rows and 'actions' has {length:,}")
-        videos = _shared.datasets(shown) if isinstance(shown := file["source_skills"], h5py.Group) else {"": shown}
-        source = np.concatenate([np.ravel(videos[name][()]) for name in sorted(videos, key=_shared.by_number)])
+        videos = _shared.take_group(stored, "source_skills")
+        source = np.concatenate([np.ravel(videos[name]) for name in sorted(videos, key=_shared.by_number)])
         per_task = {
             schema.SOURCE_SKILLS: _padded(source, f"{path}: 'source_skills'"),
-            schema.TARGET_SKILLS: _padded(np.ravel(file["target_skills"][()]), f"{path}: 'target_skills'"),
-            schema.REQUIREMENT: _requirement(_text(file, "sequential_requirement"), path),
-            schema.NON_FUNCTIONALITY: _non_functionality(_text(file, "non_functionality"), path),
+            schema.TARGET_SKILLS: _padded(np.ravel(stored["target_skills"]), f"{path}: 'target_skills'"),
+            schema.REQUIREMENT: _requirement(_text(stored["sequential_requirement"]), path),
+            schema.NON_FUNCTIONALITY: _non_functionality(_text(stored["non_functionality"]), path),
         }
         skills = _ids(arrays["skills_idxs"].reshape(length), f"{path}: 'skills_idxs'")
         order, done = (arrays[name].reshape(length) for name in ("skills_order", "skills_done"))
@@ -80,7 +84,7 @@ def _trajectory(path: Path) -> Recording:
             (schema.INFO, "skills_order"): order.astype(np.int64),
             schema.SKILL_DONE: done.astype(bool),
             schema.SKILL_START: arrays["observations"][starts][starts.cumsum() - 1].astype(np.float32),
-            schema.PARAMETER: _parameters(_text(file, "parameter"), skills, path),
+            schema.PARAMETER: _parameters(_text(stored["parameter"]), skills, path),
             **{key: np.broadcast_to(value, (length, *value.shape)) for key, value in per_task.items()},
         }
     return Recording(
@@ -93,8 +97,8 @@ def _trajectory(path: Path) -> Recording:
     )
 
 
-def _text(file: h5py.File, name: str) -> str:
-    return str(plain(np.asarray(file[name][()]).reshape(()))).strip()
+def _text(stored: np.ndarray) -> str:
+    return str(plain(stored.reshape(()))).strip()
 
 
 def _ids(values: np.ndarray, name: str) -> np.ndarray:

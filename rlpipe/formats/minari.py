@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -100,7 +99,7 @@ class _Catalogue:
             for kind in ("observation", "action"):
                 if f"{kind}_space" in metadata:
                     spaces |= _leaves(json.loads(metadata[f"{kind}_space"]), f"{kind}s")
-            cameras = {name for name, space in spaces.items() if name.startswith("obs") and _is_camera(space)}
+            cameras = {name for name, space in spaces.items() if _is_camera(name, space)}
         if (in_hdf5 := metadata.get("data_format", "hdf5") == "hdf5") and not h5py.is_hdf5(file):
             raise DataError(f"{file} is {'not an HDF5 file' if file.exists() else 'missing'}")
         _written.is_ours(metadata, path)
@@ -114,10 +113,13 @@ def _leaves(space: dict[str, Any], path: str) -> dict[str, dict[str, Any]]:
     return {inner: leaf for name, member in named for inner, leaf in _leaves(member, f"{path}/{name}").items()}
 
 
-def _is_camera(space: dict[str, Any]) -> bool:
+def _is_camera(name: str, space: dict[str, Any]) -> bool:
     """Smaller arrays of bytes, such as a grid world's cells, are numbers, for Minari as well."""
     shape = space.get("shape", ())
-    return space.get("dtype") == "uint8" and len(shape) >= 2 and min(shape[:2]) >= 32 and shape[2:] in ([], [3])
+    pixels = space.get("dtype") == "uint8" and len(shape) >= 2 and shape[2:] in ([], [3])
+    return (
+        pixels and name.startswith("observations") and (min(shape[:2]) >= 32 or name.startswith("observations/images/"))
+    )
 
 
 def _from_hdf5(catalogue: _Catalogue, file: h5py.File, request: Request, number: int) -> Recording:
@@ -125,13 +127,16 @@ def _from_hdf5(catalogue: _Catalogue, file: h5py.File, request: Request, number:
     with reading(source, *HDF5_DAMAGE):
         group = file[f"episode_{number}"]
         arrays: dict[str, Any] = {}
-        for stored, item in _shared.datasets(group).items():
-            if (name := re.sub(r"/_index_(\d+)", r"/\1", stored)) in catalogue.cameras:
-                decode = partial(_shared.hdf5_frames, path, item.name)
-                arrays[name] = _Frames(len(item), decode, path, item.name)
-            else:
-                arrays[name] = item[()]
+        for stored, item in _shared.read_arrays(group, lambda name: _path(name) in catalogue.cameras).items():
+            if isinstance(item, h5py.Dataset):
+                item = _Frames(len(item), partial(_shared.hdf5_frames, path, item.name), path, item.name)
+            arrays[_path(stored)] = item
         return _recording(catalogue, request, source, arrays, known=UNKNOWN_FINAL not in group.attrs)
+
+
+def _path(stored: str) -> str:
+    """A tuple's members go by their numbers alone, as in the tables."""
+    return stored.replace("/_index_", "/")
 
 
 def _from_table(catalogue: _Catalogue, request: Request, number: int) -> Recording:

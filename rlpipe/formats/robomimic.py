@@ -58,7 +58,7 @@ def _demo(path: Path, data: h5py.Group, metadata: dict[str, Any], name: str) -> 
         return _shared.as_observations(found)
 
     with reading(source, *HDF5_DAMAGE):
-        items = _shared.datasets(data[name])
+        items = _shared.read_arrays(data[name], unread=lambda _: True)
         now, after = _shared.take_group(items, "obs"), _shared.take_group(items, "next_obs")
         if not now and "states" in items:
             raise DataError(f"{source} has 'states' but no 'obs'. robomimic's dataset_states_to_obs.py extracts those")

@@ -94,8 +94,11 @@ class _Planner(nn.Module):
         self.from_start, self.from_end, self.target_places = (
             nn.Parameter(torch.randn(longest + 1, width) / 4) for _ in range(3)
         )
-        self.encoder = nn.TransformerEncoderLayer(width, heads, 2 * width, dropout, batch_first=True)
-        self.decoder = nn.TransformerDecoderLayer(width, heads, 2 * width, dropout, batch_first=True)
+        # With the norm after each block, it learns replacements by heart instead of as a rule.
+        self.encoder, self.decoder = (
+            kind(width, heads, 2 * width, dropout, batch_first=True, norm_first=True)
+            for kind in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+        )
         self.head = nn.Linear(width, skills + 1)
 
     def forward(self, request: Tensor, source: Tensor, real: Tensor, before: Tensor) -> Tensor:

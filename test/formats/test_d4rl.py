@@ -73,7 +73,7 @@ def test_actions_are_kept_as_recorded():
         ({"rewards": np.zeros((6, 2))}, "'rewards' must hold one value per row"),
         ({"rewards": np.array([b"a"] * 6)}, "'rewards' must hold numbers"),
         ({"observations": 1.0}, "'observations' must hold numbers"),
-        ({"episode_terminals": np.zeros(6)}, "d3rlpy"),
+        ({"episode_terminals": np.zeros(5)}, "'episode_terminals' must hold a 0 or a 1 for each of the 6 rows"),
         ({key: array[:0] for key, array in CLEAN.items()}, "is empty"),
         (spoiled("observations", 3, np.nan), "'observations' has NaN or infinite values .* row 3"),
         (spoiled("next_observations", 5, -np.inf), "'next_observations' has NaN or infinite values .* row 5"),

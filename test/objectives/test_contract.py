@@ -4,10 +4,12 @@ import math
 
 import pytest
 import torch
+from tensordict import TensorDict
 
 import rlpipe
 from helpers import (
     ALGORITHMS,
+    ONE_SKILL,
     At,
     Crash,
     assert_identical,
@@ -22,6 +24,10 @@ from helpers import (
 from rlpipe.envs.evaluator import evaluating
 
 pytestmark = pytest.mark.parametrize("algo", ALGORITHMS)
+
+
+def online(algo, steps):
+    return 0 if algo == "comde" else steps  # no environment labels its steps with skills
 
 
 def test_called_on_a_batch_it_returns_losses_and_changes_nothing(algo):
@@ -43,13 +49,17 @@ def test_it_trains_evaluates_and_reloads(train, algo, amp, device):
     def act(policy):
         policy.reset()
         with evaluating(policy, torch.device(device), seed=0):
-            return policy.to(device)(observations.to(device))
+            if not policy.told:
+                return policy.to(device)(observations.to(device))
+            told = {("info", name): torch.tensor([value] * 8) for name, value in ONE_SKILL.items()}
+            return policy.to(device)(TensorDict({"observation": observations, **told}, [8], device=device))["action"]
 
     def keep(trainer):
         live["action"] = act(trainer.objective.policy)
 
     options = (f"algo={algo}", f"amp={amp}", f"device={device}", f"env.id={point_env(algo)}", "eval.video=false")
-    folder = train(*options, "train.steps=15", "online.steps=5", "checkpoint.every=10", hooks=[At(20, keep)])
+    steps = (f"train.steps={20 - online(algo, 5)}", f"online.steps={online(algo, 5)}")
+    folder = train(*options, *steps, "checkpoint.every=10", hooks=[At(20, keep)])
     assert all(math.isfinite(value) for line in metrics(folder) for value in line.values())
     assert summary(folder)["eval"]["episodes"] == 10
     torch.testing.assert_close(act(rlpipe.load_policy(folder)), live["action"])
@@ -70,7 +80,7 @@ def test_it_resumes_bit_for_bit(train, tmp_path, algo, amp):
 
 
 def test_the_seed_decides_the_run_and_evaluating_does_not(train, algo):
-    options = (f"algo={algo}", f"env.id={point_env(algo)}", "eval.video=false", "online.steps=10")
+    options = (f"algo={algo}", f"env.id={point_env(algo)}", "eval.video=false", f"online.steps={online(algo, 10)}")
     first = learned(train(*options, "eval.every=7", "eval.episodes=1", name="first"))
     assert_identical(learned(train(*options, "eval.episodes=0", name="second")), first)
     with pytest.raises(AssertionError):
