@@ -1,7 +1,7 @@
 """What the readers of Arrow and Parquet tables share."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +12,17 @@ from rlpipe.formats._shared import as_rgb, decode_image, reading
 DAMAGE = (pa.ArrowException, KeyError, IndexError, TypeError, ValueError, AttributeError)
 
 
-def read_table(path: Path) -> pa.Table:
-    """Read a Parquet file, or an Arrow file that is not a stream."""
-    if path.suffix == ".parquet":
-        return pq.ParquetFile(path).read(use_threads=False)
-    return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+def read_tables(paths: Sequence[str]) -> tuple[pa.Table, list[int]]:
+    """Join Parquet files, or Arrow files that are not streams. Also return each one's length."""
+    with ThreadPoolExecutor(min(len(paths), pa.cpu_count())) as pool:
+        tables = list(pool.map(_read_table, paths))
+    return pa.concat_tables(tables), [len(table) for table in tables]
+
+
+def _read_table(path: str) -> pa.Table:
+    if path.endswith(".parquet"):
+        return pq.ParquetFile(pa.memory_map(path), pre_buffer=False).read(use_threads=False)
+    return pa.ipc.open_file(pa.memory_map(path), options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
 
 
 def leaves(table: pa.Table) -> dict[str, tuple[pa.Array, list[int] | None]]:
@@ -32,10 +38,10 @@ def leaves(table: pa.Table) -> dict[str, tuple[pa.Array, list[int] | None]]:
     return found
 
 
-def frames(path: Path, name: str, shape: Sequence[int], rows: range) -> Iterator[np.ndarray]:
+def frames(path: str, name: str, shape: Sequence[int], rows: range) -> Iterator[np.ndarray]:
     """Yield the frames of a column that holds them encoded, or as flat pixels."""
     with reading(path, *DAMAGE):
-        column = leaves(read_table(path))[name][0]
+        column = leaves(_read_table(path))[name][0]
         for row in rows:
             if pa.types.is_binary(column.type):
                 yield decode_image(column[row].as_py(), f"{path}, {name!r}, frame {row}")

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, TypeVar
 
 from rlpipe.errors import DataError
@@ -55,6 +56,17 @@ class Request:
         for part in parts:
             with self.guard():
                 yield read(part)
+
+    def in_groups(self, parts: Iterable[Part], size: int, read: Callable[[list[Part]], Result]) -> Iterator[Result]:
+        """Read many small parts together, and one by one where that fails, so that the damaged one is named."""
+        remaining = iter(parts)
+        while group := list(islice(remaining, size)):
+            try:
+                together = read(group)
+            except DataError:
+                yield from self.each(([part] for part in group), read)
+            else:
+                yield together
 
     def say(self, level: int, message: str) -> None:
         """Log a message once, however many episodes give cause for it."""

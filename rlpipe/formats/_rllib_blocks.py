@@ -7,7 +7,7 @@ import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby, islice, pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import msgpack
@@ -50,8 +50,7 @@ def blocks(file: File, request: Request) -> Iterator[Block]:
         records = _rows(opened, file) if is_table else _lines(opened, file, request)
         for are_steps, group in groupby(records, lambda record: _is_step(record[1])):
             if are_steps:
-                while steps := list(islice(group, _ROWS_AT_ONCE)):
-                    yield from _step_blocks(steps, request)
+                yield from request.in_groups(group, _ROWS_AT_ONCE, _step_block)
             else:
                 for found in request.each(group, _batch_blocks):
                     yield from found
@@ -120,21 +119,11 @@ def _is_step(record: Mapping[str, Any]) -> bool:
     return not any(isinstance(record.get(name), list | np.ndarray) for name in ("eps_id", *FLAGS))
 
 
-def _step_blocks(steps: Sequence[Record], request: Request) -> Iterator[Block]:
-    """Steps are converted together, or one by one if that fails, to name the damaged one."""
-
-    def together(steps: Sequence[Record]) -> Block:
-        source = steps[0][0]
-        with reading(source, *_DAMAGE):
-            names = dict.fromkeys(name for _, step in steps for name in step)
-            return _block(source, {name: [step.get(name) for _, step in steps] for name in names})
-
-    try:
-        block = together(steps)
-    except DataError:
-        yield from request.each(([step] for step in steps), together)
-    else:
-        yield block
+def _step_block(steps: Sequence[Record]) -> Block:
+    source = steps[0][0]
+    with reading(source, *_DAMAGE):
+        names = dict.fromkeys(name for _, step in steps for name in step)
+        return _block(source, {name: [step.get(name) for _, step in steps] for name in names})
 
 
 def _batch_blocks(record: Record) -> list[Block]:

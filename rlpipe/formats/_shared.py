@@ -33,8 +33,10 @@ def reading(source: object, *damage: type[Exception]) -> Iterator[None]:
 
 
 @contextmanager
-def open_hdf5(path: Path) -> Iterator[h5py.File]:
-    with reading(path, *HDF5_DAMAGE), h5py.File(path, "r", locking=False) as file:
+def open_hdf5(path: Path, *, small_arrays: bool = False) -> Iterator[h5py.File]:
+    """`small_arrays` shrinks the chunk cache's table, which takes longer to set up than such an array to read."""
+    cache = {"rdcc_nslots": 1} if small_arrays else {}
+    with reading(path, *HDF5_DAMAGE), h5py.File(path, "r", locking=False, **cache) as file:
         yield file
 
 
@@ -56,7 +58,9 @@ def read_arrays(group: h5py.Group, unread: Callable[[str], bool] = lambda _: Fal
     for prefix, parent in waiting:
         if prefix.count("/") > _DEEPEST:
             raise ValueError(f"its groups nest more than {_DEEPEST} deep")
-        for stored in parent:
+        members: list[bytes] = []
+        parent.links.iterate(members.append)
+        for stored in members:
             name, item = prefix + stored.decode(), h5py.h5o.open(parent, stored)
             if isinstance(item, h5py.h5g.GroupID):
                 waiting.append((f"{name}/", item))

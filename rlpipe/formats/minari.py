@@ -2,8 +2,9 @@
 
 import json
 import logging
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ MAIN_FILE = "main_data.hdf5"
 UNKNOWN_FINAL = "rlpipe_unknown_final"
 """On an episode: its last observation was not recorded, and only repeats the one before."""
 
+_VALUES_AT_ONCE = 2**18
 _COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations")
 
 
@@ -58,11 +60,12 @@ def parts(path: Path, request: Request) -> list[int]:
 
 def read(path: Path, request: Request) -> Iterator[Recording]:
     catalogue, ids = _Catalogue.of(path), request.parts or parts(path, request)
+    size = 1 if catalogue.cameras else catalogue.episodes_at_once
     if catalogue.main_file:
-        with open_hdf5(catalogue.main_file) as file:
-            yield from request.each(ids, partial(_from_hdf5, catalogue, file, request))
+        with open_hdf5(catalogue.main_file, small_arrays=True) as file:
+            yield from request.in_groups(ids, size, partial(_from_hdf5, catalogue, file, request))
     else:
-        yield from request.each(ids, partial(_from_table, catalogue, request))
+        yield from request.in_groups(ids, size, partial(_from_tables, catalogue, request))
 
 
 def export(target: Path, pieces: Iterable[Episodes], note: _written.Note) -> None:
@@ -84,6 +87,7 @@ class _Catalogue:
     spaces: dict[str, dict[str, Any]]
     """The innermost spaces, by their paths in an episode."""
     cameras: set[str]
+    episodes_at_once: int
 
     @classmethod
     def of(cls, path: Path) -> "_Catalogue":
@@ -100,10 +104,20 @@ class _Catalogue:
                 if f"{kind}_space" in metadata:
                     spaces |= _leaves(json.loads(metadata[f"{kind}_space"]), f"{kind}s")
             cameras = {name for name, space in spaces.items() if _is_camera(name, space)}
+            length = metadata.get("total_steps", _VALUES_AT_ONCE) / max(1, metadata.get("total_episodes", 1))
+            values = max(1, length * sum(math.prod(space.get("shape", ())) for space in spaces.values()))
         if (in_hdf5 := metadata.get("data_format", "hdf5") == "hdf5") and not h5py.is_hdf5(file):
             raise DataError(f"{file} is {'not an HDF5 file' if file.exists() else 'missing'}")
         _written.is_ours(metadata, path)
-        return cls(path, folder, file if in_hdf5 else None, metadata, spaces, cameras)
+        return cls(
+            path,
+            folder,
+            file if in_hdf5 else None,
+            metadata,
+            spaces,
+            cameras,
+            int(min(max(_VALUES_AT_ONCE // values, 1), 128)),
+        )
 
 
 def _leaves(space: dict[str, Any], path: str) -> dict[str, dict[str, Any]]:
@@ -122,16 +136,29 @@ def _is_camera(name: str, space: dict[str, Any]) -> bool:
     )
 
 
-def _from_hdf5(catalogue: _Catalogue, file: h5py.File, request: Request, number: int) -> Recording:
-    source, path = f"{catalogue.path}, episode {number}", Path(file.filename)
+def _from_hdf5(catalogue: _Catalogue, file: h5py.File, request: Request, ids: Sequence[int]) -> Recording:
+    source, path = _named(catalogue, ids), Path(file.filename)
     with reading(source, *HDF5_DAMAGE):
-        group = file[f"episode_{number}"]
+        groups = [file[f"episode_{number}"] for number in ids]
+        episodes = [_shared.read_arrays(group, lambda name: _path(name) in catalogue.cameras) for group in groups]
+        steps = [len(episode.get("rewards", ())) for episode in episodes]
+        layouts = {
+            (UNKNOWN_FINAL in group.attrs, *((name, len(item) - own) for name, item in episode.items() if item.shape))
+            for group, episode, own in zip(groups, episodes, steps, strict=True)
+        }
+        if len(layouts) > 1:
+            raise DataError(f"{source} differ in their layouts")
         arrays: dict[str, Any] = {}
-        for stored, item in _shared.read_arrays(group, lambda name: _path(name) in catalogue.cameras).items():
+        for name, item in episodes[0].items():
             if isinstance(item, h5py.Dataset):
-                item = _Frames(len(item), partial(_shared.hdf5_frames, path, item.name), path, item.name)
-            arrays[_path(stored)] = item
-        return _recording(catalogue, request, source, arrays, known=UNKNOWN_FINAL not in group.attrs)
+                arrays[_path(name)] = _Frames(len(item), partial(_shared.hdf5_frames, path, item.name), path, item.name)
+            elif item.shape:
+                arrays[_path(name)] = np.concatenate([episode[name] for episode in episodes])
+        return _recording(catalogue, request, source, arrays, steps, known=UNKNOWN_FINAL not in groups[0].attrs)
+
+
+def _named(catalogue: _Catalogue, ids: Sequence[int]) -> str:
+    return f"{catalogue.path}, " + (f"episode {ids[0]}" if len(ids) == 1 else f"episodes {ids[0]} to {ids[-1]}")
 
 
 def _path(stored: str) -> str:
@@ -139,22 +166,29 @@ def _path(stored: str) -> str:
     return stored.replace("/_index_", "/")
 
 
-def _from_table(catalogue: _Catalogue, request: Request, number: int) -> Recording:
+def _from_tables(catalogue: _Catalogue, request: Request, ids: Sequence[int]) -> Recording:
     from rlpipe.formats import _arrow  # the HDF5 layout should not wait for Arrow's import
 
-    source, kind = f"{catalogue.path}, episode {number}", catalogue.metadata["data_format"]
-    if len(files := list((catalogue.folder / str(number)).glob(f"[!._]*.{kind}"))) != 1:
-        raise DataError(f"{source}: its folder must hold one .{kind} file, but holds {len(files)}")
+    source, suffix, files = _named(catalogue, ids), f".{catalogue.metadata['data_format']}", []
     with reading(source, *_arrow.DAMAGE):
+        for folder in (f"{catalogue.folder}/{number}" for number in ids):
+            found = [entry.path for entry in os.scandir(folder) if entry.name.endswith(suffix) and entry.name[0] != "."]
+            if len(found) != 1:
+                raise DataError(f"{source}: its folder must hold one {suffix} file, but holds {len(found)}")
+            files += found
+        table, lengths = _arrow.read_tables(files)
         arrays: dict[str, Any] = {}
-        for name, (column, shape) in _arrow.leaves(_arrow.read_table(files[0])).items():
+        for name, (column, shape) in _arrow.leaves(table).items():
             shape = catalogue.spaces.get(name, {}).get("shape", shape)
             if name in catalogue.cameras:
-                arrays[name] = _Frames(len(column), partial(_arrow.frames, files[0], name, shape or ()), files[0], name)
+                decode = partial(_arrow.frames, files[0], name, shape or ())
+                arrays[name] = _Frames(len(column), decode, Path(files[0]), name)
                 continue
-            array = _arrow.numbers(column if name.startswith(("observations", "infos")) else column[:-1])  # padding
+            array = _arrow.numbers(column)
+            if not name.startswith(("observations", "infos")):
+                array = np.delete(array, np.cumsum(lengths) - 1, axis=0)  # each episode's last row is padding
             arrays[name] = array if shape is None else array.reshape(len(array), *shape)
-        return _recording(catalogue, request, source, arrays, known=True)
+        return _recording(catalogue, request, source, arrays, [length - 1 for length in lengths], known=True)
 
 
 @dataclass(frozen=True)
@@ -167,35 +201,42 @@ class _Frames:
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, rows: slice) -> Footage:
-        return _shared.footage(self.decode, range(self.count)[rows], file=self.file, name=self.name)
+    def take(self, rows: np.ndarray, axis: int) -> Footage:
+        """`rows` follow one another."""
+        return _shared.footage(self.decode, range(rows[0], rows[-1] + 1), file=self.file, name=self.name)
 
 
-def _recording(catalogue: _Catalogue, request: Request, source: str, arrays: dict[str, Any], known: bool) -> Recording:
+def _recording(
+    catalogue: _Catalogue, request: Request, source: str, arrays: dict[str, Any], lengths: list[int], known: bool
+) -> Recording:
     found = {name.partition("/")[0] for name in arrays}
     if missing := [name for name in _COLUMNS if name not in found]:
         raise _shared.missing_keys(source, missing, found)
-    if not (steps := len(arrays["rewards"])):
+    if min(lengths) < 1:
         raise NoSteps(source)
     for name in [name for name, array in arrays.items() if not _is_usable(array)]:
         request.say(logging.INFO, f"{catalogue.path}: {name!r} does not hold numbers, and is left out")
         del arrays[name]
 
-    observed = take_group(arrays, "observations")
+    steps, observed = sum(lengths), take_group(arrays, "observations")
     for name, part in observed.items():
-        if len(part) != steps + 1:
+        if len(part) != steps + len(lengths):
             raise DataError(f"{source}: its {steps:,} steps need one observation more, but there are {len(part):,}")
         if isinstance(part, np.ndarray):
             observed[name] = part.astype(np.float32, copy=False)
+    places = np.arange(steps) + np.repeat(np.arange(len(lengths)), lengths)
     now, after = (
-        _shared.as_observations({name: part[rows] for name, part in observed.items()})
-        for rows in (slice(-1), slice(1, None))
+        _shared.as_observations({name: part.take(rows, axis=0) for name, part in observed.items()})
+        for rows in (places, places + 1)
     )
     # An info belongs to the step that gave it, so the reset's is left out.
-    infos = take_group(arrays, "infos")
-    infos = {name: info[-steps:] for name, info in infos.items() if info.shape[:1] in ((steps,), (steps + 1,))}
+    infos = {
+        name: info if len(info) == steps else info[places + 1]
+        for name, info in take_group(arrays, "infos").items()
+        if len(info) in (steps, steps + len(lengths))
+    }
     flag = next((name for name in ("success", "is_success") if _is_flag(infos.get(name), steps)), None)
-    return Recording(
+    recording = Recording(
         source=source,
         observations=now,
         next_observations=after if known else None,
@@ -203,15 +244,26 @@ def _recording(catalogue: _Catalogue, request: Request, source: str, arrays: dic
         rewards=None if catalogue.metadata.get(_written.NO_REWARDS) else arrays["rewards"],
         terminals=arrays["terminations"],
         timeouts=arrays["truncations"],
-        terminal_resets=False,  # the episodes are stored apart
+        terminal_resets=False,
+        episode_lengths=lengths,
         successes=infos[flag] if flag else None,
         infos=infos,
         metadata=catalogue.metadata,
     )
+    if len(lengths) > 1:  # one episode alone is left to the checks of all formats, which say more
+        columns = (recording.actions, arrays["rewards"], arrays["terminations"], arrays["truncations"])
+        finite = all(np.isfinite(part).all() for part in (*columns, *observed.values()))
+        if (
+            not finite
+            or any(len(column) != steps for column in columns)
+            or any(each.dtype != bool for each in columns[2:])
+        ):
+            raise DataError(f"{source}: one of them is damaged")
+    return recording
 
 
 def _is_usable(array: Any) -> bool:
-    return isinstance(array, _Frames) or (isinstance(array, np.ndarray | np.generic) and array.dtype.kind in "biuf")
+    return isinstance(array, _Frames) or array.dtype.kind in "biuf"
 
 
 def _is_flag(info: np.ndarray | None, steps: int) -> bool:
