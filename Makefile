@@ -46,3 +46,5 @@ bench: setup
 	$(BIN)/python benchmarks/online_speed.py
 	$(BIN)/python benchmarks/frame_speed.py
 	$(BIN)/python benchmarks/frame_memory.py
+	$(BIN)/python benchmarks/minari_speed.py
+	$(BIN)/python benchmarks/window_memory.py

@@ -12,8 +12,6 @@ from rlpipe import formats
 from rlpipe.buffers.origins import Options, Origin, Source
 from rlpipe.errors import RlpipeError
 from rlpipe.files import claimed
-from rlpipe.formats._shared import listing
-from rlpipe.formats._written import CARRIED
 from rlpipe.progress import progress_bar
 from rlpipe.schema import Episodes, Key
 from rlpipe.tasks import Task
@@ -42,14 +40,10 @@ def convert(source: Source, target: Path, kind: str, options: Options) -> Result
 def _pieces(origin: Origin, result: Result) -> Iterator[Episodes]:
     of_task = _task_metadata(origin.task)
     usual: dict[Key, np.ndarray] = {}
-    with progress_bar("Converting", unit="row", unit_scale=True, delay=1) as bar:
+    with progress_bar("Converting", unit="row", unit_scale=True, delay=3) as bar:
         for piece in origin.stream():
             if not usual:
                 usual = {key: column[:0].copy() for key, column in piece.columns.items()}
-                if names := [name for name in piece.metadata if name not in CARRIED and "rlpipe_" not in name]:
-                    origin.warn(
-                        f"{origin.name}: metadata that the target has no place for is left out: {listing(names, 6)}"
-                    )
             _conform(piece, usual, origin)
             piece.metadata = of_task | piece.metadata
             yield piece

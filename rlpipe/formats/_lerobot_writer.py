@@ -24,7 +24,13 @@ _PLACE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 _DATA_PATH, _VIDEO_PATH = f"data/{_PLACE}.parquet", f"videos/{{video_key}}/{_PLACE}.mp4"
 _RENUMBERED = ("timestamp", "frame_index", "episode_index", "index", "task_index", "success")
 # LeRobot finds a task's text in the index that pandas rebuilds from this.
-_TASK_AS_INDEX = {"index_columns": ["task"], "column_indexes": [], "columns": []}
+_TASK_AS_INDEX = {
+    "index_columns": ["task"],
+    "column_indexes": [],
+    "columns": [
+        {"name": "task", "field_name": "task", "pandas_type": "unicode", "numpy_type": "object", "metadata": None}
+    ],
+}
 
 
 def export(target: Path, pieces: Iterable[Episodes], note: _written.Note) -> None:
@@ -103,6 +109,7 @@ class _Writer:
             "video_path": _VIDEO_PATH,
             "features": self.features,
         }
+        _written.note_left_out(metadata, (*info, "tasks"), self.note)
         stats = {name: moments.summary(self.rows) for name, moments in self.moments.items()}
         for name, values in (("info", info), ("stats", stats)):
             (self.root / f"meta/{name}.json").write_text(json.dumps(values, indent=2))

@@ -31,7 +31,7 @@ def export(target: Path, pieces: Iterable[Episodes], note: _written.Note) -> Non
                 extremes = [np.min(extremes, axis=0), np.max(extremes, axis=0)]
                 episodes, steps = episodes + len(piece.ends), steps + len(piece)
             observation_space = _space(file["episode_0/observations"])
-        metadata = _written.marked_metadata(piece) | {
+        metadata = _written.marked_metadata(piece, note) | {
             "dataset_id": _id(target),
             "total_episodes": episodes,
             "total_steps": steps,

@@ -1,20 +1,19 @@
 """What the writers share: the mark of their files, and layouts with one vector per observation."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from rlpipe import schema
 from rlpipe.errors import DataError
+from rlpipe.formats._shared import listing
 from rlpipe.schema import Episodes, Key
 
 FORMAT = 1
 MARK = "rlpipe_format"
 NO_REWARDS = "rlpipe_no_rewards"
 """The format demands rewards, so zeros stand in for them."""
-CARRIED = ("fps", "env_spec", "eval_env_spec", "ref_min_score", "ref_max_score")
-"""The metadata that a converted data set keeps."""
 
 Note = Callable[[str], None]
 """Tells the user, once, of something that the target cannot hold."""
@@ -55,6 +54,19 @@ def rewards_of(piece: Episodes, note: Note) -> np.ndarray:
     return np.zeros(len(piece), np.float32)
 
 
-def marked_metadata(piece: Episodes) -> dict[str, Any]:
-    carried = {name: piece.metadata[name] for name in CARRIED if piece.metadata.get(name) is not None}
-    return carried | {MARK: FORMAT} | ({} if schema.REWARD in piece.columns else {NO_REWARDS: True})
+def marked_metadata(piece: Episodes, note: Note) -> dict[str, Any]:
+    """Return the source's numbers, texts and lists of texts, with this writer's marks in place of any earlier ones."""
+    kept = {name: value for name, value in piece.metadata.items() if _is_simple(value) and "rlpipe_" not in name}
+    note_left_out(piece.metadata, kept, note)
+    return kept | {MARK: FORMAT} | ({} if schema.REWARD in piece.columns else {NO_REWARDS: True})
+
+
+def note_left_out(metadata: Mapping[str, Any], kept: Collection[str], note: Note) -> None:
+    if names := [name for name in metadata if name not in kept and "rlpipe_" not in name]:
+        note(f"some metadata. This is left out: {listing(names, 6)}")
+
+
+def _is_simple(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(isinstance(item, str) for item in value)
+    return isinstance(value, str | int | float)

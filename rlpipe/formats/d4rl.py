@@ -110,7 +110,7 @@ def export(target: Path, pieces: Iterable[Episodes], note: _written.Note) -> Non
                     f"{piece.source}: only some episodes have a final observation, which D4RL's layout cannot say. "
                     "Convert to minari"
                 )
-            metadata.update(_written.marked_metadata(piece))
+            metadata.update(_written.marked_metadata(piece, note))
             if np.delete(piece.columns[schema.TERMINAL], piece.ends).any():
                 metadata[TERMINAL_RESETS] = False
             yield _exported(piece, note)

@@ -110,7 +110,7 @@ def test_robots_damaged_episodes_can_be_skipped(tmp_path):
     for name in ("aloha", "lerobot"):
         buffer = rlpipe.load(tmp_path / name, skip_damaged=True)
         assert (buffer[:]["observation", "state"][:, 0].tolist(), len(buffer.metadata["skipped"])) == ([0, 1, 5], 1)
-    with pytest.raises(rlpipe.DataError, match="holds no episode that is whole. Skipped: .*data0"):
+    with pytest.raises(rlpipe.DataError, match=r"holds no episode that is whole. Skipped: .*data0"):
         rlpipe.load(write_comde(tmp_path / "comde", 1, parameter="?"), skip_damaged=True)
 
 

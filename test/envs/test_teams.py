@@ -134,7 +134,7 @@ def test_saved_runs_meet_in_one_of_pettingzoos_environments(tmp_path):
 
 
 def test_a_policy_that_does_not_fit_is_refused_before_training(train, tmp_path):
-    with pytest.raises(rlpipe.DataError, match="the policy main does not fit the environment .*agent_0"):
+    with pytest.raises(rlpipe.DataError, match=r"the policy main does not fit the environment .*agent_0"):
         train("eval.env=CartPole-v1", "eval.agents=2", "eval.video=false")
     assert not (tmp_path / "run").exists()
     with pytest.raises(rlpipe.RlpipeError, match=r"add eval\.agents=N"):

@@ -2,6 +2,7 @@ import json
 
 import h5py
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -100,7 +101,7 @@ def test_each_format_says_what_it_cannot_hold(tmp_path):
     assert "cameras. These are left out: top" in said["d4rl"]
     assert "absence of rewards" in said["d4rl"]
     assert "unknown final observation" in said["minari"]
-    assert said["lerobot"] == "exact pixels. Frames are compressed as H.264 video"
+    assert said["lerobot"].startswith("exact pixels. Frames are compressed as H.264 video")
     assert_same_rows(source, tmp_path / "minari")
     assert "reward" not in rlpipe.load(tmp_path / "d4rl")[:]["next"]
     assert "final observations" in convert(point_data(), tmp_path / "point", "lerobot", fps=5)
@@ -115,6 +116,7 @@ def test_lerobots_frames_tasks_and_statistics(tmp_path):
         "Öffne die Tür",
         "Close it",
     ]
+    assert pq.read_table(tmp_path / "new/meta/tasks.parquet").to_pandas().index[1] == "Close it"  # as LeRobot reads it
     stats = json.loads((tmp_path / "new/meta/stats.json").read_text())
     assert stats["action"]["std"] == pytest.approx([np.arange(12).std()] * 2)
     assert np.shape(stats["observation.images.image"]["mean"]) == (3, 1, 1)

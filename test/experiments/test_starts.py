@@ -171,14 +171,17 @@ def test_a_policy_of_ones_own_loads_into_a_module(train):
     )
 
 
-@pytest.mark.parametrize("stored", sorted(ROOT.glob("test/fixtures/run-format-*/*/")), ids=lambda path: path.name)
+STORED = sorted(config.parent for config in ROOT.glob("test/fixtures/run-format-*/*/config.yaml"))
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
 def test_a_stored_run_opens_and_resumes(tmp_path, stored):
     folder = shutil.copytree(stored, tmp_path / "run")
     for which, expected in yaml.safe_load((folder / "expected.yaml").read_text()).items():
         torch.testing.assert_close(actions(folder, which), torch.tensor(expected), rtol=1e-3, atol=1e-4)
     settings = yaml.safe_load((folder / "config.yaml").read_text())
     longer = f"online.steps={steps + 2}" if (steps := settings["online"]["steps"]) else "train.steps=6"
-    data = [f"data.path={stored.parent / 'data.hdf5'}"] if settings["data"]["path"] else []
+    data = [f"data.path={stored / settings['data']['path']}"] if settings["data"]["path"] else []
     assert rlpipe.fit(f"resume={folder}", *data, longer)["steps"] == 6
     assert [line["step"] for line in metrics(folder)] == [2, 4, 6]
 

@@ -59,7 +59,7 @@ def test_the_real_set_equals_minaris_reading_by_folder_file_and_id(real, minari,
     assert all(
         (rlpipe.load(path)[:] == rows).all() for path in (folder, folder / "data", folder / "data/main_data.hdf5")
     )
-    with pytest.raises(rlpipe.DataError, match="nor a Minari data set in .*minari download"):
+    with pytest.raises(rlpipe.DataError, match=r"nor a Minari data set in .*minari download"):
         rlpipe.load("D4RL/door/human-v9")
 
 

@@ -203,14 +203,14 @@ def test_agents_and_policies_are_kept_apart(tmp_path, as_table):
         "blue",
     ]
     assert len(rlpipe.load(path, policy="blue")) == 2
-    with pytest.raises(rlpipe.DataError, match="no policy 'green'. It has: blue, red"):
+    with pytest.raises(rlpipe.DataError, match=r"no policy 'green'. It has: blue, red"):
         rlpipe.load(path, policy="green")
 
 
 def test_policies_with_other_spaces_must_be_chosen(tmp_path):
     policies = {"red": batch(steps(1, 2)), "blue": batch(steps(2, 1, obs=[1.0], new_obs=[2.0]))}
     path = lines(tmp_path / "log.json", [{"type": "MultiAgentBatch", "policy_batches": policies}])
-    with pytest.raises(rlpipe.DataError, match="'red' and 'blue' have other spaces.*Choose one as policy"):
+    with pytest.raises(rlpipe.DataError, match=r"'red' and 'blue' have other spaces.*Choose one as policy"):
         rlpipe.load(path, skip_damaged=True)
     assert rlpipe.load(path, policy="blue")[:]["observation"].tolist() == [[1]]
 

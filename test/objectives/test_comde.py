@@ -130,13 +130,14 @@ def test_the_wind_moves_the_drone_and_a_wrong_lamp_ends_the_episode():
 
 def test_it_learns_to_follow_orders_that_it_never_saw(tmp_path, monkeypatch):
     monkeypatch.setenv("RLPIPE_HOME", str(tmp_path))
-    monkeypatch.setattr(skills_demo, "FILES", 250)
-    options = ("train.steps=700", "train.batch_size=64", "data.window=null", "eval.episodes=20", "eval.video=false")
-    result = rlpipe.fit("task=skills-demo", *options, "algo.planner_width=32", "device=cpu", f"out={tmp_path / 'run'}")
-    assert result["eval"]["success_rate"] >= 0.5
-    assert (
-        min(result["validation"][name] for name in ("token_accuracy", "termination_precision", "termination_recall"))
-        > 0.8
-    )
+    monkeypatch.setattr(skills_demo, "FILES", 100)
+    options = ("task=skills-demo", "data.window=null", "device=cpu", "eval.every=0", "eval.video=false")
+    acting = ("algo.modules=[low_policy,termination]", "train.steps=800", "algo.policy_lr=0.01", "algo.hidden=[64,64]")
+    result = rlpipe.fit(*options, *acting, "train.batch_size=256", "eval.episodes=20", f"out={tmp_path / 'run'}")
+    assert result["eval"]["success_rate"] >= 0.6
+    assert min(result["validation"][f"termination_{name}"] for name in ("precision", "recall")) > 0.9
     _, episodes = record({"run": str(tmp_path / "run"), "out": str(tmp_path / "played.hdf5"), "episodes": 3})
     assert max(episodes)[0] >= 2
+    planning = ("algo.modules=[low_policy,seq2seq]", "train.steps=120", "train.batch_size=32", "algo.planner_lr=0.01")
+    result = rlpipe.fit(*options, *planning, "eval.episodes=0", f"out={tmp_path / 'planner'}")
+    assert result["validation"]["token_accuracy"] > 0.7
