@@ -1,3 +1,4 @@
+import gc
 import importlib
 import logging
 import os
@@ -20,6 +21,10 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 # Half of each composition is a copy of Hydra's whole store, which also copies whatever it hands out.
 ConfigStore.__deepcopy__ = lambda store, _: store
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every full collection would otherwise go through all of PyTorch's objects
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import gymnasium
 import h5py
@@ -16,7 +17,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import rlpipe
-from rlpipe.experiments.config import ALGORITHMS, compose
+from rlpipe.experiments.config import ALGORITHMS, compose, parse
 from rlpipe.training.checkpoints import Checkpoints
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -184,7 +185,20 @@ def fit(*overrides, **options):
     algo = algo_in(overrides)
     shrunk = tiny_overrides(algo) if algo in ALGORITHMS else ()
     merged = {override.partition("=")[0]: override for override in (*SMALL, *shrunk, *overrides)}
-    return rlpipe.fit(*merged.values(), **options)
+    with mock.patch("rlpipe.experiments.config.compose", compose_once):
+        return rlpipe.fit(*merged.values(), **options)
+
+
+_composed = functools.cache(compose)
+
+
+def compose_once(overrides):
+    """Composing takes longer than a small run, and most runs differ from an earlier one only in their paths."""
+    paths = [each for each in overrides if each.startswith(("out='", "data.path='"))]
+    settings = _composed(tuple(each for each in overrides if each not in paths)).model_copy(deep=True)
+    given = parse(paths)
+    settings.out, settings.data.path = given.get("out", settings.out), given.get("data.path", settings.data.path)
+    return settings
 
 
 def command(module, *arguments, **options):

@@ -52,7 +52,7 @@ class Dataset:
 
     def summary(self) -> dict[str, object]:
         table = self.table
-        skipped = {"skipped": len(table.metadata["skipped"])} if "skipped" in table.metadata else {}
+        skipped = {"skipped": len(table.metadata["skipped"])} if isinstance(table.metadata.get("skipped"), list) else {}
         found = {"source": table.source, "rows": len(table), "episodes": table.episodes, "official": self.official}
         return found | skipped
 

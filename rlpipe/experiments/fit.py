@@ -130,7 +130,7 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     settings = settings.model_copy(deep=True)
     if sources := settings.data.path:
         listed = [sources] if isinstance(sources, str) else sources
-        found = [each if is_hub_id(each) or is_minari_id(each) or each in TASKS else _absolute(each) for each in listed]
+        found = [each if _is_name(each) else _absolute(each) for each in listed]
         settings.data.path = found[0] if isinstance(sources, str) else found
     if settings.init is not None:
         settings.init = _absolute(settings.init)
@@ -138,6 +138,10 @@ def _with_absolute_paths(settings: Settings) -> Settings:
         settings.algo["table"] = _absolute(table)
     settings.eval.policies = {name: _absolute(folder) for name, folder in settings.eval.policies.items()}
     return settings
+
+
+def _is_name(source: str) -> bool:
+    return is_hub_id(source) or is_minari_id(source) or (source in TASKS and not Path(source).exists())
 
 
 def _absolute(path: str) -> str:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from rlpipe.schema import Clip, Footage
 HDF5_DAMAGE = (RuntimeError, KeyError, ValueError, TypeError, IndexError, AttributeError)
 
 _DEEPEST = 12
+_FILES_TO_TRY = 8
 
 
 @contextmanager
@@ -46,6 +48,20 @@ def root_names(path: Path) -> set[str]:
         return set()
     with open_hdf5(path) as file:
         return set(file)
+
+
+def first_whole(files: Sequence[Path], test: Callable[[h5py.File], bool]) -> bool:
+    """Tell a folder's format by its first HDF5 file that opens, since a damaged one may be skipped later."""
+    faults = []
+    for path in islice(filter(h5py.is_hdf5, files), _FILES_TO_TRY):
+        try:
+            with open_hdf5(path) as file:
+                return test(file)
+        except DataError as error:
+            faults.append(error)
+    if faults:
+        raise faults[0]
+    return False
 
 
 def read_arrays(group: h5py.Group, unread: Callable[[str], bool] = lambda _: False) -> dict[str, Any]:

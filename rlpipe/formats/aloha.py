@@ -11,7 +11,7 @@ import numpy as np
 from rlpipe.errors import DataError
 from rlpipe.files import atomic
 from rlpipe.formats._request import NoSteps, Request
-from rlpipe.formats._shared import decode_image, hdf5_files, join, listing, missing_keys, open_hdf5
+from rlpipe.formats._shared import decode_image, first_whole, hdf5_files, join, listing, missing_keys, open_hdf5
 from rlpipe.images import choose_cameras
 from rlpipe.schema import Clip, Footage, Recording
 
@@ -24,11 +24,9 @@ _END_OF_JPEG = b"\xff\xd9"
 
 
 def matches(path: Path) -> bool:
-    for file in parts(path, Request()):
-        if h5py.is_hdf5(file):
-            with open_hdf5(file) as opened:
-                return isinstance(opened.get("observations"), h5py.Group) and "actions" not in opened
-    return False
+    return first_whole(
+        parts(path, Request()), lambda file: isinstance(file.get("observations"), h5py.Group) and "actions" not in file
+    )
 
 
 def parts(path: Path, request: Request) -> list[Path]:

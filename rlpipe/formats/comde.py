@@ -22,18 +22,12 @@ _PER_STEP = ("observations", "actions", "skills_idxs", "skills_order", "skills_d
 _PER_TASK = ("target_skills", "source_skills", "sequential_requirement", "non_functionality", "parameter")
 _MOST_SKILLS = 4096
 _LONGEST_PARAMETER = 2**17
-_FILES_TO_TRY = 8
 
 
 def matches(path: Path) -> bool:
-    for file in parts(path, Request())[:_FILES_TO_TRY]:  # the first may be damaged
-        try:
-            names = _shared.root_names(file)
-        except DataError:
-            continue
-        if names & {"skills_idxs", "target_skills"} and "terminals" not in names:
-            return True
-    return False
+    return _shared.first_whole(
+        parts(path, Request()), lambda file: ("skills_idxs" in file or "target_skills" in file) and "terminals" not in file
+    )
 
 
 def parts(path: Path, request: Request) -> list[Path]:

@@ -110,6 +110,9 @@ def test_robots_damaged_episodes_can_be_skipped(tmp_path):
     for name in ("aloha", "lerobot"):
         buffer = rlpipe.load(tmp_path / name, skip_damaged=True)
         assert (buffer[:]["observation", "state"][:, 0].tolist(), len(buffer.metadata["skipped"])) == ([0, 1, 5], 1)
+    for first in (tmp_path / "aloha/episode_0.hdf5", write_comde(tmp_path / "skills") / "0/data0.hdf5"):
+        first.write_bytes(first.read_bytes()[:900])  # the file that tells the format
+        assert first.name in rlpipe.load(first.parent, skip_damaged=True).metadata["skipped"][0]
     with pytest.raises(rlpipe.DataError, match=r"holds no episode that is whole. Skipped: .*data0"):
         rlpipe.load(write_comde(tmp_path / "comde", 1, parameter="?"), skip_damaged=True)
 

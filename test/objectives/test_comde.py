@@ -132,12 +132,12 @@ def test_it_learns_to_follow_orders_that_it_never_saw(tmp_path, monkeypatch):
     monkeypatch.setenv("RLPIPE_HOME", str(tmp_path))
     monkeypatch.setattr(skills_demo, "FILES", 100)
     options = ("task=skills-demo", "data.window=null", "device=cpu", "eval.every=0", "eval.video=false")
-    acting = ("algo.modules=[low_policy,termination]", "train.steps=800", "algo.policy_lr=0.01", "algo.hidden=[64,64]")
+    acting = ("algo.modules=[low_policy,termination]", "train.steps=600", "algo.policy_lr=0.01", "algo.hidden=[64,64]")
     result = rlpipe.fit(*options, *acting, "train.batch_size=256", "eval.episodes=20", f"out={tmp_path / 'run'}")
     assert result["eval"]["success_rate"] >= 0.6
     assert min(result["validation"][f"termination_{name}"] for name in ("precision", "recall")) > 0.9
     _, episodes = record({"run": str(tmp_path / "run"), "out": str(tmp_path / "played.hdf5"), "episodes": 3})
     assert max(episodes)[0] >= 2
-    planning = ("algo.modules=[low_policy,seq2seq]", "train.steps=120", "train.batch_size=32", "algo.planner_lr=0.01")
+    planning = ("algo.modules=[low_policy,seq2seq]", "train.steps=150", "train.batch_size=32", "algo.planner_lr=0.004")
     result = rlpipe.fit(*options, *planning, "eval.episodes=0", f"out={tmp_path / 'planner'}")
     assert result["validation"]["token_accuracy"] > 0.7

@@ -23,13 +23,18 @@ from helpers import (
 )
 from rlpipe.envs.evaluator import evaluating
 
-pytestmark = pytest.mark.parametrize("algo", ALGORITHMS)
+every_algorithm = pytest.mark.parametrize("algo", ALGORITHMS)
+# Shrunk for a test, an algorithm is nearly its own `_small` preset.
+twins_are_slow = pytest.mark.parametrize(
+    "algo", [pytest.param(algo, marks=[pytest.mark.slow] * (f"{algo}_small" in ALGORITHMS)) for algo in ALGORITHMS]
+)
 
 
 def online(algo, steps):
     return 0 if algo == "comde" else steps  # no environment labels its steps with skills
 
 
+@every_algorithm
 def test_called_on_a_batch_it_returns_losses_and_changes_nothing(algo):
     objective = rlpipe.make_objective(algo, rlpipe.load(point_data(algo)), **tiny(algo))
     batch = rlpipe.load(point_data(algo), windows=objective.windows).sample().select(*objective.in_keys)
@@ -43,6 +48,7 @@ def test_called_on_a_batch_it_returns_losses_and_changes_nothing(algo):
 
 @pytest.mark.amp
 @pytest.mark.parametrize("amp", ["false", "bf16", "fp16"])
+@every_algorithm
 def test_it_trains_evaluates_and_reloads(train, algo, amp, device):
     live, observations = {}, torch.tensor(point_data(algo)["observations"][:8])
 
@@ -68,6 +74,7 @@ def test_it_trains_evaluates_and_reloads(train, algo, amp, device):
 
 
 @pytest.mark.parametrize("amp", ["false", "fp16"])
+@twins_are_slow
 def test_it_resumes_bit_for_bit(train, tmp_path, algo, amp):
     options = (f"algo={algo}", f"amp={amp}", "checkpoint.every=11", "log.every=1")
     whole = train(*options, name="whole")
@@ -79,6 +86,7 @@ def test_it_resumes_bit_for_bit(train, tmp_path, algo, amp):
     assert untimed[0] == untimed[1]
 
 
+@twins_are_slow
 def test_the_seed_decides_the_run_and_evaluating_does_not(train, algo):
     options = (f"algo={algo}", f"env.id={point_env(algo)}", "eval.video=false", f"online.steps={online(algo, 10)}")
     first = learned(train(*options, "eval.every=7", "eval.episodes=1", name="first"))
