@@ -25,9 +25,10 @@ _LONGEST_PARAMETER = 2**17
 
 
 def matches(path: Path) -> bool:
-    return _shared.first_whole(
-        parts(path, Request()), lambda file: ("skills_idxs" in file or "target_skills" in file) and "terminals" not in file
-    )
+    def has_skills(file: h5py.File) -> bool:
+        return ("skills_idxs" in file or "target_skills" in file) and "terminals" not in file
+
+    return _shared.first_whole(parts(path, Request()), has_skills)
 
 
 def parts(path: Path, request: Request) -> list[Path]:
