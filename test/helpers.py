@@ -16,6 +16,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 
+import forked
 import rlpipe
 from rlpipe.experiments.config import ALGORITHMS, compose, parse
 from rlpipe.training.checkpoints import Checkpoints
@@ -202,6 +203,9 @@ def compose_once(overrides):
 
 
 def command(module, *arguments, **options):
+    """Variables can change what an import does, so with `env` the command starts from scratch."""
+    if "env" not in options:
+        return forked.run(module, *arguments, **options)
     return subprocess.run(
         [sys.executable, "-m", module, *map(str, arguments)], capture_output=True, text=True, **options
     )

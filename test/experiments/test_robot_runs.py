@@ -85,7 +85,7 @@ def test_held_out_episodes_are_never_trained_on_and_their_error_is_the_policys(t
     assert summary(folder)["validation"]["action_error"] == pytest.approx((predicted + states).abs().mean().item())
 
 
-@both_algorithms
+@pytest.mark.parametrize("algo", ["act", pytest.param("diffusion", marks=pytest.mark.slow)])
 def test_prefetched_frames_resume_bit_for_bit(train, tmp_path, algo):
     options = (f"algo={algo}", "train.steps=8", "checkpoint.every=3", "eval.every=2")
     with pytest.raises(Crash):

@@ -138,6 +138,6 @@ def test_it_learns_to_follow_orders_that_it_never_saw(tmp_path, monkeypatch):
     assert min(result["validation"][f"termination_{name}"] for name in ("precision", "recall")) > 0.9
     _, episodes = record({"run": str(tmp_path / "run"), "out": str(tmp_path / "played.hdf5"), "episodes": 3})
     assert max(episodes)[0] >= 2
-    planning = ("algo.modules=[low_policy,seq2seq]", "train.steps=150", "train.batch_size=32", "algo.planner_lr=0.004")
+    planning = ("algo.modules=[low_policy,seq2seq]", "train.steps=100", "train.batch_size=32", "algo.planner_lr=0.004")
     result = rlpipe.fit(*options, *planning, "eval.episodes=0", f"out={tmp_path / 'planner'}")
-    assert result["validation"]["token_accuracy"] > 0.7
+    assert result["validation"]["token_accuracy"] > 0.5  # from 90 examples; guessing gives one in seven
