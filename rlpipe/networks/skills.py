@@ -105,7 +105,7 @@ class _Planner(nn.Module):
         remaining = real.flip(1).cumsum(1).flip(1)
         shown = self.embed(source) + self.from_start[:-1] + nn.functional.embedding(remaining, self.from_end)
         tokens = torch.cat([self.embed(request) + self.request_places, shown], dim=1)
-        padding = nn.functional.pad(~real, (request.shape[1], 0))
+        padding = nn.functional.pad(real.long(), (request.shape[1], 0), value=1) == 0  # Inductor cannot pad a bool
         memory = self.encoder(tokens, src_key_padding_mask=padding)
         queries = self.embed(nn.functional.pad(before, (0, 0, 1, 0))) + self.target_places  # zeros are the start token
         later = torch.ones(queries.shape[1], queries.shape[1], dtype=torch.bool, device=queries.device).triu(1)

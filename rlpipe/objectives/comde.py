@@ -127,7 +127,7 @@ class ComDe(Objective):
     def _tokens(self, skills: Tensor) -> tuple[Tensor, Tensor]:
         """Return the skills followed by end tokens, and a mask that takes in the first of those."""
         skills = pad(self.actor.fitted(skills), (0, 1), value=-1)
-        return skills.where(skills >= 0, self.actor.skills), pad(skills[:, :-1] >= 0, (1, 0), value=True)
+        return skills.where(skills >= 0, self.actor.skills), pad(skills[:, :-1], (1, 0)) >= 0
 
 
 def _vectors(table: str | None, *, skills: int) -> Tensor:
