@@ -24,6 +24,28 @@ diffusion_small:
     log: {every: 250}
     checkpoint: {every: 2000}
 
+bc_best:
+  "*":
+    data: {best_fraction: 0.1}
+
+dt:
+  "*":
+    train: {steps: 100000, batch_size: 64}
+  halfcheetah-*: &dt_locomotion
+    algo: {lr: 8.0e-4, reward_scale: 0.001, target_return: 12000.0}
+    train: {batch_size: 4096}
+    eval: {episodes: 100, batch_size: 50}
+  hopper-*:
+    <<: *dt_locomotion
+    algo: {lr: 8.0e-4, reward_scale: 0.001, target_return: 3600.0}
+  walker2d-*-v?:
+    <<: *dt_locomotion
+    algo: {lr: 8.0e-4, reward_scale: 0.001, target_return: 5000.0}
+  walker2d-demo:  # for a short run
+    algo: {lr: 8.0e-4, warmup: 500}
+  antmaze-*:
+    algo: {reward_scale: 1.0, target_return: 1.0}
+
 comde:
   "*":
     data: {holdout: 0.1}
@@ -43,6 +65,26 @@ dqn:
     train: {batch_size: 64}
   highway-multi:
     algo: {hidden: [256, 256], head_hidden: [256], n_step: 10, discount: 0.8, target_every: 50, epsilon_steps: 1500}
+
+rebrac:
+  "*":
+    train: {batch_size: 1024}
+  halfcheetah-medium-v?: {algo: {actor_beta: 0.001, critic_beta: 0.01}}
+  halfcheetah-medium-replay-v?: {algo: {actor_beta: 0.01, critic_beta: 0.001}}
+  halfcheetah-medium-expert-v?: {algo: {actor_beta: 0.01, critic_beta: 0.1}}
+  hopper-medium-replay-v?: {algo: {actor_beta: 0.05, critic_beta: 0.5}}
+  hopper-medium-expert-v?: {algo: {actor_beta: 0.1, critic_beta: 0.01}}
+  walker2d-medium-v?: {algo: {actor_beta: 0.05, critic_beta: 0.1}}
+  walker2d-medium-replay-v?: {algo: {actor_beta: 0.05, critic_beta: 0.01}}
+  antmaze-*:
+    algo: {actor_lr: 3.0e-4, critic_lr: 5.0e-5, discount: 0.999, reward_scale: 100.0}
+    train: {batch_size: 256}
+  antmaze-umaze-v?: {algo: {actor_beta: 0.003, critic_beta: 0.002}}
+  antmaze-umaze-diverse-v?: {algo: {actor_beta: 0.003, critic_beta: 0.001}}
+  antmaze-medium-play-v?: {algo: {actor_beta: 0.001, critic_beta: 0.0005}}
+  antmaze-medium-diverse-v?: {algo: {actor_beta: 0.001, critic_beta: 0.0}}
+  antmaze-large-play-v?: {algo: {actor_beta: 0.002, critic_beta: 0.001}}
+  antmaze-large-diverse-v?: {algo: {actor_beta: 0.002, critic_beta: 0.002}}
 
 tdmpc*:
   "*":
@@ -98,3 +140,22 @@ iql:
 td3_bc:
   antmaze-*:
     algo: {reward_shift: -1.0}
+
+awac:
+  antmaze-*:
+    algo: {temperature: 0.1, reward_shift: -1.0}
+
+cql:
+  hopper-medium-v?:
+    algo: {return_span: 1000.0}
+  antmaze-*:
+    algo:
+      hidden: [256, 256, 256, 256, 256]
+      actor_lr: 1.0e-4
+      alpha: 5.0
+      backup_samples: 10
+      target_gap: 0.8
+      gap_floor: -200.0
+      normalize: false
+      reward_scale: 10.0
+      reward_shift: -5.0

@@ -27,6 +27,9 @@ data:
   skip_damaged: false  # leave out damaged lines, episodes and files, and report them
   window: null  # the number of files to hold in memory at a time; all by default
   window_steps: null  # updates on each window; by default an equal share of the run, up to 5,000
+  qlearning_dataset: false  # train on the rows of d4rl.qlearning_dataset, faults included, as papers do
+  best_fraction: 1.0  # train on this share of the episodes, those with the highest return
+  best_discount: 0.99  # of that return
 
 env:
   id: null  # a Gymnasium id, or a list of them with equal spaces

@@ -3,7 +3,7 @@
 usage: python -m rlpipe.eval run=FOLDER [eval.checkpoint=last|best|STEP] [eval.KEY=VALUE] [env.id=NAME]
                              [device=auto|cpu|cuda] [amp=false|true|bf16|fp16] [data.path=PATH]
                              [algo.execute=N] [algo.ensemble=X] [algo.sampler=ddpm|ddim] [algo.sampling_steps=N]
-                             [algo.plan=true|false] [algo.samples=N] [algo.iterations=N]
+                             [algo.plan=true|false] [algo.samples=N] [algo.iterations=N] [algo.target_return=X]
 
 Settings that are not given are those of the run. With no simulator, it compares actions on held-out episodes.
 """

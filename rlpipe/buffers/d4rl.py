@@ -70,7 +70,7 @@ class D4RLExperienceReplay(OfflineBuffer):
 def qlearning_recording(origin: Origin, terminate_on_end: bool) -> Recording:
     recordings = list(islice(origin.recordings(), 2))
     if len(recordings) != 1:
-        raise DataError(f"{origin.name}: from_env=False needs flat arrays. rlpipe.convert --to d4rl writes them")
+        raise DataError(f"{origin.name}: qlearning_dataset needs flat arrays. rlpipe.convert --to d4rl writes them")
     timeouts = Origin(recordings[0], origin.options, origin.task).episodes()[0].columns[schema.TIMEOUT]
     step_limit = origin.options.time_limit or (origin.task.step_limit if origin.task else None)
     return qlearning_rows(recordings[0], timeouts, step_limit, terminate_on_end)
@@ -85,7 +85,7 @@ def qlearning_rows(
     """
     recording = checked(recording)
     if recording.rewards is None or recording.terminals is None or not isinstance(recording.observations, np.ndarray):
-        raise DataError(f"{recording.source}: from_env=False needs rewards, terminals and one array of observations")
+        raise DataError(f"{recording.source}: qlearning_dataset needs rewards, terminals and one array of observations")
     final = recording.timeouts
     if final is None:
         if step_limit is None:

@@ -15,13 +15,15 @@ class Rows:
     columns: dict[Key, Tensor]
     keys: list[Key]
     """Those of `columns`, and any that are worked out when read."""
+    on_request: tuple[Key, ...] = ()
+    """Keys that can be read, but are no part of a whole row."""
 
     def __len__(self) -> int:
         raise NotImplementedError
 
     def leaves(self, group: Key) -> list[Key]:
         """Return the keys that `group` is or holds."""
-        if not (keys := [key for key in self.keys if schema.within(key, group)]):
+        if not (keys := [key for key in (*self.keys, *self.on_request) if schema.within(key, group)]):
             raise DataError(f"{self.source}: {group!r} is needed, but the data lacks it")
         return keys
 

@@ -73,6 +73,7 @@ class Table(ReadOnlyStorage, Rows):
         self.starts = torch.cat([self.ends.new_zeros(1), self.ends[:-1]])
         self._observed: dict[Key, Key] = {schema.next_key(key): key for key in finals}
         self.keys = [*self.columns, *self._observed]
+        self.on_request = (schema.RETURN_TO_GO,) if schema.REWARD in self.columns else ()
 
     @property
     def episodes(self) -> int:
@@ -80,7 +81,7 @@ class Table(ReadOnlyStorage, Rows):
 
     def gather(self, index: Tensor, keys: Iterable[Key]) -> dict[Key, Tensor]:
         return {
-            key: self.columns[key].index_select(0, index) if key in self.columns else self._successors(key, index)
+            key: self._successors(key, index) if key in self._observed else self._column(key).index_select(0, index)
             for key in keys
         }
 
@@ -92,6 +93,17 @@ class Table(ReadOnlyStorage, Rows):
 
     def take(self, index: Tensor) -> TensorDict:
         return TensorDict(self.gather(index, self.keys), index.shape)
+
+    def _column(self, key: Key) -> Tensor:
+        return self._returns_to_go if key == schema.RETURN_TO_GO else self.columns[key]
+
+    @cached_property
+    def _returns_to_go(self) -> Tensor:
+        """Each row's reward and all that follow, up to its episode's end or the next terminal."""
+        rewards = self.columns[schema.REWARD].double()
+        stops = self.last | self.columns[schema.TERMINAL][:, 0]
+        totals = rewards.cumsum(0)
+        return (totals[stops][stops.cumsum(0) - stops.long()] - totals + rewards).float()
 
     def _successors(self, key: Key, index: Tensor) -> Tensor:
         key = self._observed[key]
@@ -105,9 +117,9 @@ class Table(ReadOnlyStorage, Rows):
         """Return the rows that have a TD target: those that are terminal or whose successor is known."""
         return (self.columns[schema.KNOWN] | self.columns[schema.TERMINAL])[:, 0].nonzero()[:, 0]
 
-    def returns(self) -> Tensor:
+    def returns(self, discount: float = 1.0) -> Tensor:
         """Return each episode's summed reward."""
-        rewards = self.columns[schema.REWARD][:, 0].double()
+        rewards = self.columns[schema.REWARD][:, 0].double() * discount ** self.columns[schema.STEP].double()
         return rewards.new_zeros(self.episodes).index_add_(0, self.columns[schema.EPISODE], rewards)
 
     def fingerprint(self) -> str:

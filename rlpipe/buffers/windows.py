@@ -57,7 +57,8 @@ def windowed_rows(table: Table, offsets: Offsets) -> Windows[Table]:
     """Return whole rows, less the successors' frames where no window names them: they would double the reading."""
     named = {key for group in offsets for key in table.leaves(group)}
     unread = schema.next_key(schema.IMAGES)
-    return Windows(table, [key for key in table.keys if key in named or not schema.within(key, unread)], offsets)
+    keys = [key for key in table.keys if key in named or not schema.within(key, unread)]
+    return Windows(table, [*keys, *named.intersection(table.on_request)], offsets)
 
 
 def _checked(key: Key, offsets: Sequence[int]) -> tuple[int, ...]:

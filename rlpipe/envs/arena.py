@@ -71,7 +71,7 @@ class Arena:
             for number in running:
                 env = self.envs[number]
                 observation, reward, terminal, timeout, info = env.step(self._or_random(actions[number], env))
-                views[number] = View(env, observation, info)
+                views[number] = View(env, observation, info, float(reward))
                 outcomes[number].add(float(reward), terminal or timeout, info)
 
         return self._play_out(step, outcomes, video)

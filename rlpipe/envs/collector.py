@@ -27,6 +27,7 @@ class _Episode:
     told: Arrays = field(default_factory=dict)
     step: int = 0
     reward: float = 0.0
+    last_reward: float = 0.0
 
 
 class Collector:
@@ -76,6 +77,7 @@ class Collector:
         episodes = self._episodes()
         inputs = _stack([episode.seen | episode.told for episode in episodes])
         inputs[schema.IS_INIT] = np.array([[episode.step == 0] for episode in episodes])
+        inputs[schema.LAST_REWARD] = np.array([[episode.last_reward] for episode in episodes], np.float32)
         if len(self.specs) > 1:
             inputs[schema.ENV_INDEX] = np.array([episode.env_index for episode in episodes])
         return TensorDict({key: torch.from_numpy(value) for key, value in inputs.items()}, [len(episodes)])
@@ -118,6 +120,7 @@ class Collector:
                 name = self.specs[episode.env_index].id
                 raise RlpipeError(f"{name} gave a NaN or infinite {key[-1]} in step {episode.step} of an episode")
         episode.seen, episode.step, episode.reward = successor, episode.step + 1, episode.reward + float(reward)
+        episode.last_reward = float(reward)
         if terminal or timeout:
             self.finished.append((episode.reward, episode.step))
             self.playing[lane] = None

@@ -12,7 +12,7 @@ from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from rlpipe.envs.arena import Arena, Outcome
-from rlpipe.envs.make import EnvSpec
+from rlpipe.envs.make import EnvSpec, simulator_versions
 from rlpipe.envs.teams import MAIN, Lineup, TeamArena
 from rlpipe.errors import RlpipeError
 
@@ -74,6 +74,9 @@ class Evaluator:
         names = {arena.name: re.sub(r"[^\w.-]", "_", arena.name) for arena in self.arenas if arena.can_film}
         several = len(self.arenas) > 1
         return {name: video.with_stem(f"{video.stem}-{names[name]}") if several else video for name in names}
+
+    def versions(self) -> dict[str, str]:
+        return {name: number for arena in self.arenas for name, number in simulator_versions(arena.envs[0]).items()}
 
     def require_fit(self, policy: TensorDictModuleBase) -> None:
         for arena in self.arenas:

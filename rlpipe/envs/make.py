@@ -1,5 +1,7 @@
 """Make Gymnasium environments."""
 
+import contextlib
+import importlib.metadata
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -36,6 +38,7 @@ _FAMILIES = {
     **dict.fromkeys(highway.IDS, ("highway_env", "highway")),
 }
 _ROBOTS: dict[str, type[Robot]] = {"gym_aloha": Aloha, "gym_pusht": PushT, "gym_xarm": XArm}
+_ENGINES = {"mujoco": "mujoco", "dm_control": "mujoco", "pymunk": "pymunk", "Box2D": "box2d"}
 
 gymnasium.register(lamps.ID, f"{lamps.__name__}:Lamps", max_episode_steps=lamps.STEP_LIMIT)
 
@@ -76,3 +79,13 @@ def make_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = Fals
         space = gymnasium.spaces.Box(-np.inf, np.inf, (width,), np.float64)
         env = gymnasium.wrappers.TransformObservation(env, lambda values: np.concatenate([values, padding]), space)
     return env
+
+
+def simulator_versions(env: Any) -> dict[str, str]:
+    """Return the versions of the package that an environment comes from, and of the physics engine that it holds."""
+    own, *held = (type(part).__module__.partition(".")[0] for part in (env.unwrapped, *vars(env.unwrapped).values()))
+    versions = {}
+    for package in (own, *(_ENGINES[name] for name in held if name in _ENGINES)):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions

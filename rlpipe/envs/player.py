@@ -19,6 +19,8 @@ class View(NamedTuple):
     env: gymnasium.Env
     observation: Any
     info: Mapping[str, Any]
+    reward: float = 0.0
+    """What the last action earned."""
 
 
 class Player:
@@ -44,7 +46,8 @@ class Player:
         rows = [seen or self.seen[next(iter(views))] for seen in self.seen]
         keys = [*(self.vectors or ()), *map(schema.camera_key, wanted), *self.told]
         inputs = {key: torch.from_numpy(np.stack([row[key] for row in rows])) for key in keys}
-        inputs |= {schema.IS_INIT: torch.tensor(fresh)[:, None], **self.head}
+        rewards = torch.tensor([[views[place].reward if place in views else 0.0] for place in range(len(rows))])
+        inputs |= {schema.IS_INIT: torch.tensor(fresh)[:, None], schema.LAST_REWARD: rewards, **self.head}
         actions = self.policy(TensorDict(inputs, [len(rows)], device=self.device))[schema.ACTION].cpu()
         return (actions.float() if actions.is_floating_point() else actions).numpy()
 

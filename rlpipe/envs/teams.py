@@ -90,6 +90,7 @@ class TeamArena(Arena):
                 seat.action_space.seed(int(np.random.SeedSequence(seed, spawn_key=(number,)).generate_state(1)[0]))
         outcomes = [Outcome() for _ in seeds]
         own: dict[tuple[int, Any], Outcome] = {}
+        unpaid: dict[tuple[int, Any], float] = {}
         places: dict[str, dict[tuple[int, Any], int]] = {name: {} for name in self.assigned.values()}
         for number in range(len(seeds)):
             for agent, name in self.assigned.items():
@@ -103,7 +104,8 @@ class TeamArena(Arena):
 
         def view(number: int, agent: Any) -> View:
             seat, (observations, infos) = self.seats[number][agent], latest[number]
-            return View(seat, _translated(seat, "observation", observations[agent]), infos.get(agent, {}))
+            observation = _translated(seat, "observation", observations[agent])
+            return View(seat, observation, infos.get(agent, {}), unpaid.pop((number, agent), 0.0))
 
         def step(running: Sequence[int]) -> None:
             live = {(number, agent) for number in running for agent in self.envs[number].agents}
@@ -121,6 +123,7 @@ class TeamArena(Arena):
                     if (number, agent) not in own:
                         own[number, agent] = Outcome()
                         outcomes[number].agents.setdefault(self.assigned[agent], []).append(own[number, agent])
+                    unpaid[number, agent] = unpaid.get((number, agent), 0.0) + float(reward)
                     own[number, agent].add(float(reward), False, infos.get(agent, {}))
                 outcomes[number].add(0.0, not env.agents or outcomes[number].length + 1 >= self.max_steps, {})
 

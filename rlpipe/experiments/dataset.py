@@ -1,6 +1,7 @@
 """The data that a run's settings ask for."""
 
 import logging
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,12 +15,13 @@ from torchrl.data import TensorDictReplayBuffer
 from rlpipe import schema
 from rlpipe.buffers import holdout
 from rlpipe.buffers.buffer import table_behind
+from rlpipe.buffers.d4rl import qlearning_recording
 from rlpipe.buffers.origins import Options, Origins
 from rlpipe.buffers.rotation import Rotation
 from rlpipe.buffers.table import Table
 from rlpipe.buffers.windows import Store, Windows
 from rlpipe.errors import DataError, RlpipeError
-from rlpipe.experiments.settings import Settings
+from rlpipe.experiments.settings import Data, Settings
 from rlpipe.objectives import Objective
 from rlpipe.policies.profile import Profile
 from rlpipe.tasks import TASKS, is_official
@@ -35,6 +37,8 @@ class Dataset:
 
     table: Table
     official: bool = False
+    best: Tensor | None = None
+    """The episodes to use, if not all."""
 
     def tables(self) -> Iterable[Table]:
         return [self.table]
@@ -45,16 +49,17 @@ class Dataset:
 
     def held_out(self, share: float) -> Tensor:
         """Return the episodes of `table` to validate on."""
-        episodes = self.table.episodes
-        if share and episodes == 1:
+        episodes = torch.arange(self.table.episodes) if self.best is None else self.best
+        if share and len(episodes) == 1:
             log.info("%s has one episode, so none is held out for validation", self.table.source)
-        return torch.from_numpy(np.sort(holdout.shuffled(episodes)[: holdout.held_out_count(episodes, share)]))
+        return episodes[np.sort(holdout.shuffled(len(episodes))[: holdout.held_out_count(len(episodes), share)])]
 
     def summary(self) -> dict[str, object]:
         table = self.table
         skipped = {"skipped": len(table.metadata["skipped"])} if isinstance(table.metadata.get("skipped"), list) else {}
         found = {"source": table.source, "rows": len(table), "episodes": table.episodes, "official": self.official}
-        return found | skipped
+        best = {} if self.best is None else {"best_episodes": len(self.best)}
+        return found | skipped | best | {"fingerprint": self.fingerprint}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +91,24 @@ class RotatingDataset(Dataset):
 class Split(NamedTuple):
     windows: Windows[Table]
     held_out: Tensor
-    """The episodes that are never trained on."""
+    """The episodes to validate on."""
+    best: Tensor | None
+
+    def untrained(self) -> Tensor:
+        """Return all but the best episodes, and the held-out ones with their copies, unless that would leave none."""
+        table = self.windows.rows
+        every = torch.arange(table.episodes)
+        worse = every[:0] if self.best is None else every[~torch.isin(every, self.best)]
+        if not len(self.held_out):
+            return worse
+        digests = list(holdout.digests(table))
+        found = holdout.copies(table, {digests[number] for number in self.held_out.tolist()})
+        if len(torch.cat([found, worse]).unique()) == table.episodes:
+            log.warning(holdout.ALL_COPIES, table.source)
+            found = self.held_out
+        if copied := len(found) - len(self.held_out):
+            log.info("%s: %d episodes are copies of held-out ones, so they are not trained on", table.source, copied)
+        return torch.cat([found, worse])
 
 
 def open_dataset(settings: Settings, buffer: TensorDictReplayBuffer | None, *, images: bool) -> Dataset:
@@ -97,7 +119,9 @@ def open_dataset(settings: Settings, buffer: TensorDictReplayBuffer | None, *, i
             raise RlpipeError("training reads the buffer's stored rows, so its transform would be ignored")
         if data.window:
             raise RlpipeError("a buffer is in memory already. To rotate through files, give them as data.path")
-        return Dataset(table_behind(buffer))
+        if data.qlearning_dataset:
+            raise RlpipeError("a buffer has its rows already. Make it with D4RLExperienceReplay(from_env=False)")
+        return Dataset(table := table_behind(buffer), best=_best_episodes(table, data))
     if data.cameras and not images:
         raise RlpipeError(f"{settings.algo_name} reads no images, so data.cameras cannot be used. Try algo=act")
     if data.path is None and not (task and task.has_data):
@@ -108,20 +132,39 @@ def open_dataset(settings: Settings, buffer: TensorDictReplayBuffer | None, *, i
     origins = Origins(settings.task if data.path is None else data.path, options, task)
     first, *others = origins.each
     official = bool(not others and first.task and first.path and is_official(first.task, first.path))
+    if data.qlearning_dataset:
+        if others or data.window:
+            raise RlpipeError("data.qlearning_dataset needs a single source, and no data.window")
+        origins = Origins(qlearning_recording(first, terminate_on_end=False), options, first.task)
     if data.window is None:
-        return Dataset(origins.table(), official)
+        return Dataset(table := origins.table(), official, _best_episodes(table, data))
+    if data.best_fraction < 1:
+        raise RlpipeError("data.best_fraction ranks all episodes at once, so it cannot be used with data.window")
     if data.holdout is None:
         data.holdout = _HOLDOUT
     rotation = Rotation(origins, size=data.window, holdout_share=data.holdout)
     return RotatingDataset(rotation.sample(), official, rotation=rotation)
 
 
+def _best_episodes(table: Table, data: Data) -> Tensor | None:
+    if data.best_fraction == 1:
+        return None
+    if schema.REWARD not in table.columns:
+        raise DataError(f"{table.source} has no rewards, so data.best_fraction cannot rank its episodes")
+    count = max(1, math.floor(round(data.best_fraction * table.episodes, 6)))  # in floats, 100 * 0.29 is less than 29
+    best = table.returns(data.best_discount).argsort(descending=True, stable=True)[:count]
+    log.info("Using the best %s of %s episodes", f"{count:,}", f"{table.episodes:,}")
+    return best.sort().values
+
+
 def windows_for(objective: Objective, profile: Profile, table: Store) -> Windows[Store]:
     """Return what the objective reads of each row. Of a whole observation, that is the profile's inputs."""
     groups = {schema.OBSERVATION: profile.inputs, schema.NEXT_OBSERVATION: map(schema.next_key, profile.inputs)}
     wanted = [group for group in objective.in_keys if not schema.within(group, schema.MASK)]  # windows bring those
-    if missing := [group for group in wanted if not any(schema.within(key, group) for key in table.keys)]:
+    readable = [*table.keys, *table.on_request]
+    if missing := [group for group in wanted if not any(schema.within(key, group) for key in readable)]:
         hint = ". Without rewards, imitate: algo=act, algo=diffusion or algo=bc" if schema.REWARD in missing else ""
+        hint = ". Only recorded episodes have that, so set online.steps=0" if schema.RETURN_TO_GO in missing else hint
         raise DataError(
             f"{table.source}: the algorithm needs {', '.join(map(repr, missing))}, which the data lacks{hint}"
         )
@@ -134,18 +177,4 @@ def split(dataset: Dataset, windows: Windows[Table], settings: Settings) -> Spli
     if settings.data.holdout is None:
         imitates = not windows.reads(schema.NEXT_OBSERVATION)
         settings.data.holdout = _HOLDOUT if imitates and not settings.has_simulator else 0
-    return Split(windows, dataset.held_out(settings.data.holdout))
-
-
-def untrained_episodes(table: Table, held_out: Tensor) -> Tensor:
-    """Return the held-out episodes and their copies, unless that would leave none to train on."""
-    if not len(held_out):
-        return held_out
-    digests = list(holdout.digests(table))
-    found = holdout.copies(table, {digests[number] for number in held_out.tolist()})
-    if len(found) == table.episodes:
-        log.warning(holdout.ALL_COPIES, table.source)
-        return held_out
-    if copied := len(found) - len(held_out):
-        log.info("%s: %d episodes are copies of held-out ones, so they are not trained on", table.source, copied)
-    return found
+    return Split(windows, dataset.held_out(settings.data.holdout), dataset.best)

@@ -90,7 +90,7 @@ def run(
             evaluate = Evaluate(
                 evaluator, folder.checkpoints, folder.videos, every=settings.eval.every, video=settings.eval.video
             )
-        validate = make_validation(settings, folder, *recorded, decides_best=evaluate is None) if recorded else None
+        validate = make_validation(settings, folder, recorded, decides_best=evaluate is None) if recorded else None
         stop = StopAt(**settings.stop.model_dump()) if settings.stop.metric else None
         trainer = Trainer(
             objective,
@@ -119,6 +119,8 @@ def run(
             log.info("This run will have no score: %s", why_no_score(settings))
         _train(trainer, folder)
         summary = _summary(settings, trainer, dataset, evaluate.results if evaluate else {"episodes": 0})
+        summary |= {"simulator": evaluator.versions()} if evaluator else {}
+        summary |= {"acting": acting} if (acting := getattr(objective.policy, "acting", None)) else {}
         summary |= {"validation": validate.results} if validate else {}
         summary |= {"stopped_by": stop.reached} if stop and stop.reached else {}
         folder.write_json(folder.summary, summary)

@@ -17,7 +17,7 @@ from rlpipe.buffers.table import Table
 from rlpipe.buffers.windows import Windows
 from rlpipe.envs.collector import Collector
 from rlpipe.errors import DataError, RlpipeError
-from rlpipe.experiments.dataset import Dataset, RotatingDataset, Split, untrained_episodes, windows_for
+from rlpipe.experiments.dataset import Dataset, RotatingDataset, Split, windows_for
 from rlpipe.experiments.settings import Settings
 from rlpipe.objectives import Objective
 from rlpipe.policies.profile import Profile
@@ -81,7 +81,7 @@ def of_run(
         if isinstance(dataset, RotatingDataset):
             pool = _rotating_pool(settings, dataset.rotation, recorded, partial(windows_for, objective, profile))
         else:
-            index = usable_rows(recorded.windows, untrained_episodes(recorded.windows.rows, recorded.held_out))
+            index = usable_rows(recorded.windows, recorded.untrained())
             pool = Pool(recorded.windows, index, _priorities(settings, len(index)))
         batches = Batches({pool: size}, seed=settings.seed, pin=precision.device.type == "cuda")
         phases.append(Phase(pool, batches, settings.train.steps))

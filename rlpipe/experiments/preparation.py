@@ -59,7 +59,7 @@ def prepare(
         phases.require_env(settings)
         if dataset:
             profile = profile_of_tables(
-                dataset.tables(), envs[0] if envs else None, **action.model_dump(), images=images
+                dataset.tables(), envs[0] if envs else None, **action.model_dump(), images=images, episodes=dataset.best
             )
             if profile.action_low is not None and profile.action_high is not None:
                 table = dataset.table

@@ -37,7 +37,13 @@ def profile_of_tables(tables: Iterable[Table], env: gymnasium.Env | None, **opti
         profile = own if profile is None else _merged(profile, own, len(table) / rows)
         del table
     assert profile is not None
-    return replace(profile, return_span=float(returns[1] - returns[0]) if len(returns) else None)
+    return replace(profile, **_return_fields(returns))
+
+
+def _return_fields(returns: Tensor) -> dict[str, Any]:
+    if not len(returns):
+        return {"return_span": None, "best_return": None}
+    return {"return_span": float(returns.max() - returns.min()), "best_return": float(returns.max())}
 
 
 def _merged(old: Profile, new: Profile, share: float) -> Profile:
@@ -66,8 +72,12 @@ def profile_of(
     count: int | None = None,
     *,
     images: bool = True,
+    episodes: Tensor | None = None,
 ) -> Profile:
-    """Action bounds, or the `count` of choices, are the given ones, or else the environment's, or else the data's."""
+    """Action bounds, or the `count` of choices, are the given ones, or else the environment's, or else the data's.
+
+    With `episodes`, only those give the observations' statistics.
+    """
     cameras = {
         name: Camera((frames.pixels.shape[2], frames.pixels.shape[3]), frames.recorded_size)
         for name, frames in (table.cameras if images else {}).items()
@@ -78,6 +88,8 @@ def profile_of(
         observations = table.columns[schema.OBSERVATION]
     else:
         observations = torch.cat([torch.empty(len(table), 0), *(table.columns[key].flatten(1) for key in keys)], dim=1)
+    if episodes is not None:
+        observations = observations[torch.isin(table.columns[schema.EPISODE], episodes)]
 
     actions, space = table.columns[schema.ACTION], None if env is None else env.action_space
     discrete = bool(count) or not actions.is_floating_point() if space is None else isinstance(space, Discrete)
@@ -102,11 +114,10 @@ def profile_of(
     fields["info_ranges"] = {
         key: torch.tensor(np.array([info.min(0), info.max(0)], float)) for key, info in infos.items()
     }
-    returns = table.returns() if schema.REWARD in table.columns else None
+    fields |= _return_fields(table.returns() if schema.REWARD in table.columns else torch.empty(0))
     return Profile(
         vectors=vectors,
         cameras=cameras,
-        return_span=None if returns is None else float(returns.max() - returns.min()),
         fps=_rate(table.metadata.get("fps") or (env.metadata.get("render_fps") if env is not None else None)),
         **fields,
     )

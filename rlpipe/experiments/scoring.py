@@ -6,16 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from rlpipe.analysis.predictions import draw_predictions
-from rlpipe.buffers.table import Table
-from rlpipe.buffers.windows import Windows
 from rlpipe.envs.evaluator import Evaluator
 from rlpipe.envs.teams import MAIN, RANDOM, Lineup
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.experiments import config
-from rlpipe.experiments.dataset import open_dataset
+from rlpipe.experiments.dataset import Split, open_dataset
 from rlpipe.experiments.folder import RunFolder
 from rlpipe.experiments.settings import Settings
 from rlpipe.policies.cameras import CameraPolicy
@@ -55,9 +52,8 @@ def _lineup(settings: Settings) -> Lineup:
     return Lineup(str(wanted.env), wanted.env_kwargs, wanted.agents, wanted.mapping, rivals)
 
 
-def make_validation(
-    settings: Settings, folder: RunFolder, windows: Windows[Table], episodes: Tensor, *, decides_best: bool
-) -> Validate | None:
+def make_validation(settings: Settings, folder: RunFolder, recorded: Split, *, decides_best: bool) -> Validate | None:
+    windows, episodes = recorded.windows, recorded.held_out
     if not len(episodes):
         return None
     # A TD loss can be low for a bad policy, so only imitation's may choose the best one.

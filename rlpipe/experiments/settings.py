@@ -43,6 +43,9 @@ class Data(Section):
     skip_damaged: bool = False
     window: PositiveInt | None = None
     window_steps: PositiveInt | None = None
+    qlearning_dataset: bool = False
+    best_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    best_discount: Share = 0.99
 
 
 class Env(Section):

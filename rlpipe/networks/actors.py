@@ -35,14 +35,30 @@ class GaussianActor(DeterministicActor):
         super().__init__(inputs=inputs, hidden=hidden, outputs=outputs)
         self.log_std = nn.Parameter(torch.zeros(outputs))
 
+    def mean(self, observation: Tensor) -> Tensor:
+        return self(observation)
+
     def spread(self) -> Tensor:
         return self.log_std.clamp(-20, 2).exp()
 
     def imitation_loss(self, observation: Tensor, action: Tensor) -> Tensor:
         """Return each row's negative log-likelihood, with shape (B, 1)."""
         log_std = self.log_std.clamp(-20, 2)
-        deviation = (action - self(observation)) * (-log_std).exp()
+        deviation = (action - self.mean(observation)) * (-log_std).exp()
         return (deviation.square() / 2 + log_std + math.log(2 * math.pi) / 2).sum(-1, keepdim=True)
+
+
+class ClippedActor(GaussianActor):
+    """A Gaussian whose mean is not squashed. Its actions are clipped instead."""
+
+    def forward(self, observation: Tensor) -> Tensor:
+        return self.mean(observation).clamp(-1, 1)
+
+    def mean(self, observation: Tensor) -> Tensor:
+        return self.net(observation)
+
+    def sample(self, observation: Tensor) -> Tensor:
+        return with_noise(self.mean(observation), self.spread())
 
 
 class SquashedActor(_Actor):
@@ -57,12 +73,12 @@ class SquashedActor(_Actor):
     def forward(self, observation: Tensor) -> Tensor:
         return self.net(observation).chunk(2, dim=-1)[0].tanh()
 
-    def sample(self, observation: Tensor) -> tuple[Tensor, Tensor]:
-        """Return actions that gradients pass through, and their log-densities with shape (B, 1)."""
+    def sample(self, observation: Tensor, count: int | None = None) -> tuple[Tensor, Tensor]:
+        """Return actions that gradients pass through, and their (B, 1) log-densities. `count` adds a first axis."""
         mean, spread = self.net(observation).chunk(2, dim=-1)
         low, high = self.LOG_STD_RANGE
         log_std = low + (high - low) * (spread.tanh() + 1) / 2
-        noise = torch.randn(mean.shape, device=mean.device)
+        noise = torch.randn(mean.shape if count is None else (count, *mean.shape), device=mean.device)
         raw = mean + log_std.exp() * noise
         log_slope = 2 * (math.log(2) - raw - nn.functional.softplus(-2 * raw))  # of tanh, without its underflow
         log_density = -noise.square() / 2 - log_std - math.log(2 * math.pi) / 2 - log_slope
@@ -78,5 +94,6 @@ class CategoricalActor(_Actor):
         return -self.net(observation).log_softmax(-1).gather(-1, action[..., None])
 
 
-def with_noise(action: Tensor, spread: float | Tensor) -> Tensor:
-    return (action + spread * torch.randn_like(action)).clamp(-1, 1)
+def with_noise(action: Tensor, spread: float | Tensor, clip: float | None = None) -> Tensor:
+    noise = spread * torch.randn(action.shape, device=action.device)
+    return (action + (noise if clip is None else noise.clamp(-clip, clip))).clamp(-1, 1)

@@ -3,16 +3,26 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
+
+LayerNorm = bool | Literal["after"]
+"""True normalises before each ReLU."""
 
 
 class MLP(nn.Module):
     """With `copies`, that many independent networks run as one batched product, and the output gains a first axis."""
 
     def __init__(
-        self, inputs: int, hidden: Sequence[int], outputs: int, *, copies: int | None = None, layer_norm: bool = False
+        self,
+        inputs: int,
+        hidden: Sequence[int],
+        outputs: int,
+        *,
+        copies: int | None = None,
+        layer_norm: LayerNorm = False,
     ) -> None:
         super().__init__()
         layers = [
@@ -23,10 +33,11 @@ class MLP(nn.Module):
         norm = nn.LayerNorm if copies is None else partial(StackedLayerNorm, copies=copies)
         self.norms = nn.ModuleList(norm(width) if layer_norm else nn.Identity() for width in hidden)
         self.head = layers[-1]
+        self.norm_after = layer_norm == "after"
 
     def forward(self, values: Tensor) -> Tensor:
         for layer, norm in zip(self.hidden, self.norms, strict=True):
-            values = norm(layer(values)).relu()
+            values = norm(layer(values).relu()) if self.norm_after else norm(layer(values)).relu()
         return in_fp32(self.head, values)
 
 
@@ -34,13 +45,18 @@ class TwinCritic(nn.Module):
     """Two Q functions. Observations (B, O) and actions (B, A) give values (2, B, 1)."""
 
     def __init__(
-        self, observation_size: int, action_size: int, hidden: Sequence[int], *, layer_norm: bool = False
+        self, observation_size: int, action_size: int, hidden: Sequence[int], *, layer_norm: LayerNorm = False
     ) -> None:
         super().__init__()
         self.net = MLP(observation_size + action_size, hidden, 1, copies=2, layer_norm=layer_norm)
 
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
         return self.net(torch.cat([observation, action], dim=-1))
+
+    def of_each(self, observation: Tensor, actions: Tensor) -> Tensor:
+        """Return the (2, N, B, 1) values of (N, B, A) actions."""
+        observations = observation.expand(len(actions), -1, -1)
+        return self(observations.flatten(0, 1), actions.flatten(0, 1)).unflatten(1, actions.shape[:2])
 
 
 class StackedLinear(nn.Module):
@@ -73,10 +89,10 @@ def in_fp32(layer: nn.Module, values: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def start_orthogonal(network: nn.Module) -> None:
+def start_orthogonal(network: nn.Module, gain: float = 1.0) -> None:
     for layer in network.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d | StackedLinear):
             for weight in layer.weight if isinstance(layer, StackedLinear) else [layer.weight]:
-                nn.init.orthogonal_(weight, 2**0.5 if isinstance(layer, nn.Conv2d) else 1)
+                nn.init.orthogonal_(weight, 2**0.5 if isinstance(layer, nn.Conv2d) else gain)
             if layer.bias is not None:
                 layer.bias.zero_()

@@ -32,6 +32,8 @@ class Objective(TensorDictModuleBase):
     """Offsets in steps, for the keys that it reads over time. Batches then have them as `rlpipe.load` gives them."""
     reads_images: ClassVar[bool] = False
     """If false, no camera is decoded for it."""
+    stacks: ClassVar[bool] = False
+    """Several seeds may train as one, with stacked parameters. Its noise must come from `torch.rand` or `randn`."""
 
     def stages(self) -> list[Stage]:
         """Return the steps of one update, in order."""

@@ -17,6 +17,8 @@ from rlpipe.schema import ACTION, OBSERVATION
 class BC(Objective):
     """Mean squared error on continuous actions, and cross-entropy on discrete ones."""
 
+    stacks = True
+
     def __init__(self, profile: Profile, *, hidden: Sequence[PositiveInt], lr: PositiveFloat) -> None:
         super().__init__()
         self.in_keys = [OBSERVATION, ACTION]

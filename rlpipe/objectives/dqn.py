@@ -7,7 +7,6 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlpipe.errors import DataError
 from rlpipe.networks.q import QNetwork
 from rlpipe.objectives import losses
 from rlpipe.objectives.base import Objective, frozen_copy
@@ -38,8 +37,7 @@ class DQN(Objective):
         epsilon_steps: NonNegativeInt,
     ) -> None:
         super().__init__()
-        if profile.action_count is None:
-            raise DataError("dqn needs discrete actions, but these are continuous. Try algo=sac or algo=iql")
+        losses.require_discrete_actions(profile, "dqn")
         self.critic = QNetwork(
             inputs=profile.observation_size,
             hidden=hidden,

@@ -21,6 +21,8 @@ from rlpipe.schema import ACTION, NEXT_OBSERVATION, OBSERVATION, PRIORITY, REWAR
 class IQL(Objective):
     """All three losses use V as it was before the update, as in CORL, so one forward pass serves them."""
 
+    stacks = True
+
     def __init__(
         self,
         profile: Profile,

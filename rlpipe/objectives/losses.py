@@ -42,6 +42,15 @@ def priorities(batch: TensorDictBase, errors: Tensor) -> dict[str, Tensor]:
     return {} if batch.get(schema.PRIORITY_WEIGHT, None) is None else {schema.PRIORITY: errors.detach().flatten()}
 
 
+def twin_critic_loss(batch: TensorDictBase, q: Tensor, target: Tensor) -> dict[str, Tensor]:
+    """Sum the squared errors of the (2, B, 1) values `q`."""
+    return {
+        "loss_critic": replay_mean(batch, (q - target).square().sum(0)),
+        "q_mean": q.mean(),
+        **priorities(batch, (q - target).abs().mean(0)),
+    }
+
+
 def expectile_errors(difference: Tensor, expectile: float) -> Tensor:
     return torch.where(difference < 0, 1 - expectile, expectile) * difference.square()
 
@@ -52,23 +61,31 @@ def advantage_weights(advantage: Tensor, beta: float, largest: float) -> Tensor:
 
 def require_continuous_actions(profile: Profile, algorithm: str) -> None:
     if profile.action_count is not None:
-        raise DataError(f"{algorithm} needs continuous actions, but these are discrete. Try algo=dqn or algo=bc")
+        raise DataError(
+            f"{algorithm} needs continuous actions, but these are discrete. Try algo=discrete_cql, algo=dqn or algo=bc"
+        )
+
+
+def require_discrete_actions(profile: Profile, algorithm: str) -> None:
+    if profile.action_count is None:
+        raise DataError(f"{algorithm} needs discrete actions, but these are continuous. Try algo=sac or algo=iql")
 
 
 class RewardScaling(nn.Module):
-    """Stretches rewards so that the best and worst episodes lie `return_span` apart, if given, then adds `shift`."""
+    """Stretches rewards so that the best and worst episodes lie `return_span` apart, then scales and shifts them."""
 
     scale: Tensor
 
-    def __init__(self, profile: Profile, *, return_span: float | None, shift: float) -> None:
+    def __init__(
+        self, profile: Profile, *, return_span: float | None = None, scale: float = 1.0, shift: float = 0.0
+    ) -> None:
         super().__init__()
-        scale = 1.0
         if return_span is not None:
             if not profile.return_span:
                 raise DataError(
                     "return scaling needs recorded episodes whose returns differ. Set algo.return_span=null"
                 )
-            scale = return_span / profile.return_span
+            scale *= return_span / profile.return_span
         # A buffer, so that it travels with the critic that it was learned with.
         self.register_buffer("scale", torch.tensor(scale))
         self.shift = shift

@@ -64,12 +64,7 @@ class SAC(Objective):
             next_action, log_density = self.actor.sample(next_state)
             next_value = self.critic_target(next_state, next_action).amin(0) - self.log_temperature.exp() * log_density
             target = losses.td_target(batch[REWARD], batch[TERMINAL], next_value, self.discount)
-        q = self.critic(state, action)
-        return {
-            "loss_critic": losses.replay_mean(batch, (q - target).square().sum(0)),
-            "q_mean": q.mean(),
-            **losses.priorities(batch, (q - target).abs().mean(0)),
-        }
+        return losses.twin_critic_loss(batch, self.critic(state, action), target)
 
     def actor_loss(self, batch: TensorDictBase) -> dict[str, Tensor]:
         state, temperature = self.policy.normalize(batch[OBSERVATION]), self.log_temperature.exp()

@@ -19,6 +19,8 @@ from rlpipe.schema import ACTION, NEXT_OBSERVATION, OBSERVATION, PRIORITY, REWAR
 
 
 class TD3BC(Objective):
+    stacks = True
+
     def __init__(
         self,
         profile: Profile,
@@ -65,16 +67,10 @@ class TD3BC(Objective):
         state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
         with torch.no_grad():
             next_state = self.policy.normalize(batch[NEXT_OBSERVATION])
-            noise = (self.policy_noise * torch.randn_like(action)).clamp(-self.noise_clip, self.noise_clip)
-            next_action = (self.actor_target(next_state) + noise).clamp(-1, 1)
+            next_action = with_noise(self.actor_target(next_state), self.policy_noise, self.noise_clip)
             next_q = self.critic_target(next_state, next_action).amin(0)
             target = losses.td_target(self.scale_reward(batch[REWARD]), batch[TERMINAL], next_q, self.discount)
-        q = self.critic(state, action)
-        return {
-            "loss_critic": losses.replay_mean(batch, (q - target).square().sum(0)),
-            "q_mean": q.mean(),
-            **losses.priorities(batch, (q - target).abs().mean(0)),
-        }
+        return losses.twin_critic_loss(batch, self.critic(state, action), target)
 
     def actor_loss(self, batch: TensorDictBase) -> Tensor:
         state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])

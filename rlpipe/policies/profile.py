@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from rlpipe import schema
@@ -41,6 +42,12 @@ class Profile:
     """The ids of the run's environments."""
     info_ranges: Mapping[Key, Tensor] = field(default_factory=dict)
     """For each of the data's infos, its lowest and highest values, stacked."""
+    best_return: float | None = None
+
+    def unnormalized(self) -> "Profile":
+        """Return the profile under which a policy leaves its observations as they are."""
+        zeros = torch.zeros_like(self.observation_mean)
+        return replace(self, observation_mean=zeros, observation_std=zeros)
 
     @property
     def vector_inputs(self) -> dict[Key, tuple[int, ...]]:

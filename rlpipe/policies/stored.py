@@ -10,7 +10,8 @@ from torch import nn
 from rlpipe import schema
 from rlpipe.errors import RlpipeError
 from rlpipe.networks.act import ACTNetwork
-from rlpipe.networks.actors import CategoricalActor, DeterministicActor, GaussianActor, SquashedActor
+from rlpipe.networks.actors import CategoricalActor, ClippedActor, DeterministicActor, GaussianActor, SquashedActor
+from rlpipe.networks.decision import DecisionNetwork
 from rlpipe.networks.diffusion import DiffusionNetwork
 from rlpipe.networks.q import QNetwork
 from rlpipe.networks.skills import SkillNetwork
@@ -21,19 +22,21 @@ from rlpipe.policies.heads import HeadPolicy
 from rlpipe.policies.mppi import PlanningPolicy
 from rlpipe.policies.policy import Policy
 from rlpipe.policies.profile import Camera, Profile
+from rlpipe.policies.returns import ReturnPolicy
 from rlpipe.policies.skills import SkillPolicy
 
 # All that a checkpoint can ask to have built. The actors' names are part of its format.
 _POLICIES: dict[Any, Any] = {
-    **dict.fromkeys((DeterministicActor, GaussianActor, SquashedActor, CategoricalActor), Policy),
+    **dict.fromkeys((DeterministicActor, GaussianActor, ClippedActor, SquashedActor, CategoricalActor), Policy),
     **dict.fromkeys((ACTNetwork, DiffusionNetwork), ChunkPolicy),
+    DecisionNetwork: ReturnPolicy,
     QNetwork: HeadPolicy,
     SkillNetwork: SkillPolicy,
     WorldModel: PlanningPolicy,
 }
 _ACTORS = {actor.__name__: actor for actor in _POLICIES}
 # The settings that change how a trained policy acts, and none of its weights.
-ACTING = ("execute", "ensemble", "sampler", "sampling_steps", "plan", "samples", "iterations")
+ACTING = ("execute", "ensemble", "sampler", "sampling_steps", "plan", "samples", "iterations", "target_return")
 
 
 def describe(policy: nn.Module) -> dict[str, Any] | None:

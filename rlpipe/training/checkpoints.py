@@ -129,8 +129,8 @@ def load_policy(
         run_folder: The run's `out`.
         checkpoint: `last`, `best` or a step.
         into: A module to load the weights into. Only policies with classes of your own need it.
-        acting: Other values for `execute`, `ensemble`, `sampler`, `sampling_steps`, `plan`, `samples` or
-            `iterations`, where the policy has them.
+        acting: Other values for `execute`, `ensemble`, `sampler`, `sampling_steps`, `plan`, `samples`,
+            `iterations` or `target_return`, where the policy has them.
     """
     return policy_of(Checkpoints(Path(run_folder).expanduser()).load(checkpoint), into, **acting)
 

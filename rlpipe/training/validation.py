@@ -7,17 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from rlpipe import schema
 from rlpipe.buffers.batches import usable_rows
 from rlpipe.buffers.table import Table
-from rlpipe.buffers.windows import Windows
+from rlpipe.buffers.windows import Offsets, Windows
 from rlpipe.envs.evaluator import evaluating
 from rlpipe.errors import DataError
 from rlpipe.policies.chunks import ChunkPolicy
 from rlpipe.policies.mppi import PlanningPolicy
+from rlpipe.policies.returns import ReturnPolicy
 from rlpipe.policies.skills import SkillPolicy
 from rlpipe.training.checkpoints import Best
 from rlpipe.training.hook import Hook
@@ -49,25 +51,23 @@ class Predictions:
 def predict(
     policy: TensorDictModuleBase, table: Table, episodes: Tensor, device: torch.device, *, batch_size: int
 ) -> Predictions:
-    """A chunking policy plans from the start of each episode, and again whenever its chunk runs out."""
-    chunked = isinstance(policy, ChunkPolicy)
-    span = policy.chunk if chunked else 1
+    """A policy that gives several actions at once is asked at each episode's start, and whenever they run out."""
+    span, offsets, act = _way_to_ask(policy)
     starts = torch.cat(
         [torch.arange(int(table.starts[each]), int(table.ends[each]), span) for each in episodes[:_PREDICTED_STEPS]]
     )
-    plans = chunked or isinstance(policy, PlanningPolicy)
+    plans = isinstance(policy, ChunkPolicy | PlanningPolicy)
     starts = starts[: min(math.ceil(_PREDICTED_STEPS / span), _PLANS if plans else _PREDICTED_STEPS)]
-    read = [*policy.in_keys, *(SkillPolicy.GUIDANCE if isinstance(policy, SkillPolicy) else ())]
-    keys = [key for key in table.keys if any(schema.within(key, group) for group in read)]
-    inputs = Windows(table, keys, policy.windows if chunked else {})
+    read = [*policy.in_keys, *(key for key in offsets if key != schema.OBSERVATION)]
+    read += SkillPolicy.GUIDANCE if isinstance(policy, SkillPolicy) else ()
+    keys = [key for key in (*table.keys, *table.on_request) if any(schema.within(key, group) for group in read)]
+    inputs = Windows(table, keys, offsets)
     with evaluating(policy, device, seed=0):
         batches = (
             inputs.take(rows).set(schema.IS_INIT, torch.ones(len(rows), 1, dtype=torch.bool)).to(device)
             for rows in starts.split(batch_size)
         )
-        parts = [
-            policy.plan(batch[schema.OBSERVATION]) if chunked else policy(batch)[schema.ACTION] for batch in batches
-        ]
+        parts = [act(batch) for batch in batches]
     predicted = torch.cat(parts).cpu().reshape(len(starts), span, -1)
     recorded = Windows(
         table, [schema.ACTION, schema.EPISODE], dict.fromkeys([schema.ACTION, schema.EPISODE], range(span))
@@ -75,6 +75,15 @@ def predict(
     real = recorded[schema.MASK, schema.ACTION]
     actions = recorded[schema.ACTION].reshape(predicted.shape)
     return Predictions(predicted[real], actions[real], recorded[schema.EPISODE][real])
+
+
+def _way_to_ask(policy: TensorDictModuleBase) -> tuple[int, Offsets, Callable[[TensorDictBase], Tensor]]:
+    """Return the number of actions in one answer, the windows of the question, and the call."""
+    if isinstance(policy, ChunkPolicy):
+        return policy.chunk, policy.windows, lambda batch: policy.plan(batch[schema.OBSERVATION])
+    if isinstance(policy, ReturnPolicy):
+        return policy.context, policy.windows, lambda batch: policy.from_unit(policy.replay(batch))
+    return 1, {}, lambda batch: policy(batch)[schema.ACTION]
 
 
 class Validate(Hook):
