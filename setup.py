@@ -5,5 +5,5 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["rlpipe*"]), "rlpipe.configs", "rlpipe.configs.algo"],
     package_dir={"rlpipe.configs": "configs"},
-    package_data={"": ["*.yaml", "*.tsv", "*.npz", "py.typed"]},
+    package_data={"": ["*.yaml", "*.tsv", "*.npz", "*.jinja", "py.typed"]},
 )

@@ -8,11 +8,12 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0
+seeds: null  # a list to train together in place of seed, each into seed-N/
 device: auto  # auto, cpu, cuda or cuda:N
 amp: false  # false, true, bf16 or fp16
 compile: auto  # auto, true or false
 
-out: null  # the run folder; a new one under runs/ by default
+out: null  # the run folder; a new one under runs/ by default. In a sweep, the folder for all its runs
 resume: null  # a run folder to continue
 init: null  # a run folder whose weights and normaliser start this run
 
@@ -73,7 +74,7 @@ eval:
   epsilon: 0.0  # the share of random actions
   batch_size: 10
   max_steps: null  # the environment's own limit by default
-  seed: ${seed}
+  seed: null  # the run's own by default
   video: last  # true, false, or last for the final evaluation alone
   reference_returns: null  # the returns that score 0 and 100; the task's or the data's by default
   # Among several agents, in place of env.id:
@@ -97,7 +98,7 @@ checkpoint:
   every: 10000
   keep: 3
 
-# rlpipe keeps its own run folder and messages, so Hydra writes nothing.
+# rlpipe keeps its own run folder and messages, so Hydra writes only a sweep's multirun.yaml.
 hydra:
   help:
     header: |

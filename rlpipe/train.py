@@ -1,32 +1,58 @@
 """Train a policy: `python -m rlpipe.train task=walker2d-medium-replay-v2`."""
 
+import logging
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from rlpipe.errors import RlpipeError
 from rlpipe.experiments import config
 from rlpipe.experiments.command import as_command, exit_on_mistake
-from rlpipe.experiments.fit import fit, run
+from rlpipe.experiments.fit import fit, train
+from rlpipe.experiments.sweeps import run_job
 from rlpipe.tasks import TASKS
 from rlpipe.training.evaluation import describe_results
 from rlpipe.training.validation import describe_validation
 
 __all__: list[str] = []
 
+log = logging.getLogger("rlpipe")
+
 
 @hydra.main(str(config.CONFIG_FOLDER), "train", version_base="1.3")
 def _job(composed: DictConfig) -> None:
-    with exit_on_mistake():  # before Hydra adds its own report
-        _report(run(config.settings_of(composed, HydraConfig.get().runtime.choices["algo"])))
+    job = HydraConfig.get()
+    if job.mode != RunMode.MULTIRUN:
+        with exit_on_mistake():  # before Hydra adds its own report
+            _report(train(config.settings_of(composed, job.runtime.choices["algo"])))
+        return
+    # Hydra goes on with the other jobs, and raises this one's error at the end.
+    try:
+        settings = config.settings_of(composed, job.runtime.choices["algo"])
+        _report(run_job(settings, config.parse(job.overrides.task), Path(job.sweep.dir)))
+        return
+    except (RlpipeError, OSError) as error:
+        message = f"job {job.job.num} ({' '.join(job.overrides.task)}): {error}"
+        log.error("Failed: %s", message)
+    raise RlpipeError(message)  # a new one, since the first holds on to the job's data
 
 
-def _report(summary: dict[str, Any]) -> None:
+def _report(result: dict[str, Any]) -> None:
+    for summary in result.get("runs", [result]):
+        _report_run(summary, f", seed {summary['seed']}" if "runs" in result else "")
+    if failed := result.get("failed"):
+        raise RlpipeError("\n".join(f"seed {seed} failed: {error}" for seed, error in failed.items()))
+
+
+def _report_run(summary: dict[str, Any], seed: str) -> None:
     score = describe_results(summary["eval"]) if summary["eval"]["episodes"] else "no score"
     if "validation" in summary:
         score += f"; {describe_validation(summary['validation'])}"
@@ -35,13 +61,19 @@ def _report(summary: dict[str, Any]) -> None:
     data = " (data not verified as the official file)" if published and unofficial else ""
     online = f" and {summary['online']['env_steps']:,} environment steps" if "online" in summary else ""
     subject = summary["env"] if summary["task"] == config.CUSTOM and not summary["dataset"]["rows"] else summary["task"]
-    print(f"{summary['algo']} on {subject}{data}, {summary['steps']:,} updates{online}: {score}")
+    print(f"{summary['algo']} on {subject}{data}{seed}, {summary['steps']:,} updates{online}: {score}")
     rate = summary["updates_per_second"]
     print(f"{rate:.{0 if rate >= 10 else 2}f} updates/s. The run is in {summary['out']}")
 
 
 def _main() -> None:
-    sys.argv[1:] = arguments = config.quote_paths(sys.argv[1:])
+    sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"}.intersection(sys.argv))
+    arguments = config.quote_paths(sys.argv[1:], sweep=sweep)
+    # A sweep's `out` holds all its runs, unless it is made to differ from job to job.
+    sys.argv[1:] = [
+        f"hydra.sweep.dir={each[4:]}" if sweep and each.startswith("out='") and "${" not in each else each
+        for each in arguments
+    ]
     with as_command():
         if any(argument.startswith("resume=") and argument != "resume=null" for argument in arguments):
             _report(fit(*arguments))  # its settings come from the folder, not from Hydra

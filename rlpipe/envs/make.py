@@ -83,7 +83,8 @@ def make_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = Fals
 
 def simulator_versions(env: Any) -> dict[str, str]:
     """Return the versions of the package that an environment comes from, and of the physics engine that it holds."""
-    own, *held = (type(part).__module__.partition(".")[0] for part in (env.unwrapped, *vars(env.unwrapped).values()))
+    env = getattr(env, "unwrapped", env)
+    own, *held = (type(part).__module__.partition(".")[0] for part in (env, *vars(env).values()))
     versions = {}
     for package in (own, *(_ENGINES[name] for name in held if name in _ENGINES)):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -51,6 +51,10 @@ class Copies:
         self.agents: list[str] = []
         self.metadata = self.envs["agent_0"].metadata
 
+    @property
+    def unwrapped(self) -> gymnasium.Env:
+        return self.envs["agent_0"].unwrapped
+
     def observation_space(self, agent: str) -> gymnasium.Space:
         return self.envs[agent].observation_space
 

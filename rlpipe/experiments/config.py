@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import hydra
+import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -53,29 +54,57 @@ def register() -> None:
 
 def _register_presets(store: ConfigStore) -> None:
     """Hydra copies its whole store whenever it composes, so pairs of algorithm and task share equal presets."""
-    presets = _plain(OmegaConf.load(CONFIG_FOLDER / "presets.yaml"))
-    entries = [(algos, tasks, changes) for algos in presets for tasks, changes in presets[algos].items()]
-
-    def matching(algo: str, task: str) -> dict[str, Any]:
-        return {
-            str(number): changes
-            for number, (algos, tasks, changes) in enumerate(entries)
-            if fnmatchcase(algo, algos) and fnmatchcase(task, tasks)
-        }
 
     def name(algo: str, task: str) -> str:
-        return "-".join(["entries", *matching(algo, task)])
+        return "-".join(["entries", *_presets_for(algo, task)])
 
     for distinct, pair in {name(*pair): pair for pair in itertools.product(ALGORITHMS, (*TASKS, CUSTOM))}.items():
-        merged = OmegaConf.merge({}, *matching(*pair).values())
+        merged = OmegaConf.merge({}, *_presets_for(*pair).values())
         store.store(distinct, merged, group="hydra/preset", package="_global_")  # where --help does not list it
     OmegaConf.register_new_resolver("rlpipe_preset", name, replace=True)
 
 
-def quote_paths(arguments: Sequence[str]) -> list[str]:
-    """Keep Hydra from reading accents, commas or brackets in a path as its own syntax."""
+@functools.cache
+def _presets() -> dict[str, Any]:
+    return yaml.safe_load((CONFIG_FOLDER / "presets.yaml").read_bytes())
+
+
+def _presets_for(algo: str, task: str) -> dict[str, Any]:
+    """Return the entries that apply, in order, each under a name of its own."""
+    return {
+        f"{section}_{number}": changes
+        for section, (algos, entries) in enumerate(_presets().items())
+        if fnmatchcase(algo, algos)
+        for number, (tasks, changes) in enumerate(entries.items())
+        if fnmatchcase(task, tasks)
+    }
+
+
+def defaults(algo: str, task: str) -> dict[str, Any]:
+    """Return the dotted settings that `algo` has on `task`, but for the task's environment. It is quick to repeat."""
+    values = dotted(_without_task(algo).model_dump())
+    for changes in _presets_for(algo, task).values():
+        values |= dotted(changes)
+    return values
+
+
+@functools.cache
+def _without_task(algo: str) -> Settings:
+    return compose([f"task={CUSTOM}", f"algo={algo}"])
+
+
+def quote_paths(arguments: Sequence[str], *, sweep: bool = False) -> list[str]:
+    """Keep Hydra from reading accents, commas or brackets in a path as its own syntax.
+
+    In a `sweep`, commas do part the paths to read, unless there is one of that whole name.
+    """
+
+    def quoted(key: str, value: str) -> str:
+        paths = value.split(",") if sweep and key != "out" and not os.path.lexists(value) else [value]
+        return ",".join(QuotedString(path, Quote.single).with_quotes() for path in paths)
+
     return [
-        f"{match[1]}={QuotedString(match[2], Quote.single).with_quotes()}"
+        f"{match[1]}={quoted(match[1], match[2])}"
         if (match := _PATH_OVERRIDE.fullmatch(argument)) and not _is_list(match[1], match[2])
         else argument
         for argument in arguments

@@ -14,6 +14,7 @@ from rlpipe.errors import RlpipeError
 from rlpipe.experiments.settings import Settings, validated
 from rlpipe.files import write_text
 from rlpipe.training.checkpoints import Checkpoints
+from rlpipe.training.groups import require_one_run, seed_folders
 
 FORMAT = 1
 
@@ -24,19 +25,22 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
+        self.failure = self.path / "failed.json"
         self.curves = self.path / "curves.png"
         self.predictions = self.path / "predictions.png"
         self.videos = self.path / "videos"
         self.checkpoints = Checkpoints(self.path)
 
-    def require_unused(self) -> None:
-        if any(path.exists() for path in (self.config, self.metrics, self.summary, self.checkpoints.folder)):
+    def require_unused(self, *, for_seeds: bool = False) -> None:
+        """New seeds may join a folder of other seeds."""
+        files = (self.config, self.metrics, self.summary, self.checkpoints.folder)
+        if any(path.exists() for path in files) or (not for_seeds and seed_folders(self.path)):
             raise RlpipeError(
                 f"{self.path} already holds a run. Continue it with resume={self.path}, or choose another out"
             )
 
     def write_settings(self, settings: Settings) -> None:
-        values = {"format": FORMAT, **settings.model_dump(exclude={"out", "resume"})}
+        values = {"format": FORMAT, **settings.model_dump(exclude={"out", "resume", "seeds"})}
         write_text(self.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
     def read_settings(self, overrides: Mapping[str, Any], changeable: tuple[str, ...]) -> Settings:
@@ -64,19 +68,31 @@ class RunFolder:
     def write_json(self, path: Path, values: Mapping[str, Any]) -> None:
         write_text(path, json.dumps({"format": FORMAT, **values}, indent=2) + "\n")
 
+    def read_json(self, path: Path) -> dict[str, Any]:
+        try:
+            values = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise RlpipeError(f"{path} is not valid JSON: {error}") from error
+        return _without_format(values, path)
+
     def recorded(self) -> dict[str, Any]:
         if not self.config.is_file():
+            require_one_run(self.path)
             raise RlpipeError(f"{self.path} is not a run folder: it has no config.yaml")
         try:
             # Plain YAML, not OmegaConf: someone else's folder gets no interpolation.
             values = yaml.safe_load(self.config.read_bytes())
         except yaml.YAMLError as error:
             raise RlpipeError(f"{self.config} is not valid YAML: {error}") from error
-        if not isinstance(values, dict) or "format" not in values:
-            raise RlpipeError(f"{self.config} is not the config of an rlpipe run")
-        if (version := values.pop("format")) != FORMAT:
-            raise RlpipeError(f"{self.config} has format {version}, which needs a newer rlpipe")
-        return values
+        return _without_format(values, self.config)
+
+
+def _without_format(values: Any, path: Path) -> dict[str, Any]:
+    if not isinstance(values, dict) or "format" not in values:
+        raise RlpipeError(f"{path} is not the {path.stem} of an rlpipe run")
+    if (version := values.pop("format")) != FORMAT:
+        raise RlpipeError(f"{path} has format {version}, which needs a newer rlpipe")
+    return values
 
 
 @contextmanager

@@ -64,25 +64,32 @@ def updates(settings: Settings) -> int:
     return settings.train.steps + (_pace(settings).updates if settings.online.steps else 0)
 
 
+def recorded_pool(
+    settings: Settings, objective: Objective, profile: Profile, dataset: Dataset | None, recorded: Split | None
+) -> Pool | None:
+    """Return the recorded rows to train on. Seeds can share them, unless they have priorities."""
+    if settings.replay.prioritized and schema.PRIORITY not in objective.out_keys:
+        raise RlpipeError(f"{settings.algo_name} gives its rows no priorities, so replay.prioritized must be false")
+    if recorded is None:
+        return None
+    _require_known_envs(recorded.windows, settings.env.ids)
+    if isinstance(dataset, RotatingDataset):
+        return _rotating_pool(settings, dataset.rotation, recorded, partial(windows_for, objective, profile))
+    index = usable_rows(recorded.windows, recorded.untrained())
+    return Pool(recorded.windows, index, _priorities(settings, len(index)))
+
+
 @contextmanager
 def of_run(
     settings: Settings,
     objective: Objective,
     profile: Profile,
     precision: Precision,
-    dataset: Dataset | None,
+    pool: Pool | None,
     recorded: Split | None,
 ) -> Iterator[list[Phase]]:
-    if settings.replay.prioritized and schema.PRIORITY not in objective.out_keys:
-        raise RlpipeError(f"{settings.algo_name} gives its rows no priorities, so replay.prioritized must be false")
     size, phases = settings.train.batch_size, []
-    if recorded:
-        _require_known_envs(recorded.windows, settings.env.ids)
-        if isinstance(dataset, RotatingDataset):
-            pool = _rotating_pool(settings, dataset.rotation, recorded, partial(windows_for, objective, profile))
-        else:
-            index = usable_rows(recorded.windows, recorded.untrained())
-            pool = Pool(recorded.windows, index, _priorities(settings, len(index)))
+    if pool is not None:
         batches = Batches({pool: size}, seed=settings.seed, pin=precision.device.type == "cuda")
         phases.append(Phase(pool, batches, settings.train.steps))
     if not settings.online.steps:

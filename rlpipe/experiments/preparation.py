@@ -1,10 +1,11 @@
-"""Open a run's data, and make an objective that fits it and the environment."""
+"""Settle a run's settings, open its data, and make an objective that fits it and the environment."""
 
 import logging
 import random
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,19 +17,33 @@ from rlpipe.envs.observing import require_equal_spaces
 from rlpipe.errors import RlpipeError
 from rlpipe.experiments import config, phases
 from rlpipe.experiments.algorithms import build_objective, objective_class
-from rlpipe.experiments.dataset import Dataset, open_dataset
+from rlpipe.experiments.dataset import Dataset, Split, open_dataset, split, windows_for
 from rlpipe.experiments.profiling import profile_of_env, profile_of_tables, warn_if_out_of_bounds
 from rlpipe.experiments.recorded_env import adopt_env
 from rlpipe.experiments.settings import Settings
+from rlpipe.hub import is_hub_id
 from rlpipe.objectives import Objective
 from rlpipe.policies.profile import Profile
+from rlpipe.tasks import TASKS, is_minari_id
+from rlpipe.training.compiler import WORTH_COMPILING, has_compiler
+from rlpipe.training.precision import Precision, choose_device
 
 log = logging.getLogger(__name__)
 
 ObjectiveFactory = Callable[[Profile], Objective]
 
 
-def _make_objective(settings: Settings, profile: Profile, factory: ObjectiveFactory | None) -> Objective:
+@dataclass(frozen=True)
+class Ground:
+    """What all seeds of a run have in common."""
+
+    precision: Precision
+    dataset: Dataset | None
+    profile: Profile
+    recorded: Split | None
+
+
+def seeded_objective(settings: Settings, profile: Profile, factory: ObjectiveFactory | None) -> Objective:
     random.seed(settings.seed)
     np.random.seed(settings.seed)  # noqa: NPY002
     torch.manual_seed(settings.seed)
@@ -41,7 +56,20 @@ def _make_objective(settings: Settings, profile: Profile, factory: ObjectiveFact
 
 def prepare(
     settings: Settings, data: TensorDictReplayBuffer | None, factory: ObjectiveFactory | None
-) -> tuple[Dataset | None, Profile, Objective]:
+) -> tuple[Ground, Objective]:
+    """This fills in the settings that were left to depend on others, or on the data."""
+    precision = Precision(choose_device(settings.device), settings.amp)
+    phases.settle(settings, data_given=data is not None or settings.data.path is not None)
+    settings.compile = _choose_compile(settings)
+    dataset, profile = _open(settings, data, factory)
+    objective = seeded_objective(settings, profile, factory)
+    recorded = split(dataset, windows_for(objective, profile, dataset.table), settings) if dataset else None
+    return Ground(precision, dataset, profile, recorded), objective
+
+
+def _open(
+    settings: Settings, data: TensorDictReplayBuffer | None, factory: ObjectiveFactory | None
+) -> tuple[Dataset | None, Profile]:
     if factory is None and not settings.algo:
         raise RlpipeError("this run's objective was made in Python: resume it with rlpipe.fit(..., objective=...)")
     images = factory is not None or objective_class(settings.algo).reads_images
@@ -73,4 +101,40 @@ def prepare(
     if schema.OBSERVATION not in profile.inputs:
         inputs = ", ".join(f"{'/'.join(key[1:])} {shape}" for key, shape in profile.inputs.items())
         log.info("The policy takes: %s%s", inputs, "" if images else f" ({settings.algo_name} reads no images)")
-    return dataset, profile, _make_objective(settings, profile, factory)
+    return dataset, profile
+
+
+def with_absolute_paths(settings: Settings) -> Settings:
+    """Let the run resume from any working directory."""
+    settings = settings.model_copy(deep=True)
+    if sources := settings.data.path:
+        found = [each if _is_name(each) else _absolute(each) for each in settings.data.sources]
+        settings.data.path = found[0] if isinstance(sources, str) else found
+    if settings.init is not None:
+        settings.init = _absolute(settings.init)
+    if isinstance(table := settings.algo.get("table"), str):
+        settings.algo["table"] = _absolute(table)
+    settings.eval.policies = {name: _absolute(folder) for name, folder in settings.eval.policies.items()}
+    return settings
+
+
+def _is_name(source: str) -> bool:
+    return is_hub_id(source) or is_minari_id(source) or (source in TASKS and not Path(source).exists())
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _choose_compile(settings: Settings) -> bool:
+    if settings.compile is True and not has_compiler():
+        raise RlpipeError("compile=true needs a C++ compiler. Install g++, or use compile=false")
+    if settings.compile != "auto":
+        choice, reason = settings.compile, "as recorded" if settings.resume else "as asked"
+    elif phases.updates(settings) < WORTH_COMPILING:
+        choice, reason = False, f"compile=auto; fewer than {WORTH_COMPILING:,} updates would not repay compiling"
+    else:
+        choice = has_compiler()
+        reason = "compile=auto; the run is long enough" if choice else "compile=auto; no C++ compiler, such as g++"
+    log.info("Running %s (%s)", "compiled" if choice else "eager", reason)
+    return choice

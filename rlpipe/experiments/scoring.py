@@ -37,7 +37,7 @@ def make_evaluator(settings: Settings) -> Evaluator | None:
         steps=settings.eval.steps,
         epsilon=settings.eval.epsilon,
         batch_size=settings.eval.batch_size,
-        seed=settings.eval.seed,
+        seed=settings.seed if settings.eval.seed is None else settings.eval.seed,
         max_steps=settings.eval.max_steps,
         reference_returns=settings.eval.reference_returns or (task.reference_returns if task else None),
         video=bool(settings.eval.video),

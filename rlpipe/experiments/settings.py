@@ -47,6 +47,10 @@ class Data(Section):
     best_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     best_discount: Share = 0.99
 
+    @property
+    def sources(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path or []
+
 
 class Env(Section):
     id: str | list[str] | None
@@ -109,7 +113,7 @@ class Eval(Section):
     epsilon: Share
     batch_size: PositiveInt
     max_steps: PositiveInt | None
-    seed: Seed
+    seed: Seed | None
     video: bool | Literal["last"]
     reference_returns: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     env: str | None = None
@@ -154,6 +158,7 @@ class Settings(Section):
     algo_name: str
     algo: dict[str, Any]
     seed: Seed
+    seeds: Annotated[list[Seed], Field(min_length=1)] | None = None
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
     amp: bool | Literal["bf16", "fp16"]
     compile: bool | Literal["auto"]
@@ -170,6 +175,13 @@ class Settings(Section):
     log: Log
     checkpoint: Checkpoint
     stop: Stop = Stop()
+
+    @field_validator("seeds")
+    @classmethod
+    def _distinct(cls, seeds: list[int] | None) -> list[int] | None:
+        if seeds and len(set(seeds)) < len(seeds):
+            raise ValueError("each seed may stand once")
+        return seeds
 
     @property
     def has_simulator(self) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -36,11 +37,16 @@ _CHANGEABLE = (
 )
 
 
-def resumed_settings(overrides: Mapping[str, Any]) -> Settings:
-    folder = RunFolder(str(overrides["resume"]))
-    changes = {key: value for key, value in overrides.items() if key not in ("resume", "out")}
-    if "out" in overrides and RunFolder(str(overrides["out"])).path.resolve() != folder.path.resolve():
+def resumed_folder(overrides: Mapping[str, Any]) -> Path:
+    folder = Path(str(overrides["resume"])).expanduser()
+    if "out" in overrides and Path(str(overrides["out"])).expanduser().resolve() != folder.resolve():
         raise RlpipeError("resume continues a run in its own folder. To start a new one from its weights, use init")
+    return folder
+
+
+def resumed_settings(path: Path, overrides: Mapping[str, Any]) -> Settings:
+    folder = RunFolder(path)
+    changes = {key: value for key, value in overrides.items() if key not in ("resume", "out")}
     settings = folder.read_settings(changes, _CHANGEABLE)
     if settings.algo and not str(settings.algo.get(TARGET)).startswith("rlpipe.objectives."):
         require_consent(f"algo.{TARGET}", settings.algo.get(TARGET), overrides)
@@ -53,7 +59,7 @@ def resume(trainer: Trainer, settings: Settings, folder: RunFolder, table: Table
     if checkpoint is None:
         if folder.checkpoints.steps():
             raise RlpipeError(f"every checkpoint in {folder.checkpoints.folder} is damaged. Remove them to start over")
-        log.info("The run was stopped before its first checkpoint, so it starts over")
+        log.info("The run has no checkpoint yet, so it starts from the beginning")
         initialise(trainer.objective, settings, table)
         return
     if online := checkpoint["training"]["phases"].get(OnlinePhase.name):

@@ -18,6 +18,7 @@ from tensordict.nn import TensorDictModuleBase
 from rlpipe.errors import RlpipeError
 from rlpipe.files import atomic
 from rlpipe.policies.stored import describe, rebuild
+from rlpipe.training.groups import require_one_run
 from rlpipe.training.hook import ClosingHook
 from rlpipe.training.meter import Diverged
 from rlpipe.training.trainer import Trainer
@@ -72,6 +73,7 @@ class Checkpoints:
         """Return the checkpoint named `last`, `best` or by its step."""
         if not self.folder.parent.is_dir():
             raise RlpipeError(f"{self.folder.parent}: no such run folder")
+        require_one_run(self.folder.parent)
         if which == "last":
             if (checkpoint := self.newest()) is None:
                 raise RlpipeError(f"{self.folder.parent} holds no checkpoint")

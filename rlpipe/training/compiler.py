@@ -5,10 +5,11 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rlpipe.schema import Key
@@ -40,39 +41,40 @@ def has_compiler() -> bool:
     return shutil.which(os.environ.get("CXX", default)) is not None
 
 
-def compile_update(
+def trace_update(
     update: Callable[[dict[Key, Tensor]], Readings], state: list[Tensor], batch: dict[Key, Tensor]
-) -> Callable[[dict[Key, Tensor]], Readings]:
-    """Compile `update`, which reads and changes the tensors in `state`. They are left as they were."""
-    keys = list(batch)
+) -> tuple[GraphModule, tuple[str, ...]]:
+    """Return a graph from `state` and the batch's values to the readings' two tensors, and the readings' names."""
     names: tuple[str, ...] = ()
 
     # The tracer knows its inputs by identity, so modules reach `state` through their own attributes.
-    def traced(*tensors: Tensor) -> tuple[Tensor, Tensor]:
+    def flat(*tensors: Tensor) -> tuple[Tensor, Tensor]:
         nonlocal names
-        names, values, priorities = update(dict(zip(keys, tensors[len(state) :], strict=True)))
+        names, values, priorities = update(dict(zip(batch, tensors[len(state) :], strict=True)))
         return values, priorities
 
-    plain = [tensor.detach() for tensor in state]
-    with _restoring(plain):
-        with _as_untraceable("it cannot be traced"):
-            graph = make_fx(traced)(*state, *batch.values())
-        _refuse_stale_views(graph, state)
-        with _as_untraceable("Inductor failed"), torch.no_grad():
-            graph.graph.eliminate_dead_code()
-            graph.recompile()
-            for node in graph.graph.nodes:
-                node.meta.clear()  # the tracer's example values would clash with Inductor's own
-            compiled = torch._inductor.compile(graph, [*plain, *batch.values()], _OPTIONS)
-
-    @torch.no_grad()
-    def run(batch: dict[Key, Tensor]) -> Readings:
-        return Readings(names, *compiled(*plain, *(batch[key] for key in keys)))
-
-    return run
+    return traced(flat, state, list(batch.values())), names
 
 
-def _refuse_stale_views(graph: torch.fx.GraphModule, state: list[Tensor]) -> None:
+def traced(function: Callable[..., Any], state: list[Tensor], inputs: list[Tensor]) -> GraphModule:
+    """Trace `function(*state, *inputs)`, which may change the tensors in `state`. They are left as they were."""
+    with _restoring(state), _as_untraceable("it cannot be traced"):
+        graph = make_fx(function)(*state, *inputs)
+        graph.graph.eliminate_dead_code()
+        graph.recompile()
+    _refuse_stale_views(graph, state)
+    return graph
+
+
+def lowered(graph: GraphModule, state: list[Tensor], inputs: list[Tensor]) -> Callable[..., Any]:
+    """Compile a traced graph. Call the result without gradients, on detached tensors."""
+    with _restoring(state), _as_untraceable("Inductor failed"), torch.no_grad():
+        for node in graph.graph.nodes:
+            node.meta.clear()  # the tracer's example values would clash with Inductor's own
+        return torch._inductor.compile(graph, [*state, *inputs], _OPTIONS)
+
+
+def _refuse_stale_views(graph: GraphModule, state: list[Tensor]) -> None:
     """A view of a weight made before the trace enters the graph as a constant, and would stop following it."""
     storages = {tensor.untyped_storage().data_ptr() for tensor in state}
     for node in graph.graph.find_nodes(op="get_attr"):
@@ -84,6 +86,7 @@ def _refuse_stale_views(graph: torch.fx.GraphModule, state: list[Tensor]) -> Non
 @contextmanager
 def _restoring(tensors: list[Tensor]) -> Iterator[None]:
     """Tracing runs the update for real. Undo that, and its draws of random numbers."""
+    tensors = [tensor.detach() for tensor in tensors]
     saved = [tensor.clone() for tensor in tensors]
     try:
         with torch.random.fork_rng({tensor.device for tensor in tensors if tensor.is_cuda}):

@@ -39,7 +39,7 @@ class Evaluate(ClosingHook):
         self.step = trainer.step
         self.best.offer(self.results["return_mean"], trainer)
         if not trainer.finished:
-            log.info("Step %s: %s", f"{trainer.step:,}", describe_results(self.results))
+            log.info("%s: %s", trainer.position, describe_results(self.results))
         return {} if repeated else _flat(self.results, "eval")
 
     def state_dict(self) -> dict[str, Any]:

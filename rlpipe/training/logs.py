@@ -68,12 +68,13 @@ class ForwardMetrics(Hook):
         else:
             options = {"mode": "offline"} if offline() else {}
             self.logger = WandbLogger(
-                self.folder.name,
+                "/".join(self.folder.parts[-2:]) if self.folder.name.startswith("seed-") else self.folder.name,
                 save_dir=self.folder,
                 id=self.run_id,
                 project=self.project,
                 config=self.config,
                 log_env_packages=False,
+                reinit="create_new",  # stacked seeds log side by side
                 **options,
             )
 

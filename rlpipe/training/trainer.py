@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -31,11 +31,14 @@ class Trainer:
         phases: Sequence[Phase],
         precision: Precision,
         *,
+        seed: int = 0,
         tuning: Tuning = Tuning(),  # noqa: B008
         compile: bool = False,
         hooks: Sequence[Hook] = (),
     ) -> None:
         self.objective = objective
+        self.seed = seed
+        self.among_others = False
         self.phases = phases
         self.batch_size = phases[0].batches.size
         self.precision = precision
@@ -43,6 +46,7 @@ class Trainer:
         self.compile = compile
         self.hooks = list(hooks)
         self.updater = Updater(objective, precision, steps=self.steps, tuning=tuning, hooks=hooks)
+        self.visited: list[Hook] = []
         self.meter = Meter()
         self.step = 0
         self.seconds_updating = 0.0
@@ -68,25 +72,55 @@ class Trainer:
         """SIGTERM or Ctrl-C came before the end. Hooks get one more call, and should be quick."""
         return self.signals.requested and not self.finished
 
+    @property
+    def ending(self) -> bool:
+        return self.finished or self.signals.requested
+
+    @property
+    def position(self) -> str:
+        """The start of a message about this step."""
+        return f"Seed {self.seed}, step {self.step:,}" if self.among_others else f"Step {self.step:,}"
+
+    @property
+    def next_pause(self) -> int:
+        """The step at which a hook is due, the phase ends or the losses need a look."""
+        waits = [hook.every - self.step % hook.every for hook in self.hooks if hook.every]
+        return self.step + min(_LONGEST_STRETCH, self.phase.end - self.step, *waits)
+
     def run(self) -> None:
-        with ExitStack() as stack:
-            for hook in self.hooks:
-                hook.on_start(self)
-                stack.callback(hook.on_end, self)
-            self.objective.train()
+        with ExitStack() as exits:
+            self.start(exits)
             if not self.finished:
-                self.compiled = self.compile and self._compile()
-            stack.enter_context(self.signals)
-            visited: list[Hook] = []
+                self.compiled = self.compile and try_compiling(
+                    lambda: self.updater.compile(self.phase.batches.example())
+                )
+            exits.enter_context(self.signals)
             with progress_bar("Training", total=self.steps, initial=self.step, unit="update") as self.progress:
-                while not self._ending():
+                while not self.ending:
                     self._advance(phase := self.phase)
-                    periodic = [hook for hook in self.hooks if hook.every]
-                    due = [hook for hook in periodic if self.step % hook.every == 0 or self.step == phase.end]
-                    visited = [] if self._ending() else due
-                    self._visit(visited)
-            # A stop or a signal may have come while hooks were running. Those have had their turn at this step.
-            self._visit([hook for hook in self.hooks if hook not in visited or isinstance(hook, ClosingHook)])
+                    self.visit_due(phase)
+            self.close()
+
+    def start(self, exits: ExitStack) -> None:
+        for hook in self.hooks:
+            hook.on_start(self)
+            exits.callback(hook.on_end, self)
+        self.objective.train()
+
+    def visit_due(self, phase: Phase) -> None:
+        """Call the hooks that are due after updates in `phase`. At the run's end, `close` does."""
+        due = [hook for hook in self.hooks if hook.every and (self.step % hook.every == 0 or self.step == phase.end)]
+        self.visited = [] if self.ending else due
+        self._visit(self.visited)
+
+    def close(self) -> None:
+        # A stop or a signal may have come while hooks were running. Those have had their turn at this step.
+        self._visit([hook for hook in self.hooks if hook not in self.visited or isinstance(hook, ClosingHook)])
+
+    def count_time(self, phase: Phase, seconds: float, *, preparing: float = 0.0) -> None:
+        phase.seconds += seconds
+        self.meter.seconds += seconds - preparing
+        self.seconds_updating += seconds - preparing
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -115,23 +149,9 @@ class Trainer:
             if name in state["hooks"]:
                 hook.load_state_dict(state["hooks"][name])
 
-    def _ending(self) -> bool:
-        return self.finished or self.signals.requested
-
-    def _compile(self) -> bool:
-        started = time.perf_counter()
-        try:
-            self.updater.compile(self.phase.batches.example())
-        except Untraceable as reason:
-            log.warning("Running eager instead: %s", reason)
-            return False
-        log.info("Compiled the update in %.0f s", time.perf_counter() - started)
-        return True
-
     def _advance(self, phase: Phase) -> None:
         """Update until a hook is due or the phase ends."""
-        waits = [hook.every - self.step % hook.every for hook in self.hooks if hook.every]
-        first, last = self.step + 1, self.step + min(_LONGEST_STRETCH, phase.end - self.step, *waits)
+        first, last = self.step + 1, self.next_pause
         readings, preparing, started = [], 0.0, time.perf_counter()
         try:
             while self.step < last and not self.signals.requested:
@@ -148,10 +168,7 @@ class Trainer:
         finally:  # a loss that diverged is the better explanation of an action that did
             if readings:
                 self.meter.add(readings, first)
-        seconds = time.perf_counter() - started
-        phase.seconds += seconds
-        self.meter.seconds += seconds - preparing
-        self.seconds_updating += seconds - preparing
+        self.count_time(phase, time.perf_counter() - started, preparing=preparing)
 
     def _visit(self, due: Sequence[Hook]) -> None:
         if metrics := {name: value for hook in due for name, value in hook.measure(self).items()}:
@@ -168,3 +185,14 @@ class Trainer:
                 name += "+"
             named[name] = hook
         return named
+
+
+def try_compiling(compile: Callable[[], None]) -> bool:
+    started = time.perf_counter()
+    try:
+        compile()
+    except Untraceable as reason:
+        log.warning("Running eager instead: %s", reason)
+        return False
+    log.info("Compiled the update in %.0f s", time.perf_counter() - started)
+    return True

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.fx import GraphModule
 
 from rlpipe.objectives import Descend, Objective, Track
 from rlpipe.schema import PRIORITY, Key
-from rlpipe.training.compiler import Readings, Untraceable, compile_update
+from rlpipe.training.compiler import Readings, Untraceable, lowered, trace_update
 from rlpipe.training.hook import Hook, Tensors, acts_inside_the_update
 from rlpipe.training.optimizer import AdamState
 from rlpipe.training.precision import LossScaler, Precision
@@ -59,26 +60,35 @@ class Updater:
     def update(self, batch: Batch, step: int) -> Readings:
         """Make the update that follows `step` earlier ones."""
         self.done.fill_(step)
-        batch = {key: value.to(self.precision.device) for key, value in batch.items()}
-        due = self._due(step)
+        batch, due = self._on_device(batch), self.due(step)
         return self.graphs[due](batch) if self.graphs else self._run(due, batch)
 
     def compile(self, batch: Batch) -> None:
         """Compile one graph per set of due stages, or raise `Untraceable` and stay eager."""
+        batch, state = self._on_device(batch), [tensor.detach() for tensor in self.tensors()]
+        self.graphs = {
+            due: partial(_call, lowered(graph, state, list(batch.values())), names, state, list(batch))
+            for due, (graph, names) in self.traces(batch).items()
+        }
+
+    def traces(self, batch: Batch) -> dict[Due, tuple[GraphModule, tuple[str, ...]]]:
+        """Return what `trace_update` does, for each set of due stages."""
         for hook in self.hooks:
             if not hook.pure:
                 raise Untraceable(f"the hook {type(hook).__name__} acts inside the update and is not marked pure")
         for name, module in self.objective.named_modules():
             if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
                 raise Untraceable(f"the module {name!r} has a Python hook")
-        state = [*self.objective.parameters(), *self.objective.buffers(), *self._learned(), self.done, self.total]
-        state += self.scaler.buffers() if self.scaler else []
-        batch = {key: value.to(self.precision.device) for key, value in batch.items()}
         period = math.lcm(*(stage.every for stage in self.stages))
-        self.graphs = {
-            due: compile_update(partial(self._run, due), _unique(state), batch)
-            for due in sorted({self._due(step) for step in range(period)})
+        return {
+            due: trace_update(partial(self._run, due), self.tensors(), self._on_device(batch))
+            for due in sorted({self.due(step) for step in range(period)})
         }
+
+    def tensors(self) -> list[Tensor]:
+        """Return all that an update reads or changes, but for its batch. `done` comes first."""
+        state = [self.done, self.total, *self.objective.parameters(), *self.objective.buffers(), *self._learned()]
+        return _unique([*state, *(self.scaler.buffers() if self.scaler else ())])
 
     def state_dict(self) -> dict[str, Any]:
         scaler = self.scaler.state_dict() if self.scaler else None
@@ -91,8 +101,11 @@ class Updater:
         if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
 
-    def _due(self, step: int) -> Due:
+    def due(self, step: int) -> Due:
         return tuple(number for number, stage in enumerate(self.stages) if (step + 1) % stage.every == 0)
+
+    def _on_device(self, batch: Batch) -> Batch:
+        return {key: value.to(self.precision.device) for key, value in batch.items()}
 
     def _run(self, due: Due, batch: Batch) -> Readings:
         rows = TensorDict(batch, next(iter(batch.values())).shape[:1])
@@ -193,6 +206,13 @@ class Updater:
         stepped = [tensor for _, state in self._named_optimizers() for tensor in (*state.parameters, *state.tensors())]
         tracked = [tensor for stage in self.stages if isinstance(stage, Track) for tensor in stage.targets]
         return _unique(stepped + tracked)
+
+
+@torch.no_grad()
+def _call(
+    graph: Callable[..., Any], names: tuple[str, ...], state: list[Tensor], keys: list[Key], batch: Batch
+) -> Readings:
+    return Readings(names, *graph(*state, *(batch[key] for key in keys)))
 
 
 def _norm(tensors: list[Tensor]) -> Tensor:

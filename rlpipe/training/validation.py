@@ -121,7 +121,7 @@ class Validate(Hook):
         if self.best:
             self.best.offer(measured["loss"], trainer)
         if not trainer.finished:
-            log.info("Step %s: %s", f"{trainer.step:,}", describe_validation(self.results))
+            log.info("%s: %s", trainer.position, describe_validation(self.results))
         return {f"validation/{name}": self.results[name] for name in self.results if name != "episodes"}
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,0 +1,67 @@
+"""One job of a sweep. Its settings decide its folder, so a repeated sweep finds what it did before."""
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from rlpipe.experiments import seeds, starts
+from rlpipe.experiments.config import dotted
+from rlpipe.experiments.folder import RunFolder
+from rlpipe.experiments.preparation import with_absolute_paths
+from rlpipe.experiments.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_OWN_LEVELS = ("task", "algo", "seed", "seeds", "out")
+_LONGEST_NAME = 100
+# What an existing run must have in common with the job. The others may have been filled in, or changed on resuming.
+_COMPARED = ("task", "algo.*", "train.batch_size", "data.*", "replay.*", "env.id", "eval.env")
+
+
+def run_job(settings: Settings, overrides: Mapping[str, Any], root: Path) -> dict[str, Any]:
+    """Skip the job's finished runs, resume its broken ones and start the others. Return as `train_seeds` does."""
+    settings = with_absolute_paths(settings)
+    named_per_job = "${" in str(overrides.get("out"))
+    group = Path(str(settings.out)) if named_per_job else root / settings.task / settings.algo_name / _name(overrides)
+    members = [seeds.member(settings, group.expanduser(), seed) for seed in settings.seeds or [settings.seed]]
+    if named_per_job and not settings.seeds:
+        members = [settings]
+    finished, open_runs = [], []
+    for member in members:
+        folder = RunFolder(str(member.out))
+        if folder.config.exists():
+            member = starts.resumed_settings(folder.path, _compared(member))
+        if folder.summary.exists():
+            log.info("Skipping %s, which is finished", folder.path)
+            finished.append(folder.read_json(folder.summary) | {"out": str(folder.path)})
+        else:
+            open_runs.append(member)
+    result = seeds.train_seeds(open_runs, group)
+    return result | {"runs": finished + result["runs"]}
+
+
+def _name(overrides: Mapping[str, Any]) -> str:
+    """Spell out the overrides. Where that takes too many or odd characters, a hash tells similar ones apart."""
+    given = {key: value for key, value in sorted(overrides.items()) if key not in _OWN_LEVELS}
+    exact = ",".join(f"{key}={_text(value)}" for key, value in given.items()) or "default"
+    if len(exact) <= _LONGEST_NAME and re.fullmatch(r"[a-z0-9_.,=-]+", exact):
+        return exact
+    short = ",".join(f"{key}={Path(_text(value)).name}" for key, value in given.items())
+    readable = re.sub(r"[^\w.,=-]+", "_", short, flags=re.ASCII)[:_LONGEST_NAME]
+    return f"{readable}-{hashlib.sha256(exact.encode(errors='replace')).hexdigest()[:8]}"
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+
+
+def _compared(settings: Settings) -> dict[str, Any]:
+    values = dotted(settings.model_dump()).items()
+    return {
+        key: value for key, value in values if value is not None and any(fnmatchcase(key, own) for own in _COMPARED)
+    }
