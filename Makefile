@@ -2,7 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: setup demo test test-d4rl test-amp test-end-to-end test-slow test-install lint bench
+# What `make reproduce` trains, and where.
+TASKS := $(foreach robot,halfcheetah hopper walker2d,$(foreach data,medium medium-replay medium-expert,$(robot)-$(data)-v2))
+ALGOS := bc bc_best td3_bc awac cql iql rebrac dt
+SEEDS := 0 1 2 3
+OUT := runs/reproduce
+
+.PHONY: setup demo test test-d4rl test-amp test-end-to-end test-slow test-install lint bench reproduce
 
 setup: .venv/installed
 
@@ -48,3 +54,7 @@ bench: setup
 	$(BIN)/python benchmarks/frame_memory.py
 	$(BIN)/python benchmarks/minari_speed.py
 	$(BIN)/python benchmarks/window_memory.py
+	$(BIN)/python benchmarks/seeds_speed.py
+
+reproduce: setup
+	bash scripts/reproduce.sh $(BIN)/python '$(OUT)' '$(TASKS)' '$(ALGOS)' '$(SEEDS)' $(ARGS)

@@ -48,6 +48,11 @@ TINY = {
     "elites": 4,
     "modules": ["low_policy", "termination", "seq2seq"],
     "planner_width": 8,
+    "actor_hidden": [16],
+    "action_samples": 2,
+    "context": 4,
+    "layers": 1,
+    "longest_episode": 16,
 }
 
 
@@ -115,7 +120,7 @@ def roll_out(env_id, act, episodes):
 
 
 def point_env(algo):
-    return "PointDiscrete-v0" if algo == "dqn" else "Point-v0"
+    return "PointDiscrete-v0" if algo in ("dqn", "discrete_cql") else "Point-v0"
 
 
 @functools.cache

@@ -131,11 +131,13 @@ class Aggregate(NamedTuple):
 
 
 def aggregates(cells: Sequence[Cell]) -> dict[str, Aggregate]:
-    """Return them by column, for the columns that have at least two tasks."""
+    """Return them by column, for the columns that have at least two tasks. Each custom row is a task of its own."""
     found = {}
     for column in dict.fromkeys(cell.column for cell in cells):
         own = [cell for cell in cells if cell.column == column and cell.measure == NORMALIZED and cell.scores]
-        if len(own) > 1:
+        tasks = [cell.row if cell.task == "custom" else cell.task for cell in own]
+        # Two rows of one task differ in their data or environment, and are not averaged either.
+        if len(set(tasks)) == len(tasks) > 1:
             by_task = [cell.scores for cell in own]
             interval = stratified_interval(by_task) if min(map(len, by_task)) > 1 else None
             found[column] = Aggregate(own, float(interquartile_mean(np.concatenate(by_task))), interval)

@@ -74,10 +74,13 @@ class Run:
             starts.resume(self.trainer, settings, folder, table, self.fingerprint)
         else:
             folder.require_unused()  # again, now that no other run can slip in
-        folder.write_settings(settings)
-        folder.summary.unlink(missing_ok=True)
-        folder.failure.unlink(missing_ok=True)
-        folder.videos.mkdir(exist_ok=True)
+
+    def begin(self) -> None:
+        """Record its settings, and that it is under way."""
+        self.folder.write_settings(self.settings)
+        self.folder.summary.unlink(missing_ok=True)
+        self.folder.failure.unlink(missing_ok=True)
+        self.folder.videos.mkdir(exist_ok=True)
 
     def announce(self, subject: str, folder: Path) -> None:
         settings, precision = self.settings, self.trainer.precision
@@ -91,6 +94,7 @@ class Run:
 
     def train(self, resumable: Path) -> Summary:
         """Train it alone. `resumable` is the folder to name if it is interrupted."""
+        self.begin()
         try:
             self.trainer.run()
         except Diverged as error:

@@ -114,6 +114,8 @@ def _stacked(
             run = Run(settings, ground, seeded_objective(settings, ground.profile, factory), pool, hooks, exits)
             run.trainer.among_others = True
             runs[Member(run.trainer)] = run
+        for run in runs.values():
+            run.begin()
         run.announce(f"{len(runs)} stacked seeds of {settings.algo_name}", group)
         with closing(train_together(list(runs))) as ended:
             for each in ended:
@@ -144,7 +146,8 @@ def _in_turn(
             if not number:
                 queue = _settled(cohort)
                 for waiting in queue[1:]:
-                    _reserve(waiting)
+                    if not waiting.resume:
+                        _reserve(waiting)
             run.announce(f"seed {settings.seed} of {settings.algo_name}", run.folder.path)
             try:
                 yield settings.seed, run.train(group)

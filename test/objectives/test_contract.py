@@ -25,13 +25,14 @@ from rlpipe.envs.evaluator import evaluating
 
 every_algorithm = pytest.mark.parametrize("algo", ALGORITHMS)
 # Shrunk for a test, an algorithm is nearly its own `_small` preset.
+TWINS = {"bc", *(algo for algo in ALGORITHMS if f"{algo}_small" in ALGORITHMS)}
 twins_are_slow = pytest.mark.parametrize(
-    "algo", [pytest.param(algo, marks=[pytest.mark.slow] * (f"{algo}_small" in ALGORITHMS)) for algo in ALGORITHMS]
+    "algo", [pytest.param(algo, marks=[pytest.mark.slow] * (algo in TWINS)) for algo in ALGORITHMS]
 )
 
 
 def online(algo, steps):
-    return 0 if algo == "comde" else steps  # no environment labels its steps with skills
+    return 0 if algo in ("comde", "dt") else steps  # no environment labels its steps with skills or returns-to-go
 
 
 @every_algorithm

@@ -1,5 +1,7 @@
 """On the point task a random policy gets about -13, standing still -10, and the best policy about -1."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -10,10 +12,19 @@ from rlpipe.experiments.scoring import evaluate_run
 RUN = ("eval.episodes=30", "eval.video=false", "train.batch_size=128", "algo.hidden=[32,32]")
 
 
-@pytest.mark.parametrize("algo", ["iql", "td3_bc"])
-def test_offline_rl_finds_a_good_policy_in_random_data(train, algo):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "algo=iql",
+        "algo=td3_bc",
+        "algo=rebrac train.steps=300",
+        "algo=awac algo.temperature=0.1 train.steps=300",
+        "algo=cql algo.alpha=0.1 algo.temperature=0.05 train.steps=300",
+    ],
+)
+def test_offline_rl_finds_a_good_policy_in_random_data(train, settings):
     fast = ("algo.actor_lr=3e-3", "algo.critic_lr=3e-3", "algo.tau=0.05", "algo.discount=0.8")
-    folder = train(f"algo={algo}", "env.id=Point-v0", "train.steps=600", *RUN, *fast)
+    folder = train("env.id=Point-v0", "train.steps=600", *RUN, *fast, *settings.split())
     assert summary(folder)["eval"]["return_mean"] > -4
 
 
@@ -35,6 +46,35 @@ def test_dqn_learns_offline(train):
     fast = ("algo.lr=3e-3", "algo.target_every=20", "algo.discount=0.8")
     folder = train("algo=dqn", "env.id=PointDiscrete-v0", "train.steps=400", *RUN, *fast)
     assert summary(folder)["eval"]["return_mean"] > -4
+
+
+def test_discrete_cql_learns_offline(train):
+    fast = ("algo.lr=3e-3", "algo.tau=0.05", "algo.discount=0.8", "algo.alpha=0.1")
+    folder = train("algo=discrete_cql", "env.id=PointDiscrete-v0", "train.steps=300", *RUN, *fast)
+    assert summary(folder)["eval"]["return_mean"] > -4
+
+
+@functools.cache
+def mixed_data():
+    """A quarter of the episodes head for 0, and the others away from it. Their actions average to standing still."""
+    good = roll_out("Point-v0", lambda state, _: np.clip(-10 * state[:1], -1.5, 1.5), 20)
+    bad = roll_out("Point-v0", lambda state, _: 0.5 * np.sign(state[:1]), 60)
+    return {name: np.concatenate([bad[name], good[name]]) for name in good}
+
+
+def test_bc_on_the_best_episodes_beats_bc_on_all(tmp_path):
+    def score(algo):
+        options = ("env.id=Point-v0", "train.steps=300", "algo.lr=3e-3", f"out={tmp_path / algo}")
+        return fit(f"algo={algo}", *options, *RUN, data=rlpipe.load(mixed_data()))["eval"]["return_mean"]
+
+    assert score("bc_best") > -4 > -7 > score("bc")
+
+
+def test_dt_earns_about_what_it_is_asked_for(tmp_path):
+    options = ("algo=dt", "env.id=Point-v0", "train.steps=500", "algo.lr=5e-3", "algo.dropout=0", f"out={tmp_path}")
+    result = fit(*options, *RUN[:2], "train.schedule=cosine", "algo.target_return=-2", data=rlpipe.load(mixed_data()))
+    assert result["eval"]["return_mean"] > -4
+    assert evaluate_run({"run": tmp_path, "algo.target_return": -22})["return_mean"] < -15
 
 
 def test_tdmpc_learns_a_model_that_plans_and_a_policy_that_acts_alone(train):

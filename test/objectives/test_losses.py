@@ -1,6 +1,7 @@
 """Each loss against numbers worked out by hand, and against TorchRL's."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -108,6 +109,58 @@ def test_td3_bc_clips_the_noise_and_then_the_action(noise_clip, actions):
     objective.critic_target.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[1].flatten().tolist()))
     objective(BATCH.repeat(20))
     assert {round(action, 5) for action in seen} == actions
+
+
+def test_awac_by_hand():
+    objective = linear("awac", discount=0.5, temperature=0.5, max_weight=2)
+    objective.actor.net.head.bias.data[:] = 0.5  # this mean is not squashed
+    with mock.patch("torch.randn", lambda shape, **_: torch.tensor([[0.25], [3.0]])):  # samples 0.75 and, clipped, 1
+        found = losses(objective, BATCH.clone().set(("next", "observation"), torch.tensor([[1.0], [9.0]])))
+    normaliser = math.log(2 * math.pi) / 2
+    assert found == pytest.approx(
+        {
+            # Targets 1 + 0.5 * min(2.75, 5) and 2; Q = 2, 1 and 3, 2.
+            "loss_critic": (0.375**2 + 1**2) / 2 + (0.625**2 + 0**2) / 2,
+            # Advantages 0.25 and -2.
+            "loss_actor": (math.exp(0.5) * (0.125 + normaliser) + math.exp(-4) * (1.125 + normaliser)) / 2,
+        }
+    )
+
+
+@pytest.mark.parametrize(("has_next_action", "target"), [(True, 2 + 0.5 * (5 - 2 * 1.0**2)), (False, 2 + 0.5 * 5)])
+def test_rebrac_by_hand(has_next_action, target):
+    objective = linear("rebrac", discount=0.5, policy_noise=0, actor_beta=0.1, critic_beta=2, reward_scale=2)
+    batch = BATCH.clone().set("action", torch.tensor([[[1.0], [0.5]], [[-1.0], [-1.0]]]))
+    batch["mask", "action"] = torch.tensor([[True, has_next_action], [True, False]])
+    assert losses(objective, batch) == pytest.approx(
+        {
+            # The target actor gives -0.5 where 0.5 was recorded. The terminal's target is 4; Q = 2, 1 and 3, 2.
+            "loss_critic": ((target - 2) ** 2 + 3**2) / 2 + ((target - 3) ** 2 + 2**2) / 2,
+            "loss_actor": 0.1 * (0.5**2 + 1.5**2) / 2 - 1,
+        }
+    )
+
+
+def test_rebrac_leaves_observations_raw_and_normalises_after_each_relu():
+    objective = rlpipe.make_objective("rebrac", rlpipe.load(point_data()), hidden=[8])
+    state, net = torch.randn(5, 2), objective.critic.net
+    assert torch.equal(objective.policy.normalize(state), state)
+    inner = (torch.cat([state, torch.ones(5, 1)], 1) @ net.hidden[0].weight + net.hidden[0].bias).relu()
+    expected = nn.functional.layer_norm(inner, (8,)) @ net.head.weight + net.head.bias
+    torch.testing.assert_close(objective.critic(state, torch.ones(5, 1)), expected)
+
+
+def test_discrete_cql_by_hand():
+    objective = build_objective(
+        compose(["task=custom", "algo=discrete_cql", "algo.hidden=[]", "algo.discount=0.5", "algo.alpha=2"]).algo,
+        rlpipe.Profile(**UNIT, action_count=2),
+    )
+    objective.critic.net.head.weight.data[:], objective.critic.net.head.bias.data[:] = torch.tensor([[1], [0]]), 1.5
+    objective.critic_target.net.head.weight[:], objective.critic_target.net.head.bias[:] = 0, torch.tensor([4, 100])
+    # Q = (2.5, 1.5) and (3.5, 1.5). The critic picks the next action, 0, so the targets are 1 + 0.5 * 4 and 2.
+    assert losses(objective, BATCH.clone().set("action", torch.tensor([1, 0]))) == pytest.approx(
+        {"loss_critic": 1.5 - 0.5, "loss_gap": 2 * (math.log(1 + math.e) + math.log(1 + math.exp(-2))) / 2}
+    )
 
 
 def test_return_scaling_needs_returns_that_differ():

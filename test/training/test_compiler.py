@@ -8,7 +8,7 @@ import yaml
 
 import rlpipe
 from helpers import ALGORITHMS, assert_identical, learned, metrics, summary
-from rlpipe.experiments import fit
+from rlpipe.experiments import preparation
 from rlpipe.experiments.config import compose
 from rlpipe.objectives.bc import BC
 from rlpipe.training.checkpoints import Checkpoints
@@ -132,7 +132,7 @@ def test_a_loss_that_cannot_be_traced_runs_eager_as_if_never_tried(train, caplog
     [(19, True, False, "not repay"), (20, False, False, "no C++ compiler"), (20, True, True, "long enough")],
 )
 def test_auto_says_what_it_chose_and_records_it(train, monkeypatch, caplog, steps, compiler, choice, reason):
-    monkeypatch.setattr(fit, "WORTH_COMPILING", 20)
+    monkeypatch.setattr(preparation, "WORTH_COMPILING", 20)
     if not compiler:
         monkeypatch.setenv("CXX", "absent-compiler")
     folder = train(*RUN, "algo=bc", "compile=auto", f"train.steps={steps}")

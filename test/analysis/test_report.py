@@ -1,0 +1,201 @@
+"""The report, on run folders whose scores are made up so that the right table is known."""
+
+import csv
+import itertools
+import json
+import shutil
+
+import numpy as np
+import pytest
+import scipy.stats
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rlpipe
+from helpers import ROOT, command, compose_once, need, unavailable
+from rlpipe.analysis.markup import as_csv, as_latex, as_markdown, as_text
+from rlpipe.analysis.page import as_html, band
+from rlpipe.analysis.statistics import interquartile_mean, stratified_interval
+from rlpipe.analysis.tables import document
+from rlpipe.experiments.folder import RunFolder
+from rlpipe.experiments.gathering import gather
+
+HOPPER, WALKER = "task=hopper-medium-expert-v2", "task=walker2d-medium-v2"
+HOSTILE = "=1+1 <img src=x onerror=alert(1)> \\input{x} & 5% $a_$ | *b* [c](d)"
+
+
+@pytest.fixture
+def add(tmp_path):
+    numbers = itertools.count()
+
+    def add(settings, *scores, first_seed=0, official=True, mujoco="3.8.1", name=None):
+        """One run per score. Halfway, each scored 30 more than at its end. None leaves a run unfinished."""
+        settings = compose_once(tuple(settings.split()))
+        settings.algo_name = name or settings.algo_name
+        for settings.seed, score in enumerate(scores, first_seed):
+            (folder := RunFolder(tmp_path / "runs" / f"run{next(numbers):02}")).path.mkdir(parents=True)
+            folder.write_settings(settings)
+            curve = {500: 99} if score is None else {500: score + 30, 1000: score}
+            lines = [{"step": step, "eval/normalized_score": value} for step, value in curve.items()]
+            folder.metrics.write_text("".join(json.dumps(line) + "\n" for line in lines))
+            if score is not None:
+                summary = {
+                    "seed": settings.seed,
+                    "steps": 1000,
+                    "env": settings.env.id,
+                    "simulator": {"mujoco": mujoco},
+                }
+                summary |= {"dataset": {"rows": 9, "official": official}, "eval": {"normalized_score": score}}
+                folder.write_json(folder.summary, summary)
+        return folder
+
+    return add
+
+
+def table(tmp_path, number=0):
+    _, header, rows = document(gather([tmp_path])).tables[number]
+    return [header, *rows]
+
+
+def notes(tmp_path):
+    return "\n".join(document(gather([tmp_path])).notes)
+
+
+def test_the_table_by_hand(add, tmp_path):
+    add(f"{HOPPER} algo=iql", 10, 20, 60)
+    add(f"{WALKER} algo=iql", 40, 50, None, official=False)
+    add(f"{WALKER} algo=dt", 5)
+    failed = add(f"{HOPPER} algo=dt", None)
+    failed.write_json(failed.failure, {"error": "loss became nan"})
+    assert table(tmp_path) == [
+        ["Task", "dt", "iql"],
+        ["hopper-medium-expert-v2", "failed † (110.4)", "30.0 ± 26.5 (107.4)"],
+        ["walker2d-medium-v2", "5.0 (67.6)", "45.0 ± 7.1 * † (80.9)"],
+        ["IQM", "", "36.7 [20.0, 56.7] * †, 2 tasks"],
+    ]
+    assert [row[1:] for row in table(tmp_path, 1)[3:]] == [
+        ["dt, target return 5000", "5.0", "1", "1,000", "67.6 ± 2.5 (CORL)", "Walker2d-v4 (mujoco 3.8.1)"],
+        ["iql", "45.0 ± 7.1 * †", "2 of 3", "1,000", "80.9 ± 3.2 (CORL)", "Walker2d-v4 (mujoco 3.8.1)"],
+    ]
+    assert "iql, seed 2: unfinished at 500 updates" in notes(tmp_path)
+    assert "dt, seed 0: failed (loss became nan)" in notes(tmp_path)
+    assert "departs" not in notes(tmp_path)  # IQL has other defaults on these two tasks
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "labels"),
+    [
+        ("algo.beta=1", {}, ["iql", "iql algo.beta=1"]),
+        ("train.steps=5", {}, ["iql", "iql train.steps=5"]),
+        ("amp=bf16", {}, ["iql", "iql amp=bf16"]),
+        ("data.qlearning_dataset=true", {}, ["iql", "iql data.qlearning_dataset=true"]),
+        ("", {"mujoco": "3.2"}, ["iql mujoco=3.2", "iql mujoco=3.8.1"]),
+        ("+env.kwargs.g=2", {}, ["iql"]),
+        ("data.path=other.hdf5", {}, ["iql"]),
+    ],
+)
+def test_runs_that_differ_are_never_averaged(add, tmp_path, change, options, labels):
+    add(WALKER, 10)
+    add(f"{WALKER} {change}", 20, first_seed=1, **options)
+    assert sorted(cell.scores for cell in gather([tmp_path])) == [[10], [20]]
+    assert table(tmp_path)[0][1:] == labels
+    assert "IQM" not in as_text(gather([tmp_path]))  # one task, however its data or environment is varied
+
+
+def test_what_cannot_change_a_score_keeps_no_runs_apart_and_a_seed_counts_once(add, tmp_path):
+    add(WALKER, 10)
+    add(f"{WALKER} log.every=3 compile=true device=cpu eval.seed=1 algo.beta=3", 20, first_seed=1)
+    add(WALKER, 90)
+    assert [cell.scores for cell in gather([tmp_path, tmp_path / "runs/run00"])] == [[10, 20]]
+    assert "run02 repeats it" in notes(tmp_path)
+
+
+def test_a_swept_setting_gives_columns_across_tasks_and_a_stray_change_shares_no_iqm(add, tmp_path):
+    for task, beta in itertools.product([HOPPER, WALKER], [3, 6]):  # each is one task's default
+        add(f"{task} algo.beta={beta}", beta)
+    add(f"{HOPPER} algo=bc", 1)
+    add(f"{WALKER} algo=bc algo.lr=0.1", 2)
+    assert table(tmp_path)[0] == ["Task", "bc", "bc algo.lr=0.1", "iql algo.beta=3", "iql algo.beta=6"]
+    assert table(tmp_path)[-1] == ["IQM", "", "", "3.0, 2 tasks", "6.0, 2 tasks"]
+    assert "no interval where a task has a single seed" in notes(tmp_path)
+
+
+@given(st.lists(st.floats(-100, 100), min_size=1, max_size=30))
+def test_the_interquartile_mean_is_scipys_trimmed_mean(scores):
+    assert interquartile_mean(np.array(scores)) == pytest.approx(scipy.stats.trim_mean(scores, 0.25), abs=1e-9)
+
+
+def test_the_interval_is_scipys_stratified_bootstrap():
+    rng = np.random.default_rng(1)
+    by_task = [rng.normal(mean, 5, seeds) for mean, seeds in [(20, 5), (50, 8), (55, 5), (100, 6)]]
+
+    def statistic(*tasks, axis):
+        return scipy.stats.trim_mean(np.concatenate(tasks, axis), 0.25, axis)
+
+    expected = scipy.stats.bootstrap(by_task, statistic, method="percentile", rng=rng).confidence_interval
+    assert stratified_interval(by_task) == pytest.approx(expected, abs=0.15)
+    assert stratified_interval([[1, 1], [50, 50], [99, 99]]) == (50, 50)  # tasks are never redrawn
+
+
+def test_the_band_covers_the_runs_that_the_score_counts(add, tmp_path):
+    add(WALKER, 10, 20, None)
+    steps, mean, std = band(*gather([tmp_path]))
+    assert (steps, mean.tolist(), std.tolist()) == ([500, 1000], [45, 15], pytest.approx([50**0.5] * 2))
+
+
+def test_users_text_stays_text(add, tmp_path):
+    add(WALKER, -10, name=HOSTILE)
+    cells = gather([tmp_path])
+    (row,) = csv.DictReader(as_csv(cells).splitlines())
+    assert (row["algorithm"], row["mean"]) == (f"'{HOSTILE}", "-10.0")
+    assert r"=1+1 \<img src=x onerror=alert(1)\> \\input{x} \& 5% \$a\_\$ \| \*b\* \[c\](d) |" in as_markdown(cells)
+    assert r"\textbackslash{}input\{x\} \& 5\% \$a\_\$ \textbar{} {*}b{*} {[}c{]}(d) \\" in as_latex(cells)
+
+
+def test_what_cannot_be_read_is_named_and_left_out(add, tmp_path, caplog):
+    add(WALKER, 10)
+    add(WALKER, 20, first_seed=1).summary.write_text('{"format": 1, "eval": {"normalized_score": "high"}}')
+    add(WALKER, 30, first_seed=2).config.write_text("lr: 3")
+    (tmp_path / "runs/loop").symlink_to(tmp_path)
+    assert [cell.scores for cell in gather([tmp_path])] == [[10]]
+    assert caplog.text.count("Leaving out") == 2
+    (tmp_path / "empty").mkdir()
+    for folder, message in {"empty": "found no run", "absent": "no such folder"}.items():
+        with pytest.raises(rlpipe.RlpipeError, match=message):
+            gather([tmp_path / folder])
+
+
+def test_stored_runs_of_every_format_are_reported():
+    stored = list(ROOT.glob("test/fixtures/run-format-*/*/config.yaml"))
+    cells = gather([ROOT / "test/fixtures"])
+    assert sum(len(cell.summaries) for cell in cells) == len(stored)
+    assert as_html(cells).count("<details>") == len(stored)
+
+
+@pytest.mark.end_to_end
+def test_the_page_in_a_browser(add, tmp_path):
+    need("playwright")
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)):
+        unavailable("neither chromium nor google-chrome is installed")
+    add(f"{HOPPER} algo.beta=1", 10, 20)
+    add(WALKER, 40, 50, None, name=HOSTILE)
+    result = command("rlpipe.report", "runs", "--html", "new/page.html", cwd=tmp_path)
+    assert "15.0 ± 7.1 (107.4)" in result.stdout, result.stderr
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+        page, events = browser.new_page(viewport={"width": 400, "height": 800}), []
+        for event in ("console", "pageerror", "dialog", "request"):
+            page.on(event, lambda happening: events.append(getattr(happening, "url", happening)))
+        page.goto(address := (tmp_path / "new/page.html").as_uri())
+        assert page.locator("thead").first.locator("th").all_inner_texts() == ["Task", HOSTILE, "iql"]
+        assert page.locator("tbody td").all_inner_texts()[:2] == ["", "15.0 ± 7.1 (107.4)"]
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True, True]
+        assert not page.locator(".changed").first.is_visible()
+        page.locator("summary").first.click()
+        assert page.locator(".changed:visible").inner_text().split() == ["algo.beta", "1"]
+        assert page.evaluate("document.documentElement.scrollWidth") == 400
+        assert events == [address]
+        browser.close()
