@@ -50,9 +50,8 @@ def main() -> None:
         "Single runs, two at a time": ([f"seed={seed}" for seed in range(SEEDS)], AT_A_TIME),
         "Stacked": ([f"seeds=[{','.join(map(str, range(SEEDS)))}]"], 1),
     }
-    print(
-        "| | Seconds | Updates/s, all seeds | Memory of all processes, GB | At any one time, GB |\n|---|---|---|---|---|"
-    )
+    print("| | Seconds | Updates/s, all seeds | Memory of all processes, GB | At any one time, GB |")
+    print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         with h5py.File(data := Path(folder, "made.hdf5"), "w") as file:
             file.update(made_data(ROWS))

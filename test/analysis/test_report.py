@@ -70,12 +70,12 @@ def test_the_table_by_hand(add, tmp_path):
     assert table(tmp_path) == [
         ["Task", "dt", "iql"],
         ["hopper-medium-expert-v2", "failed † (110.4)", "30.0 ± 26.5 (107.4)"],
-        ["walker2d-medium-v2", "5.0 (67.6)", "45.0 ± 7.1 * † (80.9)"],
-        ["IQM", "", "36.7 [20.0, 56.7] * †, 2 tasks"],
+        ["walker2d-medium-v2", "5.0 (67.6)", "45.0 ± 7.1 *† (80.9)"],
+        ["IQM", "", "36.7 [20.0, 56.7] *†, 2 tasks"],
     ]
     assert [row[1:] for row in table(tmp_path, 1)[3:]] == [
         ["dt, target return 5000", "5.0", "1", "1,000", "67.6 ± 2.5 (CORL)", "Walker2d-v4 (mujoco 3.8.1)"],
-        ["iql", "45.0 ± 7.1 * †", "2 of 3", "1,000", "80.9 ± 3.2 (CORL)", "Walker2d-v4 (mujoco 3.8.1)"],
+        ["iql", "45.0 ± 7.1 *†", "2 of 3", "1,000", "80.9 ± 3.2 (CORL)", "Walker2d-v4 (mujoco 3.8.1)"],
     ]
     assert "iql, seed 2: unfinished at 500 updates" in notes(tmp_path)
     assert "dt, seed 0: failed (loss became nan)" in notes(tmp_path)

@@ -23,6 +23,7 @@ from helpers import (
     summary,
     tiny,
 )
+from rlpipe.experiments.folder import RunFolder
 from rlpipe.buffers.origins import Origins
 from rlpipe.experiments.scoring import evaluate_run
 from rlpipe.objectives.bc import BC
@@ -126,7 +127,7 @@ def test_each_seed_is_an_ordinary_run_folder(tmp_path, data, unbroken):
     fit(*NOISY, "seed=2", "train.steps=25", f"out={tmp_path / 'lone'}", data=data)
     assert rlpipe.fit(f"resume={folder}", "train.steps=25", data=data)["seed"] == 2
     torch.testing.assert_close(learned(folder), learned(tmp_path / "lone"))
-    assert (folder / "config.yaml").read_text() == (tmp_path / "lone/config.yaml").read_text()
+    assert RunFolder(folder).recorded() == RunFolder(tmp_path / "lone").recorded()
     assert evaluate_run({"run": folder, "env.id": "Point-v0", "eval.video": False})["step"] == 25
     for attempt in (lambda: rlpipe.load_policy(unbroken), lambda: evaluate_run({"run": unbroken})):
         with pytest.raises(rlpipe.RlpipeError, match=r"group of seeds. Name one of them, such as .*seed-0"):
