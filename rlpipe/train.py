@@ -4,13 +4,13 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlpipe.errors import RlpipeError
@@ -34,13 +34,14 @@ def _job(composed: DictConfig) -> None:
         with exit_on_mistake():  # before Hydra adds its own report
             _report(train(config.settings_of(composed, job.runtime.choices["algo"])))
         return
+    typed = cast(list[str], OmegaConf.to_container(job.overrides.task))  # with interpolations left as they are
     # Hydra goes on with the other jobs, and raises this one's error at the end.
     try:
         settings = config.settings_of(composed, job.runtime.choices["algo"])
-        _report(run_job(settings, config.parse(job.overrides.task), Path(job.sweep.dir)))
+        _report(run_job(settings, config.parse(typed), Path(job.sweep.dir)))
         return
     except (RlpipeError, OSError) as error:
-        message = f"job {job.job.num} ({' '.join(job.overrides.task)}): {error}"
+        message = f"job {job.job.num} ({' '.join(typed)}): {error}"
         log.error("Failed: %s", message)
     raise RlpipeError(message)  # a new one, since the first holds on to the job's data
 

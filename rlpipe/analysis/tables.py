@@ -90,7 +90,7 @@ def _details(cells: Sequence[Cell]) -> Table:
             _score(cell),
             f"{len(cell.summaries)} of {len(cell.runs)}" if cell.incomplete else str(len(cell.runs)),
             " to ".join(f"{steps:,}" for steps in updates(cell)),
-            "{:.1f} ± {:.1f} ({})".format(*cell.published, SOURCE) if cell.published else "",
+            f"{cell.published.mean:.1f} ± {cell.published.std:.1f} ({SOURCE})" if cell.published else "",
             cell.simulator,
         ]
         for cell in cells

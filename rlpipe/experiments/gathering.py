@@ -122,7 +122,7 @@ def _problem(result: Result) -> dict[str, Any]:
 
 
 def _method(result: Result) -> dict[str, Any]:
-    method = {
+    method: dict[str, Any] = {
         key: int(value) if isinstance(value, float) and value.is_integer() else value  # 3.0 is the same as 3
         for key, value in result.settings.items()
         if not _matches(key, (*_NEUTRAL, *_PROBLEM))
@@ -169,7 +169,7 @@ def _column_names(results: Sequence[Result]) -> dict[Path, str]:
 
     Runs on different tasks share a column if each setting is equal in them, or is each one's default.
     """
-    names = {}
+    names: dict[Path, str] = {}
     for algo, runs in _grouped(results, lambda result: result.settings["algo_name"]).items():
         methods = [_method(run) for run in runs]
         changes = [_changes(run) for run in runs]

@@ -42,7 +42,7 @@ class DQN(Objective):
             inputs=profile.observation_size,
             hidden=hidden,
             head_hidden=head_hidden,
-            outputs=profile.action_count,
+            outputs=profile.action_size,
             dueling=dueling,
             envs=profile.envs,
         )

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._guards import TracingContext, tracing
+from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -58,7 +60,9 @@ def trace_update(
 
 def traced(function: Callable[..., Any], state: list[Tensor], inputs: list[Tensor]) -> GraphModule:
     """Trace `function(*state, *inputs)`, which may change the tensors in `state`. They are left as they were."""
-    with _restoring(state), _as_untraceable("it cannot be traced"):
+    # Without a fake mode to share, the tracer builds one for every value, which takes over half of its time.
+    shared = tracing(TracingContext(FakeTensorMode(allow_fallback_kernels=True)))
+    with _restoring(state), _as_untraceable("it cannot be traced"), shared:
         graph = make_fx(function)(*state, *inputs)
         graph.graph.eliminate_dead_code()
         graph.recompile()

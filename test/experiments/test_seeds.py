@@ -23,8 +23,8 @@ from helpers import (
     summary,
     tiny,
 )
-from rlpipe.experiments.folder import RunFolder
 from rlpipe.buffers.origins import Origins
+from rlpipe.experiments.folder import RunFolder
 from rlpipe.experiments.scoring import evaluate_run
 from rlpipe.objectives.bc import BC
 from rlpipe.training.checkpoints import Checkpoints

@@ -71,10 +71,15 @@ def test_bc_on_the_best_episodes_beats_bc_on_all(tmp_path):
 
 
 def test_dt_earns_about_what_it_is_asked_for(tmp_path):
+    def hovering(goal):
+        return roll_out("Point-v0", lambda state, rng: np.clip(5 * (goal - state[:1]) + rng.normal(), -2, 2), 50)
+
+    near, far = hovering(0), hovering(1)  # returns of about -2 and -17
+    data = rlpipe.load({name: np.concatenate([near[name], far[name]]) for name in near})
     options = ("algo=dt", "env.id=Point-v0", "train.steps=500", "algo.lr=5e-3", "algo.dropout=0", f"out={tmp_path}")
-    result = fit(*options, *RUN[:2], "train.schedule=cosine", "algo.target_return=-2", data=rlpipe.load(mixed_data()))
+    result = fit(*options, *RUN[:2], "train.schedule=cosine", "algo.target_return=-3", data=data)
     assert result["eval"]["return_mean"] > -4
-    assert evaluate_run({"run": tmp_path, "algo.target_return": -22})["return_mean"] < -15
+    assert -20 < evaluate_run({"run": tmp_path, "algo.target_return": -17})["return_mean"] < -14
 
 
 def test_tdmpc_learns_a_model_that_plans_and_a_policy_that_acts_alone(train):
