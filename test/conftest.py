@@ -2,6 +2,7 @@ import gc
 import importlib
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 from unittest import mock
@@ -19,6 +20,8 @@ settings.load_profile("seeded")
 
 # The tests' networks are too small to gain from threads.
 torch.set_num_threads(1)
+# A background job starts with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Half of each composition is a copy of Hydra's whole store, which also copies whatever it hands out.
 ConfigStore.__deepcopy__ = lambda store, _: store
 

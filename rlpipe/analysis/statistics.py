@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-RESAMPLES = 10_000
+RESAMPLES = 50_000
 
 
 def interquartile_mean(scores: np.ndarray) -> np.ndarray:

@@ -99,7 +99,7 @@ def test_copies_pass_pettingzoos_own_test_and_start_apart():
     from pettingzoo.test import parallel_api_test
 
     env = Copies(EnvSpec("CartPole-v1"), 3)
-    env.unwrapped, env.max_cycles = env, 0
+    env.max_cycles = 0
     parallel_api_test(env, num_cycles=60)
     assert len({tuple(each) for each in env.reset(seed=0)[0].values()}) == 3
 

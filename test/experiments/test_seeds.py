@@ -138,9 +138,7 @@ def test_each_seed_is_an_ordinary_run_folder(tmp_path, data, unbroken):
     assert not (unbroken / "seed-5").exists()
 
 
-def test_ctrl_c_saves_every_seed_and_one_that_stops_early_holds_up_no_other(train, tmp_path, request, caplog):
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+def test_ctrl_c_saves_every_seed_and_one_that_stops_early_holds_up_no_other(train, tmp_path, caplog):
     hooks = [At(4, of_seed(0, lambda trainer: trainer.stop()))]
     hooks.append(At(11, of_seed(1, lambda _: signal.raise_signal(signal.SIGINT))))
     with pytest.raises(KeyboardInterrupt):

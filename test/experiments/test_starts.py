@@ -22,9 +22,7 @@ def edit_config(folder, section, **changes):
     (folder / "config.yaml").write_text(yaml.safe_dump(values))
 
 
-def test_ctrl_c_saves_first(train, tmp_path, request):
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+def test_ctrl_c_saves_first(train, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train(hooks=[At(11, lambda _: signal.raise_signal(signal.SIGINT))])
     assert Checkpoints(tmp_path / "run").steps() == [11]

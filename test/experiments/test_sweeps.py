@@ -1,6 +1,7 @@
 """Sweeps, and the table that `make reproduce` makes with them."""
 
 import csv
+import os
 import shutil
 import subprocess
 import sys
@@ -62,8 +63,9 @@ def test_other_settings_get_another_folder(first, second):
 
 
 def make(*arguments):
-    arguments = ("make", "--old-file=setup", f"BIN={Path(sys.executable).parent}", *arguments)
-    return subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
+    arguments = ("make", "--old-file=setup", "--no-print-directory", f"BIN={Path(sys.executable).parent}", *arguments)
+    variables = os.environ | {"MAKEFLAGS": ""}  # `make test ARGS=...` would hand its own down
+    return subprocess.run(arguments, cwd=ROOT, env=variables, capture_output=True, text=True)
 
 
 def test_reproduce_covers_the_published_table():
