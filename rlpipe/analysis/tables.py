@@ -122,8 +122,9 @@ def _notes(cells: Sequence[Cell]) -> list[str]:
         own = [cell for cell in cells if cell.column == column]
         tasks_by_changes: dict[str, list[str]] = {}
         for cell in own:
-            # The details give the number of updates.
-            if changes := {key: value for key, value in cell.changes.items() if key != _TRAINING_LENGTH}:
+            # The details give the number of updates, and a column's name has what sets it apart.
+            told = {_TRAINING_LENGTH, *(word.partition("=")[0] for word in column.split())}
+            if changes := {key: value for key, value in cell.changes.items() if key not in told}:
                 tasks_by_changes.setdefault(spelled(changes), []).append(cell.row)
         for text, tasks in tasks_by_changes.items():
             where = "" if len(tasks) == len(own) else f" on {', '.join(tasks)}"
