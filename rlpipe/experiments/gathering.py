@@ -123,7 +123,7 @@ def _problem(result: Result) -> dict[str, Any]:
 
 def _method(result: Result) -> dict[str, Any]:
     method: dict[str, Any] = {
-        key: int(value) if isinstance(value, float) and value.is_integer() else value  # 3.0 is the same as 3
+        key: int(value) if isinstance(value, float) and str(value).endswith(".0") else value  # 3.0 is 3
         for key, value in result.settings.items()
         if not _matches(key, (*_NEUTRAL, *_PROBLEM))
     }

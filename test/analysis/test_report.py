@@ -118,6 +118,7 @@ def test_a_swept_setting_gives_columns_across_tasks_and_a_stray_change_shares_no
     assert table(tmp_path)[0] == ["Task", "bc", "bc algo.lr=0.1", "iql algo.beta=3", "iql algo.beta=6"]
     assert table(tmp_path)[-1] == ["IQM", "", "", "3.0, 2 tasks", "6.0, 2 tasks"]
     assert "no interval where a task has a single seed" in notes(tmp_path)
+    assert "departs" not in notes(tmp_path)  # the columns' names say it all
 
 
 @given(st.lists(st.floats(-100, 100), min_size=1, max_size=30))
