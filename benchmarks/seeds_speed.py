@@ -17,9 +17,9 @@ from made_data import made_data
 SEEDS, AT_A_TIME, ROWS = 8, 2, 1_000_000
 
 
-def train(data: Path, out: Path, steps: int, seeds: str, threads: int) -> int:
+def train(data: Path, out: Path, steps: int, job: str, threads: int) -> int:
     """Return the command's peak resident memory."""
-    settings = f"task=custom algo=iql compile=true train.steps={steps} {seeds}".split()
+    settings = f"task=custom algo=iql compile=true train.steps={steps} {job}".split()
     command = [sys.executable, "-m", "rlpipe.train", *settings, f"data.path={data}", f"out={out}"]
     variables = os.environ | {"OMP_NUM_THREADS": str(threads)}
     job = subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -45,10 +45,12 @@ def measure(data: Path, out: Path, steps: int, jobs: list[str], at_a_time: int) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10_000)
-    steps = parser.parse_args().steps
+    parser.add_argument("--width", type=int, default=256, help="of the two hidden layers")
+    given = parser.parse_args()
+    steps, hidden = given.steps, f"algo.hidden=[{given.width},{given.width}]"
     ways = {
-        "Single runs, two at a time": ([f"seed={seed}" for seed in range(SEEDS)], AT_A_TIME),
-        "Stacked": ([f"seeds=[{','.join(map(str, range(SEEDS)))}]"], 1),
+        "Single runs, two at a time": ([f"seed={seed} {hidden}" for seed in range(SEEDS)], AT_A_TIME),
+        "Stacked": ([f"seeds=[{','.join(map(str, range(SEEDS)))}] {hidden}"], 1),
     }
     print("| | Seconds | Updates/s, all seeds | Memory of all processes, GB | At any one time, GB |")
     print("|---|---|---|---|---|")
