@@ -1,45 +1,82 @@
-"""Eight stacked IQL seeds against eight single runs, two at a time: whole commands, on made rows. Linux only."""
+"""Eight stacked IQL seeds against eight single runs, two at a time: whole commands, on made rows. Linux only.
+
+A shared machine's speed drifts by more than the two ways differ. So they take turns, and each is suspended in between.
+"""
 
 import argparse
 import json
 import os
-import statistics
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import h5py
 from made_data import made_data
 
-SEEDS, AT_A_TIME, ROWS = 8, 2, 1_000_000
+SEEDS, AT_A_TIME, ROWS, TURN_SECONDS = 8, 2, 1_000_000, 3
 
 
-def train(data: Path, out: Path, steps: int, job: str, threads: int) -> int:
-    """Return the command's peak resident memory."""
-    settings = f"task=custom algo=iql compile=true train.steps={steps} {job}".split()
-    command = [sys.executable, "-m", "rlpipe.train", *settings, f"data.path={data}", f"out={out}"]
-    variables = os.environ | {"OMP_NUM_THREADS": str(threads)}
-    job = subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(job.pid, 0)
-    assert status == 0, command
-    return usage.ru_maxrss * 1024
+@dataclass
+class Way:
+    waiting: list[list[str]]
+    """Each command's overrides."""
+    at_a_time: int
+    seconds: float = 0.0
+    peaks: list[int] = field(default_factory=list)
+    running: list[subprocess.Popen[bytes]] = field(default_factory=list)
+
+    def take_turn(self) -> None:
+        started = time.perf_counter()
+        self.send(signal.SIGCONT)
+        while (self.waiting or self.running) and time.perf_counter() - started < TURN_SECONDS:
+            if self.waiting and len(self.running) < self.at_a_time:
+                self._start(self.waiting.pop(0))
+            time.sleep(0.05)
+            self._reap()
+        self.send(signal.SIGSTOP)
+        self.seconds += time.perf_counter() - started
+
+    def send(self, number: signal.Signals) -> None:
+        for job in self.running:
+            os.killpg(job.pid, number)
+
+    def _start(self, overrides: list[str]) -> None:
+        variables = os.environ | {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // self.at_a_time))}
+        command, quiet = [sys.executable, "-m", "rlpipe.train", *overrides], subprocess.DEVNULL
+        self.running.append(subprocess.Popen(command, env=variables, stdout=quiet, stderr=quiet, process_group=0))
+
+    def _reap(self) -> None:
+        for job in list(self.running):
+            ended, status, usage = os.wait4(job.pid, os.WNOHANG)
+            if ended:
+                self.running.remove(job)
+                assert status == 0, job.args
+                self.peaks.append(usage.ru_maxrss * 1024)
 
 
-def measure(data: Path, out: Path, steps: int, jobs: list[str], at_a_time: int) -> str:
-    threads = max(1, len(os.sched_getaffinity(0)) // at_a_time)
-    train(data, out / "fill-the-compiler's-cache", 1, jobs[0], threads)
-    started = time.perf_counter()
-    with ThreadPoolExecutor(at_a_time) as pool:
-        peaks = list(pool.map(lambda job: train(data, out / "timed" / job, steps, job, threads), jobs))
-    seconds = time.perf_counter() - started
-    summaries = [json.loads(path.read_text()) for path in (out / "timed").rglob("summary.json")]
-    assert [(summary["steps"], summary["compiled"]) for summary in summaries] == [(steps, True)] * SEEDS
-    side_by_side = SEEDS * at_a_time // len(jobs)
-    rate = side_by_side * statistics.median(summary["updates_per_second"] for summary in summaries)
-    return f"{seconds:.0f} | {rate:.0f} | {sum(peaks) / 1e9:.2f} | {sum(sorted(peaks)[-at_a_time:]) / 1e9:.2f} |"
+def race(*ways: Way) -> None:
+    try:
+        while any(way.waiting or way.running for way in ways):
+            for way in ways:
+                way.take_turn()
+    finally:
+        for way in ways:
+            way.send(signal.SIGKILL)
+
+
+def compare(data: Path, out: Path, steps: int, width: int, singles: int = SEEDS) -> tuple[Way, Way]:
+    shared = [*f"task=custom algo=iql compile=true train.steps={steps}".split(), f"data.path={data}"]
+    shared.append(f"algo.hidden=[{width},{width}]")
+    single = Way([[*shared, f"seed={seed}", f"out={out / str(seed)}"] for seed in range(singles)], AT_A_TIME)
+    stacked = Way([[*shared, f"seeds={list(range(SEEDS))}", f"out={out / 'stacked'}"]], 1)
+    race(single, stacked)
+    summaries = [json.loads(path.read_text()) for path in out.rglob("summary.json")]
+    assert [(summary["steps"], summary["compiled"]) for summary in summaries] == [(steps, True)] * (singles + SEEDS)
+    return single, stacked
 
 
 def main() -> None:
@@ -47,18 +84,15 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10_000)
     parser.add_argument("--width", type=int, default=256, help="of the two hidden layers")
     given = parser.parse_args()
-    steps, hidden = given.steps, f"algo.hidden=[{given.width},{given.width}]"
-    ways = {
-        "Single runs, two at a time": ([f"seed={seed} {hidden}" for seed in range(SEEDS)], AT_A_TIME),
-        "Stacked": ([f"seeds=[{','.join(map(str, range(SEEDS)))}] {hidden}"], 1),
-    }
-    print("| | Seconds | Updates/s, all seeds | Memory of all processes, GB | At any one time, GB |")
-    print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         with h5py.File(data := Path(folder, "made.hdf5"), "w") as file:
             file.update(made_data(ROWS))
-        for name, (jobs, at_a_time) in ways.items():
-            print(f"| {name} | {measure(data, Path(folder, str(at_a_time)), steps, jobs, at_a_time)}", flush=True)
+        compare(data, Path(folder, "fill-the-cache"), 1, given.width, singles=1)
+        ways = compare(data, Path(folder, "timed"), given.steps, given.width)
+    print("| | Seconds | Memory of all processes, GB | At any one time, GB |\n|---|---|---|---|")
+    for name, way in zip(("Single runs, two at a time", "Stacked"), ways, strict=True):
+        at_once = sum(sorted(way.peaks)[-way.at_a_time :])
+        print(f"| {name} | {way.seconds:.0f} | {sum(way.peaks) / 1e9:.2f} | {at_once / 1e9:.2f} |")
 
 
 if __name__ == "__main__":
