@@ -28,6 +28,12 @@ def made_data(rows: int, *, successors: bool = True) -> dict[str, np.ndarray]:
     return data
 
 
+def write_made_data(path: Path, rows: int) -> Path:
+    with h5py.File(path, "w") as file:
+        file.update(made_data(rows))
+    return path
+
+
 def write_aloha(folder: Path, episodes: int) -> None:
     """Write episodes as a real ALOHA does: padded JPEG rows at quality 50. The frames pan over a photograph."""
     photograph = cv2.resize(imread(get_sample_data("grace_hopper.jpg")), FRAME_SIZE[::-1])

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-Loop = Callable[[int], None]
+Loop = Callable[[int], object]
 """Does its work that many times."""
+Rates = dict[str, list[float]]
 
 
-def compare(unit: str, loops: Mapping[str, Loop], *, rounds: int, count: int) -> None:
-    """Print each loop's median rate, its range, and its ratio to the first loop's."""
-    rates: dict[str, list[float]] = {name: [] for name in loops}
+def race(loops: Mapping[str, Loop], *, rounds: int, count: int) -> Rates:
+    """Return each loop's rate in each round, after a round that is not timed."""
+    rates: Rates = {name: [] for name in loops}
     for loop in loops.values():
         loop(count)
     for _ in range(rounds):
@@ -20,9 +21,24 @@ def compare(unit: str, loops: Mapping[str, Loop], *, rounds: int, count: int) ->
             started = time.perf_counter()
             loop(count)
             rates[name].append(count / (time.perf_counter() - started))
+    return rates
 
+
+def show(unit: str, rates: Rates, columns: Mapping[str, Mapping[str, str]] | None = None) -> None:
+    """Print each loop's median rate, its range, its ratio to the first loop's, and any other `columns`."""
+    columns = columns or {}
     baseline = statistics.median(next(iter(rates.values())))
-    print(f"{torch.get_num_threads()} threads\n\n| | {unit} | Range | Ratio |\n|---|---|---|---|")
+    rows = [["", unit, "Range", "Ratio", *columns], ["---"] * (4 + len(columns))]
     for name, values in rates.items():
         median = statistics.median(values)
-        print(f"| {name} | {median:.0f} | {min(values):.0f}-{max(values):.0f} | {median / baseline:.2f} |")
+        figures = [_rounded(median), f"{_rounded(min(values))}-{_rounded(max(values))}", f"{median / baseline:.2f}"]
+        rows.append([name, *figures, *(column.get(name, "") for column in columns.values())])
+    print(f"{torch.get_num_threads()} threads\n", *(f"| {' | '.join(row)} |" for row in rows), "", sep="\n", flush=True)
+
+
+def compare(unit: str, loops: Mapping[str, Loop], *, rounds: int, count: int) -> None:
+    show(unit, race(loops, rounds=rounds, count=count))
+
+
+def _rounded(rate: float) -> str:
+    return f"{rate:,.{0 if rate >= 10 else 1}f}"

@@ -1,96 +1,130 @@
-"""IQL updates per second: rlpipe against TorchRL's eager `IQLLoss` loop, in interleaved rounds.
+"""Updates per second on a CPU: rlpipe against TorchRL, d3rlpy and JAX, in interleaved rounds.
 
-Both use fp32, batches of 256, two hidden layers of 256 and the same threads. Sampling is included.
+Each is a process of its own, with batches of 256, two hidden layers of 256 and every core. Sampling is included.
 """
 
 import argparse
-import contextlib
-import io
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
 
 import torch
-from made_data import ACTION_SIZE, OBSERVATION_SIZE, made_data
-from rounds import Loop, compare
-from tensordict import TensorDictBase
-from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
-from torch import nn
-from torchrl.data import TensorDictReplayBuffer, TensorStorage
-from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor, ValueOperator
-from torchrl.objectives import IQLLoss, SoftUpdate
+from made_data import made_data, write_made_data
+from peers.contender import BATCH_SIZE, DONE
+from rounds import Loop, race, show
+from torch.utils.flop_counter import FlopCounterMode
 
 import rlpipe
-from rlpipe.buffers.batches import Batches, Pool, usable_rows
-from rlpipe.buffers.windows import Windows
-from rlpipe.training.phases import Phase
 from rlpipe.training.precision import Precision
-from rlpipe.training.trainer import Trainer
+from rlpipe.training.updater import Updater
 
-BATCH_SIZE = 256
+PEERS = Path(__file__).parent / "peers"
+LIMIT = "Matmul limit"
 
 
-def rlpipe_loop(buffer: TensorDictReplayBuffer, device: torch.device, *, compiled: bool) -> Loop:
-    objective = rlpipe.make_objective("iql", buffer)
-    windows = Windows(buffer.storage, objective.in_keys, {})
-    pool = Pool(windows, usable_rows(windows))
-    batches = Batches({pool: BATCH_SIZE}, seed=0)
-    trainer = Trainer(objective, [Phase(pool, batches, 10**6)], Precision(device))
-    if compiled:
-        trainer.updater.compile(batches[0])
+class Contender:
+    def __init__(self, command: list[str], caches: Path) -> None:
+        names = ("TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR", "RLPIPE_HOME")
+        variables = os.environ | {name: str(caches / name) for name in names} | {"JAX_PLATFORMS": "cpu"}
+        self.log = caches.with_suffix(".log")
+        started = time.perf_counter()
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, env=variables
+            )
+        self._wait()
+        self.start_up = time.perf_counter() - started
+
+    def __call__(self, updates: int) -> None:
+        print(updates, file=self.process.stdin, flush=True)
+        self._wait()
+
+    def close(self) -> None:
+        self.process.communicate("0\n")
+
+    def _wait(self) -> None:
+        if f"{DONE}\n" not in self.process.stdout:
+            sys.exit(f"{self.process.args} failed:\n{self.log.read_text()[-3000:]}")
+
+
+def commands(algo: str, data: Path, peers_python: str) -> dict[str, list[str]]:
+    def command(tool: str, *flags: str) -> list[str]:
+        python = sys.executable if tool == "rlpipe" else peers_python
+        return [python, str(PEERS / f"with_{tool}.py"), algo, str(data), *flags]
+
+    found = {
+        "TorchRL, eager": command("torchrl"),
+        "TorchRL, compiled": command("torchrl", "--compiled"),
+        "d3rlpy": command("d3rlpy"),
+        **({"JAX": command("jax")} if algo == "iql" else {}),
+        "rlpipe, eager": command("rlpipe"),
+        "rlpipe, compiled": command("rlpipe", "--compiled"),
+    }
+    if algo == "iql" and (torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()):
+        found["rlpipe, compiled, bf16"] = command("rlpipe", "--compiled", "--amp=bf16")
+    return found
+
+
+def operations(algo: str) -> float:
+    """Count the floating-point operations in the matrix products of an average update."""
+    buffer = rlpipe.load(made_data(1000), BATCH_SIZE)
+    updater = Updater(objective := rlpipe.make_objective(algo, buffer), Precision(torch.device("cpu")), steps=2)
+    batch = dict(buffer.sample().select(*objective.in_keys).items(include_nested=True, leaves_only=True))
+    with FlopCounterMode(display=False) as counter:
+        for step in range(2):
+            updater.update(batch, step)
+    return counter.get_total_flops() / 2
+
+
+def matmul_limit(operations: float) -> Loop:
+    """Return a loop that makes as many operations in large square products, and nothing else."""
+    size = 1024
+    square, product = torch.randn(size, size), torch.empty(size, size)
 
     def loop(updates: int) -> None:
-        trainer.steps = trainer.step + updates
-        with contextlib.redirect_stderr(io.StringIO()):  # the progress bar
-            trainer.run()
+        for _ in range(round(updates * operations / (2 * size**3))):
+            torch.mm(square, square, out=product)
 
     return loop
 
 
-def torchrl_loop(rows: TensorDictBase, device: torch.device) -> Loop:
-    def network(inputs: int, outputs: int) -> MLP:
-        return MLP(inputs, outputs, num_cells=[256, 256], activation_class=nn.ReLU)
-
-    head = nn.Sequential(network(OBSERVATION_SIZE, ACTION_SIZE), nn.Tanh(), AddStateIndependentNormalScale(ACTION_SIZE))
-    actor = TensorDictModule(head, ["observation"], ["loc", "scale"])
-    loss = IQLLoss(
-        ProbabilisticActor(actor, ["loc", "scale"], distribution_class=IndependentNormal),
-        ValueOperator(network(OBSERVATION_SIZE + ACTION_SIZE, 1), ["observation", "action"]),
-        ValueOperator(network(OBSERVATION_SIZE, 1), ["observation"]),
-        loss_function="l2",
-        temperature=3,
-        expectile=0.7,
-    ).to(device)
-    targets = SoftUpdate(loss, tau=0.005)
-    optimizer = torch.optim.Adam(loss.parameters(), lr=3e-4)
-    needed = rows.select(
-        "observation", "action", *(("next", k) for k in ("observation", "reward", "done", "terminated"))
-    )
-    buffer = TensorDictReplayBuffer(storage=TensorStorage(needed), batch_size=BATCH_SIZE)
-
-    def loop(updates: int) -> None:
-        for _ in range(updates):
-            losses = loss(buffer.sample().to(device))
-            optimizer.zero_grad()
-            (losses["loss_actor"] + losses["loss_qvalue"] + losses["loss_value"]).backward()
-            optimizer.step()
-            targets.step()
-        losses["loss_actor"].item()  # wait for the device
-
-    return loop
+def measure(algo: str, data: Path, args: argparse.Namespace) -> dict[str, list[float]]:
+    start_ups: dict[str, str] = {}
+    loops: dict[str, Loop] = {}
+    with ExitStack() as exits:
+        for number, (name, command) in enumerate(commands(algo, data, args.peers).items()):
+            caches = data.with_name(f"{algo}-{number}")
+            with closing(Contender(command, caches)) as cold:
+                pass
+            loops[name] = warm = exits.enter_context(closing(Contender(command, caches)))
+            start_ups[name] = f"{cold.start_up:.0f}, {warm.start_up:.0f}"
+        rates = race(loops | {LIMIT: matmul_limit(count := operations(algo))}, rounds=args.rounds, count=args.updates)
+    limit = statistics.median(rates[LIMIT])
+    shares = {name: f"{statistics.median(values) / limit:.0%}" for name, values in rates.items()}
+    print(f"{algo}: {count / 1e9:.2f} GFLOP an update, ", end="")
+    show("Updates/s", rates, {"Of the limit": shares, "Start-up, s: cold, warm": start_ups})
+    return rates
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--updates", type=int, default=300, help="per round")
+    parser.add_argument("--peers", default=".peers/bin/python", help="the Python that has peers/requirements.txt")
+    parser.add_argument("--algos", nargs="+", choices=["iql", "td3_bc"], default=["iql", "td3_bc"])
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--updates", type=int, default=200, help="per round")
+    parser.add_argument("--json", type=Path, help="a file for every round's rates")
     args = parser.parse_args()
-
-    buffer = rlpipe.load(made_data(1_000_000))
-    loops = {
-        "TorchRL, eager": torchrl_loop(buffer[:], args.device),
-        "rlpipe, eager": rlpipe_loop(buffer, args.device, compiled=False),
-        "rlpipe, compiled": rlpipe_loop(buffer, args.device, compiled=True),
-    }
-    compare(f"Updates/s on {args.device}", loops, rounds=args.rounds, count=args.updates)
+    with tempfile.TemporaryDirectory() as folder:
+        data = write_made_data(Path(folder, "made.hdf5"), 1_000_000)
+        rates = {algo: measure(algo, data, args) for algo in args.algos}
+    if args.json:
+        args.json.write_text(json.dumps(rates))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -16,11 +17,17 @@ from rlpipe.schema import Key
 
 Batch = dict[Key, Tensor]
 
+CPU = torch.device("cpu")
 _AHEAD = 2
+# Small batches are gathered in blocks, since each gathering has a fixed cost.
+_BLOCK_UPDATES, _BLOCK_BYTES = 32, 2**21
 
 
 class Pool:
-    """Draws `windows` at the rows that `index` lists or, without one, at all that their store holds by then."""
+    """Draws `windows` at the rows that `index` lists or, without one, at all that their store holds by then.
+
+    `index` is on the device that holds the rows.
+    """
 
     def __init__(self, windows: Windows, index: Tensor | None = None, priorities: Priorities | None = None) -> None:
         self.windows = windows
@@ -33,55 +40,77 @@ class Pool:
 
     @property
     def changes(self) -> bool:
+        """Whether a draw depends on the updates before it."""
         return self.index is None or self.priorities is not None
 
-    def draw(self, size: int, rng: np.random.Generator, update: int) -> Batch:
+    @property
+    def steady(self) -> bool:
+        """Whether a position means the same row in every update."""
+        return not self.changes
+
+    @property
+    def device(self) -> torch.device:
+        return CPU if self.index is None else self.index.device
+
+    def draw(self, size: int, rng: np.random.Generator, update: int, share: slice = slice(None)) -> Batch:
+        """Draw `size` rows, and read a `share` of them."""
         if self.priorities:
             self.drawn, weights = self.priorities.draw(size, rng, update)
-            return self._read(self.drawn) | {schema.PRIORITY_WEIGHT: weights}
-        count = len(self.windows.rows if self.index is None else self.index)
-        return self._read(torch.from_numpy(rng.integers(count, size=size)))
+            return self.read(self.drawn[share]) | {schema.PRIORITY_WEIGHT: weights[share]}
+        return self.read(torch.from_numpy(self.positions(size, rng)[share]))
 
     def example(self, size: int) -> Batch:
         weights = {schema.PRIORITY_WEIGHT: torch.ones(size)} if self.priorities else {}
-        return self._read(torch.zeros(size, dtype=torch.int64)) | weights
+        return self.read(torch.zeros(size, dtype=torch.int64)) | weights
 
-    def _read(self, positions: Tensor) -> Batch:
-        return self.windows.gather(positions if self.index is None else self.index.index_select(0, positions))
+    def positions(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.integers(len(self.windows.rows if self.index is None else self.index), size=size)
+
+    def read(self, positions: Tensor) -> Batch:
+        positions = positions.to(self.device, non_blocking=True)
+        return self.windows.items_at(positions if self.index is None else self.index[positions])
 
 
 class Batches:
-    """Each batch has exactly `sizes[pool]` rows of each pool.
+    """Each batch has exactly `sizes[pool]` rows of each pool, and is on `device`.
 
     Draws depend on the seed and the update's number, and on no RNG state. So a resumed run makes the same ones,
     prefetched or not.
 
     Args:
-        pin: Prefetch into pinned memory, for a GPU.
+        rank: This process gets every `ranks`-th row of the draw, from this one on.
     """
 
-    def __init__(self, sizes: Mapping[Pool, int], *, seed: int, pin: bool = False) -> None:
+    def __init__(
+        self, sizes: Mapping[Pool, int], *, seed: int, device: torch.device = CPU, rank: int = 0, ranks: int = 1
+    ) -> None:
         self.sizes = {pool: size for pool, size in sizes.items() if size}
         self.size = sum(sizes.values())
         self.seed = seed
-        self.pin = pin
-        # Only frames take long enough to repay a thread.
-        prefetch = all(pool.windows.reads(schema.IMAGES) and not pool.changes for pool in self.sizes)
+        self.device = device
+        self.share, self.ranks = slice(rank, None, ranks), ranks
+        # Only frames, or a copy to another device, take long enough to repay a thread.
+        prefetch = all(
+            pool.device == CPU and (device != CPU or pool.windows.reads(schema.IMAGES)) and not pool.changes
+            for pool in self.sizes
+        )
         self.reader = ThreadPoolExecutor(1) if prefetch else None
-        self.pending: dict[int, Future[Batch]] = {}
+        self.pending: dict[int, Future[list[Batch]]] = {}
+        self.ready: dict[int, Batch] = {}
 
     def __getitem__(self, update: int) -> Batch:
-        if self.reader is None:
-            return self._draw(update)
-        self.pending = {
-            number: self.pending.get(number) or self.reader.submit(self._prefetch, number)
-            for number in range(update, update + 1 + _AHEAD)
-        }
-        return self.pending.pop(update).result()
+        if self._span == 1:
+            return self._fetch(update)
+        if update not in self.ready:
+            first = update - update % self._span
+            block = self._fetch(first)
+            batches = zip(*(values.chunk(self._span) for values in block.values()), strict=True)
+            self.ready = {first + place: dict(zip(block, batch, strict=True)) for place, batch in enumerate(batches)}
+        return self.ready[update]
 
     def example(self) -> Batch:
         """Return a batch to compile for, also while a pool is still empty."""
-        return _joined([pool.example(size) for pool, size in self.sizes.items()])
+        return self._joined([pool.example(size // self.ranks) for pool, size in self.sizes.items()])
 
     def reprioritize(self, priorities: Tensor) -> None:
         """Take in the priorities of the last batch's rows."""
@@ -89,12 +118,47 @@ class Batches:
             if pool.priorities:
                 pool.priorities.update(pool.drawn, share)
 
-    def _draw(self, update: int) -> Batch:
-        rng = np.random.default_rng((self.seed, update))
-        return _joined([pool.draw(size, rng, update) for pool, size in self.sizes.items()])
+    @cached_property
+    def _span(self) -> int:
+        """The number of updates in a block."""
+        pool, *others = self.sizes
+        if others or not pool.steady:
+            return 1
+        row_bytes = sum(values.nbytes for values in pool.example(1).values())
+        return max(1, min(_BLOCK_UPDATES, _BLOCK_BYTES // (row_bytes * self.size)))
 
-    def _prefetch(self, update: int) -> Batch:
-        return {key: value.pin_memory() if self.pin else value for key, value in self._draw(update).items()}
+    def _fetch(self, first: int) -> Batch:
+        if self.reader is None:
+            return self._joined(self._block(first))
+        self.pending = {
+            number: self.pending.get(number) or self.reader.submit(self._prefetch, number)
+            for number in range(first, first + (1 + _AHEAD) * self._span, self._span)
+        }
+        return self._joined(self.pending.pop(first).result())
+
+    def _block(self, first: int) -> list[Batch]:
+        """Return each pool's rows for the block of updates that starts with `first`."""
+        rngs = [np.random.default_rng((self.seed, update)) for update in range(first, first + self._span)]
+        if len(rngs) == 1:
+            return [pool.draw(size, rngs[0], first, self.share) for pool, size in self.sizes.items()]
+        (pool,) = self.sizes
+        positions = np.concatenate([pool.positions(self.size, rng)[self.share] for rng in rngs])
+        return [pool.read(torch.from_numpy(positions))]
+
+    def _prefetch(self, first: int) -> list[Batch]:
+        if self.device.type != "cuda":
+            return self._block(first)
+        with torch.cuda.device(self.device):  # a new thread would wake the first GPU
+            return [{key: values.pin_memory() for key, values in part.items()} for part in self._block(first)]
+
+    def _joined(self, parts: Sequence[Batch]) -> Batch:
+        batch = {}
+        for key in parts[0]:
+            moved = [part[key].to(self.device, non_blocking=True) for part in parts]
+            # `cat` also aligns NumPy's floats as PyTorch does. BLAS may round by alignment, and resuming is exact.
+            copied = len(moved) > 1 or (moved[0].is_cpu and moved[0].is_floating_point())
+            batch[key] = torch.cat(moved) if copied else moved[0]
+        return batch
 
 
 def usable_rows(windows: Windows[Table], held_out: Tensor | None = None) -> Tensor:
@@ -106,7 +170,3 @@ def usable_rows(windows: Windows[Table], held_out: Tensor | None = None) -> Tens
     if not len(rows):
         raise DataError(f"{table.source}: no row is terminal or has a successor, so none has a TD target")
     return rows
-
-
-def _joined(parts: Sequence[Batch]) -> Batch:
-    return parts[0] if len(parts) == 1 else {key: torch.cat([part[key] for part in parts]) for key in parts[0]}

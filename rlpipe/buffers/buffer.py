@@ -7,11 +7,11 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 from torchrl.data import Bounded, Categorical, Composite, TensorDictReplayBuffer, TensorStorage, Unbounded
-from torchrl.data.replay_buffers import ImmutableDatasetWriter, PrioritizedSampler
+from torchrl.data.replay_buffers import ImmutableDatasetWriter, PrioritizedSampler, RandomSampler
 from torchrl.data.replay_buffers.utils import pin_memory_output
 
 from rlpipe import schema
-from rlpipe.buffers.table import PaddedEpisodes, Table
+from rlpipe.buffers.table import PaddedEpisodes, Table, nested
 from rlpipe.buffers.windows import Offsets, Windows, windowed_rows
 from rlpipe.errors import DataError
 
@@ -67,6 +67,20 @@ class OfflineBuffer(TensorDictReplayBuffer):
         else:
             specs[schema.ACTION] = Categorical(int(high) + 1, shape)
         return specs
+
+    def sample(self, *args: Any, **options: Any) -> Any:
+        """As `TensorDictReplayBuffer.sample`, whose general way takes as long as the gathering."""
+        size = args[0] if args else self._batch_size
+        uniform = type(self._sampler) is RandomSampler and not isinstance(self._storage, PaddedEpisodes)
+        extras = self._transform or self._prefetch or self._pin_memory or self._service_shutdown
+        if options or args[1:] or size is None or self._batch_size not in (None, size) or extras or not uniform:
+            return super().sample(*args, **options)
+        index = torch.randint(len(self._drawable), (size,), generator=self._rng)
+        if len(self._drawable) < len(self._table.last):
+            index = self._drawable.index_select(0, index)
+        self._increment_counter("_sample_call_count_value", 1)
+        self._increment_counter("_sampled_item_count_value", size)
+        return nested(self._storage.items_at(index) | {"index": index}, index.shape)
 
     def update_priority(self, index: Any, priority: Any) -> None:
         index = torch.as_tensor(index).reshape(-1).contiguous()

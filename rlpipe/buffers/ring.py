@@ -47,7 +47,7 @@ class Ring(Rows):
         return slots
 
     def gather(self, index: Tensor, keys: Iterable[Key]) -> dict[Key, Tensor]:
-        return {key: self.columns[key].index_select(0, index) for key in keys}
+        return {key: torch.from_numpy(self.arrays[key].take(index.numpy(), 0)) for key in keys}
 
     def shifted(self, index: Tensor, offsets: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         slots, episode = index.numpy()[:, None], self.arrays[schema.EPISODE]

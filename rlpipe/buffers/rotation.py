@@ -122,11 +122,15 @@ class RotatingPool(Pool):
         self.idle, self.rotation, self.turns, self.cut, self.every = example, rotation, turns, cut, every
         self.turn: int | None = None
 
-    def draw(self, size: int, rng: np.random.Generator, update: int) -> Batch:
+    @property
+    def steady(self) -> bool:
+        return False
+
+    def draw(self, size: int, rng: np.random.Generator, update: int, share: slice = slice(None)) -> Batch:
         if (turn := update // self.every % len(self.turns)) != self.turn:
             self.windows, self.turn = self.idle, None  # lets go of the last window first
             if (table := self.rotation.read(self.turns[turn])) is None:
                 raise DataError(f"{self.rotation.origins.name} has changed while the run was training")
             self.windows, self.turn = self.cut(table), turn
             self.index = usable_rows(self.windows, holdout.copies(table, self.rotation.held_digests))
-        return super().draw(size, rng, update)
+        return super().draw(size, rng, update, share)

@@ -28,7 +28,7 @@ class Rows:
         return keys
 
     def gather(self, index: Tensor, keys: Iterable[Key]) -> dict[Key, Tensor]:
-        """Copy out only `keys`, without the cost of a TensorDict."""
+        """Copy out only `keys`, without the cost of a TensorDict. `index` may have any shape."""
         raise NotImplementedError
 
     def shifted(self, index: Tensor, offsets: tuple[int, ...]) -> tuple[Tensor, Tensor]:

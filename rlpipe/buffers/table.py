@@ -1,10 +1,11 @@
 """Read-only TorchRL storages: the table of rows, and its episodes padded to one length."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -19,9 +20,12 @@ from rlpipe.schema import Key
 class ReadOnlyStorage(TensorStorage):
     """A storage that builds a fresh copy of the items asked for."""
 
-    def take(self, index: Tensor) -> TensorDict:
-        """Return the items at a flat tensor of positions, all within range."""
+    def items_at(self, index: Tensor) -> dict[Key, Tensor]:
+        """Copy out the items at a flat tensor of positions, all within range."""
         raise NotImplementedError
+
+    def take(self, index: Tensor) -> TensorDict:
+        return nested(self.items_at(index), index.shape)
 
     def get(self, index: Any) -> TensorDict:
         positions = self._positions[index]
@@ -43,6 +47,20 @@ class ReadOnlyStorage(TensorStorage):
         raise RuntimeError("This buffer is read-only. To change rows, copy `buffer[:]` into a buffer of your own.")
 
     set = loads = load_state_dict = _empty = _refuse
+
+
+def nested(items: Mapping[Key, Tensor], shape: torch.Size) -> TensorDict:
+    """Return `TensorDict(items, shape)` without its checks, which take as long as the gathering."""
+    tree: dict[str, Any] = {}
+    for key, value in items.items():
+        if isinstance(key, str):
+            tree[key] = value
+            continue
+        branch = tree
+        for name in key[:-1]:
+            branch = branch.get(name) or branch.setdefault(name, {})
+        branch[key[-1]] = value
+    return TensorDict._new_unsafe(tree, shape)
 
 
 class Table(ReadOnlyStorage, Rows):
@@ -71,8 +89,13 @@ class Table(ReadOnlyStorage, Rows):
         self.metadata = metadata
         self.ends = last.nonzero()[:, 0] + 1
         self.starts = torch.cat([self.ends.new_zeros(1), self.ends[:-1]])
-        self._observed: dict[Key, Key] = {schema.next_key(key): key for key in finals}
-        self.keys = [*self.columns, *self._observed]
+        self._is_last, self._firsts, self._lasts = last.numpy(), self.starts.numpy(), self.ends.numpy() - 1
+        self._arrays = {key: column.numpy() for key, column in self.columns.items()}
+        self.observed: dict[Key, Key] = {schema.next_key(key): key for key in finals}
+        """The key of the observation that each successor's key follows."""
+        self.keys = [*self.columns, *self.observed]
+        narrow = [key for key in self.columns if key in (schema.EPISODE, schema.STEP) or key[0] == "next"]
+        self._narrow = {key: schema.parts(key)[-1] for key in narrow}
         self.on_request = (schema.RETURN_TO_GO,) if schema.REWARD in self.columns else ()
 
     @property
@@ -80,21 +103,29 @@ class Table(ReadOnlyStorage, Rows):
         return len(self.ends)
 
     def gather(self, index: Tensor, keys: Iterable[Key]) -> dict[Key, Tensor]:
-        return {
-            key: self._successors(key, index) if key in self._observed else self._column(key).index_select(0, index)
-            for key in keys
-        }
+        # A batch is so small that the cost of each call counts, and NumPy's is half of PyTorch's.
+        rows, keys = index.numpy(), list(keys)
+        records = self._records.take(rows) if self._narrow.keys() <= set(keys) else None
+        items = {}
+        for key in keys:
+            if records is not None and (field := self._narrow.get(key)):
+                values = records[field].copy()
+            else:
+                values = self._successors(key, rows) if key in self.observed else self._array(key).take(rows, 0)
+            items[key] = torch.from_numpy(values)
+        return items
 
     def shifted(self, index: Tensor, offsets: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-        episode = self.columns[schema.EPISODE][index, None]
-        wanted = index[:, None] + torch.tensor(offsets)
-        rows = wanted.clamp(self.starts[episode], self.ends[episode] - 1)
-        return rows, rows == wanted
+        here = index.numpy()[:, None]
+        episode, wanted = self._array(schema.EPISODE).take(here), here + offsets
+        rows = np.minimum(np.maximum(wanted, self._firsts.take(episode)), self._lasts.take(episode))
+        return torch.from_numpy(rows), torch.from_numpy(rows == wanted)
 
-    def take(self, index: Tensor) -> TensorDict:
-        return TensorDict(self.gather(index, self.keys), index.shape)
+    def items_at(self, index: Tensor) -> dict[Key, Tensor]:
+        return self.gather(index, self.keys)
 
-    def _column(self, key: Key) -> Tensor:
+    def column(self, key: Key) -> Tensor:
+        """Return any but a successor's, whole."""
         return self._returns_to_go if key == schema.RETURN_TO_GO else self.columns[key]
 
     @cached_property
@@ -105,12 +136,21 @@ class Table(ReadOnlyStorage, Rows):
         totals = rewards.cumsum(0)
         return (totals[stops][stops.cumsum(0) - stops.long()] - totals + rewards).float()
 
-    def _successors(self, key: Key, index: Tensor) -> Tensor:
-        key = self._observed[key]
-        successors = self.columns[key].index_select(0, (index + 1).clamp_(max=len(self.last) - 1))
-        at_end = self.last.index_select(0, index).nonzero()[:, 0]
-        if len(at_end):
-            successors[at_end] = self.finals[key][self.columns[schema.EPISODE][index[at_end]]]
+    @cached_property
+    def _records(self) -> np.ndarray:
+        """A copy of the ids, rewards and flags, side by side. A whole row then misses the cache once for all."""
+        fields = {name: self._array(key) for key, name in self._narrow.items()}
+        layout = np.dtype([(name, array.dtype, array.shape[1:]) for name, array in fields.items()], align=True)
+        return np.rec.fromarrays(list(fields.values()), layout).view(layout, np.ndarray)
+
+    def _array(self, key: Key) -> np.ndarray:
+        return self._arrays[key] if key in self._arrays else self.column(key).numpy()
+
+    def _successors(self, key: Key, rows: np.ndarray) -> np.ndarray:
+        key = self.observed[key]
+        successors = self._array(key).take(rows + 1, 0, mode="clip")
+        if len((at_end := self._is_last.take(rows).nonzero())[0]):
+            successors[at_end] = self.finals[key].numpy()[self._array(schema.EPISODE).take(rows[at_end])]
         return successors
 
     def td_rows(self) -> Tensor:

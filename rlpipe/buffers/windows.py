@@ -4,7 +4,6 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Generic, TypeVar
 
-from tensordict import TensorDict
 from torch import Tensor
 
 from rlpipe import schema
@@ -32,25 +31,35 @@ class Windows(ReadOnlyStorage, Generic[Store]):
         self.keys_by_offsets: dict[tuple[int, ...], list[Key]] = {}
         for key in keys:
             self.keys_by_offsets.setdefault(chosen.get(key, ()), []).append(key)
+        self.masks = {
+            offsets: [(schema.MASK, *schema.parts(key)) for key in keys]
+            for offsets, keys in self.keys_by_offsets.items()
+        }
+
+    @property
+    def keys(self) -> list[Key]:
+        return [key for keys in self.keys_by_offsets.values() for key in keys]
 
     def reads(self, group: Key) -> bool:
-        return any(schema.within(key, group) for keys in self.keys_by_offsets.values() for key in keys)
+        return any(schema.within(key, group) for key in self.keys)
 
-    def gather(self, index: Tensor) -> dict[Key, Tensor]:
-        """Copy out the items, without the cost of a TensorDict."""
+    def over(self, rows: Rows) -> "Windows":
+        """Return the same windows over a copy of the rows."""
+        offsets = {key: offsets for offsets, keys in self.keys_by_offsets.items() for key in keys if offsets}
+        return Windows(rows, self.keys, offsets)
+
+    def items_at(self, index: Tensor) -> dict[Key, Tensor]:
         items: dict[Key, Tensor] = {}
         for offsets, keys in self.keys_by_offsets.items():
             if not offsets:
                 items |= self.rows.gather(index, keys)
                 continue
             shifted, exists = self.rows.shifted(index, offsets)
-            for key, values in self.rows.gather(shifted.flatten(), keys).items():
-                items[key] = values.unflatten(0, shifted.shape)
-                items[schema.MASK, *schema.parts(key)] = exists.clone()  # a compiled graph tells inputs by identity
+            items |= self.rows.gather(shifted, keys)
+            # A mask each, since a compiled graph tells its inputs by identity.
+            masks = exists.expand(len(keys), -1, -1).contiguous().unbind()
+            items.update(zip(self.masks[offsets], masks, strict=True))
         return items
-
-    def take(self, index: Tensor) -> TensorDict:
-        return TensorDict(self.gather(index), index.shape)
 
 
 def windowed_rows(table: Table, offsets: Offsets) -> Windows[Table]:

@@ -83,4 +83,4 @@ class ACT(planning.ChunkImitation):
         latent = mean + (log_variance / 2).exp() * torch.randn_like(mean)
         errors = (self.actor.decode(state, images, latent) - actions).abs().mean(-1)
         divergence = (mean.square() + log_variance.exp() - 1 - log_variance).sum(-1).mean() / 2
-        return {"loss_l1": (errors * mask).sum() / mask.sum(), "loss_kl": self.kl_weight * divergence}
+        return {"loss_l1": losses.masked_mean(errors, mask), "loss_kl": self.kl_weight * divergence}

@@ -102,7 +102,7 @@ class ComDe(Objective):
     def seq2seq_loss(self, batch: TensorDictBase) -> Tensor:
         logits = self.actor.next_skills(batch[SOURCE_SKILLS], batch[REQUIREMENT], batch[TARGET_SKILLS])
         tokens, counted = self._tokens(batch[TARGET_SKILLS])
-        return (cross_entropy(logits.transpose(1, 2), tokens, reduction="none") * counted).sum() / counted.sum()
+        return losses.masked_mean(cross_entropy(logits.transpose(1, 2), tokens, reduction="none"), counted)
 
     def tallies(self, batch: TensorDictBase) -> dict[str, tuple[Tensor, Tensor]]:
         tallies = {}

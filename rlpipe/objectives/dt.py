@@ -67,4 +67,4 @@ class DecisionTransformer(Objective):
 
     def actor_loss(self, batch: TensorDictBase) -> Tensor:
         errors = (self.policy.replay(batch) - self.policy.to_unit(batch[ACTION])).square().mean(-1)
-        return (errors * batch[MASK, ACTION]).sum() / batch[MASK, ACTION].sum()
+        return losses.masked_mean(errors, batch[MASK, ACTION])

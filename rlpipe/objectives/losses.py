@@ -1,5 +1,8 @@
 """Pieces that several algorithms share."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Annotated
 
 import torch
@@ -17,6 +20,28 @@ TRANSITION_KEYS = (schema.OBSERVATION, schema.ACTION, schema.NEXT_OBSERVATION, s
 _REWARD_MASK = (schema.MASK, *schema.REWARD)
 STRETCH_KEYS = (*TRANSITION_KEYS, schema.KNOWN, _REWARD_MASK)
 """What a loss over several steps reads."""
+
+Average = Callable[[list[Tensor]], list[Tensor]]
+_average: ContextVar[Average] = ContextVar("average", default=list)
+
+
+@contextmanager
+def averaging_with(average: Average) -> Iterator[None]:
+    """Tell `divisor` how to reach the other ranks' shares of the batch."""
+    token = _average.set(average)
+    try:
+        yield
+    finally:
+        _average.reset(token)
+
+
+def divisor(statistic: Tensor) -> Tensor:
+    """Return a mean or a sum over the batch as a constant to divide a loss by, the same on every rank."""
+    return _average.get()([statistic.detach()])[0]
+
+
+def masked_mean(errors: Tensor, mask: Tensor) -> Tensor:
+    return (errors * mask).sum() / divisor(mask.sum())
 
 
 def td_target(reward: Tensor, terminal: Tensor, next_value: Tensor, discount: float | Tensor) -> Tensor:

@@ -82,4 +82,4 @@ class ReBRAC(Objective):
         state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION][:, 0])
         chosen = self.actor(state)
         q = self.critic(state, chosen).amin(0)
-        return self.actor_beta * (chosen - action).square().sum(-1).mean() - q.mean() / q.abs().mean().detach()
+        return self.actor_beta * (chosen - action).square().sum(-1).mean() - q.mean() / losses.divisor(q.abs().mean())

@@ -76,4 +76,4 @@ class TD3BC(Objective):
         state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
         chosen = self.actor(state)
         q = self.critic(state, chosen)[0]
-        return -self.alpha * q.mean() / q.abs().mean().detach() + (chosen - action).square().mean()
+        return -self.alpha * q.mean() / losses.divisor(q.abs().mean()) + (chosen - action).square().mean()

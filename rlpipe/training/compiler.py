@@ -1,9 +1,9 @@
-"""Trace a whole update, with its backward passes and optimiser steps, into one graph for Inductor."""
+"""Trace a whole update, with its backward passes and optimiser steps, into one graph, and compile that."""
 
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -15,14 +15,13 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rlpipe.schema import Key
+from rlpipe.training import lowering
 
 # A cold compilation costs about what it saves over this many updates of the default networks.
 WORTH_COMPILING = 10_000
 
-_OPTIONS = {
-    "fallback_random": True,  # draw from PyTorch's generator, so that eager and compiled runs see the same noise
-    "size_asserts": False,  # shapes are fixed, and there are about a hundred inputs to check
-}
+Update = Callable[[list[Tensor]], Sequence[Tensor]]
+"""Maps a graph's inputs, but for the state, to its results."""
 
 
 class Readings(NamedTuple):
@@ -62,7 +61,7 @@ def traced(function: Callable[..., Any], state: list[Tensor], inputs: list[Tenso
     """Trace `function(*state, *inputs)`, which may change the tensors in `state`. They are left as they were."""
     # Without a fake mode to share, the tracer builds one for every value, which takes over half of its time.
     shared = tracing(TracingContext(FakeTensorMode(allow_fallback_kernels=True)))
-    with _restoring(state), _as_untraceable("it cannot be traced"), shared:
+    with restoring(state), _as_untraceable("it cannot be traced"), shared:
         graph = make_fx(function)(*state, *inputs)
         graph.graph.eliminate_dead_code()
         graph.recompile()
@@ -70,12 +69,15 @@ def traced(function: Callable[..., Any], state: list[Tensor], inputs: list[Tenso
     return graph
 
 
-def lowered(graph: GraphModule, state: list[Tensor], inputs: list[Tensor]) -> Callable[..., Any]:
-    """Compile a traced graph. Call the result without gradients, on detached tensors."""
-    with _restoring(state), _as_untraceable("Inductor failed"), torch.no_grad():
-        for node in graph.graph.nodes:
-            node.meta.clear()  # the tracer's example values would clash with Inductor's own
-        return torch._inductor.compile(graph, [*state, *inputs], _OPTIONS)
+def lowered(graph: GraphModule, state: list[Tensor], inputs: list[Tensor]) -> Update:
+    """Compile a traced graph, for the detached tensors in `state`."""
+    with restoring(state), _as_untraceable("Inductor failed"), torch.no_grad():
+        compiled = lowering.lower(graph, [*state, *inputs])
+    return torch.no_grad()(lambda batch: compiled(state + batch))
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0][:200]
 
 
 def _refuse_stale_views(graph: GraphModule, state: list[Tensor]) -> None:
@@ -88,7 +90,7 @@ def _refuse_stale_views(graph: GraphModule, state: list[Tensor]) -> None:
 
 
 @contextmanager
-def _restoring(tensors: list[Tensor]) -> Iterator[None]:
+def restoring(tensors: list[Tensor]) -> Iterator[None]:
     """Tracing runs the update for real. Undo that, and its draws of random numbers."""
     tensors = [tensor.detach() for tensor in tensors]
     saved = [tensor.clone() for tensor in tensors]
@@ -105,5 +107,4 @@ def _as_untraceable(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # an error of the loss's own comes up again in the first eager update
-        first_line = str(error).strip().partition("\n")[0][:200]
-        raise Untraceable(f"{what} ({type(error).__name__}: {first_line})") from error
+        raise Untraceable(f"{what} ({first_line(error)})") from error

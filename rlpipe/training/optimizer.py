@@ -34,11 +34,13 @@ class AdamState:
         torch._foreach_addcmul_(self.squares, gradients, gradients, 1 - beta2)
         # In float64, because 1 - 0.999 keeps only four digits in float32.
         correction1, correction2 = ((1 - beta ** self.count.double()).float() for beta in (beta1, beta2))
+        # Stacked, they are stored. Inductor would otherwise work out the powers and the schedule for every weight.
+        unbias, rate, decay = torch.stack([correction2.rsqrt(), lr / correction1, 1 - lr * self.settings.weight_decay])
         spreads = torch._foreach_sqrt(self.squares)
-        torch._foreach_mul_(spreads, correction2.rsqrt())
+        torch._foreach_mul_(spreads, unbias)
         torch._foreach_add_(spreads, self.settings.eps)
         changes = torch._foreach_div(self.means, spreads)
-        torch._foreach_mul_(changes, lr / correction1)
+        torch._foreach_mul_(changes, rate)
         if self.settings.weight_decay:
-            torch._foreach_mul_(self.parameters, 1 - lr * self.settings.weight_decay)
+            torch._foreach_mul_(self.parameters, decay)
         torch._foreach_sub_(self.parameters, changes)

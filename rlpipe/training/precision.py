@@ -8,9 +8,14 @@ from torch import Tensor, nn
 from rlpipe.errors import RlpipeError
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, local_rank: int | None = None) -> torch.device:
+    """Each of several ranks on a machine takes the GPU of its own number."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if local_rank is not None and name.startswith("cuda:"):
+        raise RlpipeError(f"device={name} would put all ranks on one GPU. Use device=cuda, and CUDA_VISIBLE_DEVICES")
+    if local_rank is not None and name == "cuda":
+        name = f"cuda:{local_rank}"
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise RlpipeError(f"device={name}, but PyTorch finds no such GPU. Use device=cpu")
@@ -27,6 +32,14 @@ class Precision:
         self.device = device
         self.name = amp or "fp32"
         self.dtype = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}[self.name]
+
+    @property
+    def generator(self) -> torch.Generator:
+        """The one that PyTorch draws from on this device."""
+        if self.device.type != "cuda":
+            return torch.default_generator
+        torch.cuda.init()
+        return torch.cuda.default_generators[self.device.index or 0]
 
     def autocast(self, *, frozen: bool = False) -> AbstractContextManager[object]:
         """Weights' casts are cached only if they are `frozen`: a cached cast would outlive an optimiser step."""

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rlpipe.training.compiler import Readings, Untraceable, lowered, traced
+from rlpipe.training.capture import captured
+from rlpipe.training.compiler import Readings, Untraceable, Update, lowered, traced
 from rlpipe.training.updater import Batch, Due, Updater
 
 aten = torch.ops.aten
@@ -40,7 +41,8 @@ class Stack:
         self.example = self._stacked([batch] * len(updaters))
         self.names: dict[Due, tuple[str, ...]] = {}
         self.noises: dict[Due, list[tuple[Callable[..., Any], Tensor]]] = {}
-        self.graphs: dict[Due, Any] = {}
+        self.graphs: dict[Due, fx.GraphModule] = {}
+        self.compiled: dict[Due, Update] = {}
         for due, (graph, names) in self.first.traces(batch).items():
             self.names[due] = names
             self.noises[due] = [
@@ -48,11 +50,13 @@ class Stack:
             ]
             self.graphs[due] = traced(_mapped(graph), self.state, self._inputs(due, self.example))
 
-    def compile(self) -> None:
+    def compile(self, *, capture: bool = False) -> None:
         """Raise `Untraceable` and stay as it is, if Inductor fails."""
-        self.graphs = {
-            due: lowered(graph, self.state, self._inputs(due, self.example)) for due, graph in self.graphs.items()
-        }
+        compiled = {}
+        for due, graph in self.graphs.items():
+            update = lowered(graph, self.state, inputs := self._inputs(due, self.example))
+            compiled[due] = captured(update, self.state, inputs) if capture else update
+        self.compiled = compiled
 
     def load(self, agent: int) -> None:
         torch._foreach_copy_([tensor[agent] for tensor in self.state], self.own[agent])
@@ -68,14 +72,16 @@ class Stack:
         for draw, noise in self.noises[due]:
             for agent in agents:
                 draw(noise[agent], generator=self.generators[agent])
-        values, priorities = self.graphs[due](*self.state, *self._inputs(due, self._stacked(batches)))
+        inputs = self._inputs(due, self._stacked(batches))
+        results = self.compiled[due](inputs) if self.compiled else self.graphs[due](*self.state, *inputs)
+        values, priorities = (stacked.unbind() for stacked in results)
         return {agent: Readings(self.names[due], values[agent], priorities[agent]) for agent in agents}
 
     def _blank(self, like: Tensor) -> Tensor:
         return torch.zeros(len(self.own), *like.shape, dtype=like.dtype, device=self.done.device)
 
     def _stacked(self, batches: Sequence[Batch]) -> list[Tensor]:
-        return [torch.stack([batch[key] for batch in batches]).to(self.done.device) for key in self.keys]
+        return [torch.stack([batch[key] for batch in batches]) for key in self.keys]
 
     def _inputs(self, due: Due, batch: list[Tensor]) -> list[Tensor]:
         return [*batch, *(noise for _, noise in self.noises[due])]

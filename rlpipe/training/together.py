@@ -19,12 +19,9 @@ class Member:
     """A trainer of one offline phase. It takes over the state of PyTorch's generator, as its own from now on."""
 
     def __init__(self, trainer: Trainer) -> None:
-        device = trainer.precision.device
         self.trainer = trainer
-        self.shared = torch.default_generator
-        if device.type == "cuda":
-            self.shared = torch.cuda.default_generators[device.index or 0]
-        self.generator = torch.Generator(device).set_state(self.shared.get_state())
+        self.shared = trainer.precision.generator
+        self.generator = torch.Generator(trainer.precision.device).set_state(self.shared.get_state())
         self.hooks = ExitStack()
         self.error: Diverged | None = None
 
@@ -77,7 +74,7 @@ def _stack(members: Sequence[Member]) -> Stack:
         stack = Stack([trainer.updater for trainer in trainers], generators, trainers[0].phase.batches.example())
     except Untraceable as reason:
         raise RlpipeError(f"these seeds cannot be stacked: {reason}. Train them one at a time") from reason
-    compiled = trainers[0].compile and try_compiling(stack.compile)
+    compiled = trainers[0].compile and try_compiling(lambda: stack.compile(capture=trainers[0].capture))
     for trainer in trainers:
         trainer.compiled = compiled
     return stack

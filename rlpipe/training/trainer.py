@@ -7,15 +7,17 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torchrl.checkpoint import GlobalRNGState, StopOnSignal
+from torchrl.checkpoint import GlobalRNGState
 
 from rlpipe.objectives import Objective
 from rlpipe.progress import progress_bar
-from rlpipe.training.compiler import Untraceable
+from rlpipe.training.compiler import Readings, Untraceable
 from rlpipe.training.hook import ClosingHook, Hook
 from rlpipe.training.meter import Meter
 from rlpipe.training.phases import Phase
 from rlpipe.training.precision import Precision
+from rlpipe.training.ranks import Ranks
+from rlpipe.training.signals import Signals
 from rlpipe.training.updater import Tuning, Updater
 
 log = logging.getLogger(__name__)
@@ -32,9 +34,11 @@ class Trainer:
         precision: Precision,
         *,
         seed: int = 0,
-        tuning: Tuning = Tuning(),  # noqa: B008
+        tuning: Tuning = Tuning(),
         compile: bool = False,
+        capture: bool = False,
         hooks: Sequence[Hook] = (),
+        ranks: Ranks = Ranks(),
     ) -> None:
         self.objective = objective
         self.seed = seed
@@ -44,15 +48,17 @@ class Trainer:
         self.precision = precision
         self.steps = phases[-1].end
         self.compile = compile
+        self.capture = capture
+        self.ranks, self.rank = ranks, ranks.rank
         self.hooks = list(hooks)
-        self.updater = Updater(objective, precision, steps=self.steps, tuning=tuning, hooks=hooks)
+        self.updater = Updater(objective, precision, steps=self.steps, tuning=tuning, hooks=hooks, ranks=ranks)
         self.visited: list[Hook] = []
         self.meter = Meter()
         self.step = 0
         self.seconds_updating = 0.0
         self.compiled = False
         self.stopped = False
-        self.signals = StopOnSignal()
+        self.signals = Signals()
 
     def stop(self) -> None:
         """Finish the run at this step: evaluate, log and save as after the last one."""
@@ -91,14 +97,11 @@ class Trainer:
         with ExitStack() as exits:
             self.start(exits)
             if not self.finished:
-                self.compiled = self.compile and try_compiling(
-                    lambda: self.updater.compile(self.phase.batches.example())
-                )
+                self.compiled = self.compile and self._compile()
             exits.enter_context(self.signals)
-            with progress_bar("Training", total=self.steps, initial=self.step, unit="update") as self.progress:
-                while not self.ending:
-                    self._advance(phase := self.phase)
-                    self.visit_due(phase)
+            bar = progress_bar("Training", total=self.steps, initial=self.step, unit="update", disable=self.rank > 0)
+            with bar as self.progress:
+                self._train()
             self.close()
 
     def start(self, exits: ExitStack) -> None:
@@ -149,26 +152,40 @@ class Trainer:
             if name in state["hooks"]:
                 hook.load_state_dict(state["hooks"][name])
 
-    def _advance(self, phase: Phase) -> None:
-        """Update until a hook is due or the phase ends."""
-        first, last = self.step + 1, self.next_pause
+    def _compile(self) -> bool:
+        return try_compiling(lambda: self.updater.compile(self.phase.batches.example(), capture=self.capture))
+
+    def _train(self) -> None:
+        while not self.ending:
+            self._advance(phase := self.phase, self.next_pause)
+            self.visit_due(phase)
+
+    def _advance(self, phase: Phase, last: int) -> None:
+        first = self.step + 1
         readings, preparing, started = [], 0.0, time.perf_counter()
         try:
-            while self.step < last and not self.signals.requested:
+            while self.step < last and not self._breaks_off():
                 if not phase.ready(self.step):
                     preparing -= time.perf_counter()
                     phase.prepare()
                     preparing += time.perf_counter()
                     continue
-                readings.append(reading := self.updater.update(phase.batch(self.step), self.step))
-                if len(reading.priorities):
-                    phase.batches.reprioritize(reading.priorities)
+                readings.append(self._update(phase))
                 self.step += 1
                 self.progress.update()
         finally:  # a loss that diverged is the better explanation of an action that did
             if readings:
                 self.meter.add(readings, first)
         self.count_time(phase, time.perf_counter() - started, preparing=preparing)
+
+    def _update(self, phase: Phase) -> Readings:
+        readings = self.updater.update(phase.batch(self.step), self.step)
+        if len(readings.priorities):
+            phase.batches.reprioritize(readings.priorities)
+        return readings
+
+    def _breaks_off(self) -> bool:
+        return self.signals.requested
 
     def _visit(self, due: Sequence[Hook]) -> None:
         if metrics := {name: value for hook in due for name, value in hook.measure(self).items()}:
@@ -194,5 +211,5 @@ def try_compiling(compile: Callable[[], None]) -> bool:
     except Untraceable as reason:
         log.warning("Running eager instead: %s", reason)
         return False
-    log.info("Compiled the update in %.0f s", time.perf_counter() - started)
+    log.info("The compiled update is ready after %.0f s", time.perf_counter() - started)
     return True

@@ -1,7 +1,7 @@
-"""Carries out an objective's stages. AMP, clipping and optimiser state live here, once for all algorithms."""
+"""Carries out an objective's stages. AMP, averaging over ranks, clipping and optimiser state live here, once."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -11,12 +11,14 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from rlpipe.objectives import Descend, Objective, Track
+from rlpipe.objectives import Descend, Objective, Track, losses
 from rlpipe.schema import PRIORITY, Key
-from rlpipe.training.compiler import Readings, Untraceable, lowered, trace_update
+from rlpipe.training.capture import captured
+from rlpipe.training.compiler import Readings, Untraceable, Update, lowered, trace_update
 from rlpipe.training.hook import Hook, Tensors, acts_inside_the_update
 from rlpipe.training.optimizer import AdamState
 from rlpipe.training.precision import LossScaler, Precision
+from rlpipe.training.ranks import Ranks
 
 Batch = dict[Key, Tensor]
 Due = tuple[int, ...]
@@ -41,10 +43,12 @@ class Updater:
         steps: int,
         tuning: Tuning = Tuning(),
         hooks: Sequence[Hook] = (),
+        ranks: Ranks = Ranks(),
     ) -> None:
         self.objective = objective.to(precision.device)
         self.precision = precision
         self.tuning = tuning
+        self.ranks = ranks
         self.hooks = [hook for hook in hooks if acts_inside_the_update(hook)]
         self.stages = objective.stages()
         self.names = {id(item): name for name, item in (*objective.named_modules(), *objective.named_parameters())}
@@ -55,21 +59,24 @@ class Updater:
         # Tensors, so that one graph serves every step and every length of run.
         self.done = torch.tensor(0, device=precision.device)
         self.total = torch.tensor(steps, device=precision.device)
-        self.graphs: dict[Due, Callable[[Batch], Readings]] = {}
+        self.graphs: dict[Due, tuple[Update, tuple[str, ...]]] = {}
+        self.keys: list[Key] = []
 
     def update(self, batch: Batch, step: int) -> Readings:
-        """Make the update that follows `step` earlier ones."""
+        """Make the update that follows `step` earlier ones. The batch is on the device."""
         self.done.fill_(step)
-        batch, due = self._on_device(batch), self.due(step)
-        return self.graphs[due](batch) if self.graphs else self._run(due, batch)
+        if not self.graphs:
+            return self._run(self.due(step), batch)
+        graph, names = self.graphs[self.due(step)]
+        return Readings(names, *graph([batch[key] for key in self.keys]))
 
-    def compile(self, batch: Batch) -> None:
+    def compile(self, batch: Batch, *, capture: bool = False) -> None:
         """Compile one graph per set of due stages, or raise `Untraceable` and stay eager."""
-        batch, state = self._on_device(batch), [tensor.detach() for tensor in self.tensors()]
-        self.graphs = {
-            due: partial(_call, lowered(graph, state, list(batch.values())), names, state, list(batch))
-            for due, (graph, names) in self.traces(batch).items()
-        }
+        state, inputs, graphs = [tensor.detach() for tensor in self.tensors()], list(batch.values()), {}
+        for due, (graph, names) in self.traces(batch).items():
+            update = lowered(graph, state, inputs)
+            graphs[due] = captured(update, state, inputs) if capture else update, names
+        self.graphs, self.keys = graphs, list(batch)
 
     def traces(self, batch: Batch) -> dict[Due, tuple[GraphModule, tuple[str, ...]]]:
         """Return what `trace_update` does, for each set of due stages."""
@@ -81,7 +88,7 @@ class Updater:
                 raise Untraceable(f"the module {name!r} has a Python hook")
         period = math.lcm(*(stage.every for stage in self.stages))
         return {
-            due: trace_update(partial(self._run, due), self.tensors(), self._on_device(batch))
+            due: trace_update(partial(self._run, due), self.tensors(), batch)
             for due in sorted({self.due(step) for step in range(period)})
         }
 
@@ -103,9 +110,6 @@ class Updater:
 
     def due(self, step: int) -> Due:
         return tuple(number for number, stage in enumerate(self.stages) if (step + 1) % stage.every == 0)
-
-    def _on_device(self, batch: Batch) -> Batch:
-        return {key: value.to(self.precision.device) for key, value in batch.items()}
 
     def _run(self, due: Due, batch: Batch) -> Readings:
         rows = TensorDict(batch, next(iter(batch.values())).shape[:1])
@@ -135,23 +139,26 @@ class Updater:
     def _descend(
         self, stage: Descend, optimizers: dict[str, AdamState], batch: TensorDict, finite: Tensor
     ) -> tuple[Tensors, Tensor]:
-        """Autocast forward, scaled backward, unscale, clip, step. Also return whether all is still `finite`."""
+        """Autocast forward, scaled backward, average, unscale, clip, step. Also tell if all is still `finite`."""
         parameters = {self.names[id(tensor)]: tensor for state in optimizers.values() for tensor in state.parameters}
         batch = self._hooked("before_forward", stage, batch)
-        with self.precision.autocast():
+        with self.precision.autocast(), losses.averaging_with(self.ranks.mean):
             metrics = stage.evaluate(batch)
             per_row = {PRIORITY: metrics.pop(PRIORITY).detach().float().flatten()} if PRIORITY in metrics else {}
             metrics = self._hooked("after_forward", stage, metrics)
-        losses = [value.float() for name, value in metrics.items() if name.startswith("loss")]
-        if not losses:
+        terms = [value.float() for name, value in metrics.items() if name.startswith("loss")]
+        if not terms:
             raise ValueError(f"{stage.name} returned {list(metrics)}, and none of those names starts with 'loss'")
-        loss = torch.stack(losses).sum()
+        loss = torch.stack(terms).sum()
         found = torch.autograd.grad(
             loss * self.scaler.scale if self.scaler else loss, list(parameters.values()), materialize_grads=True
         )
 
         with torch.no_grad():
-            gradients = self._hooked("after_backward", stage, dict(zip(parameters, found, strict=True)))
+            # The metrics travel along, so that all ranks see a loss diverge in the same update.
+            means = iter(self.ranks.mean([*found, *metrics.values()]))
+            gradients, metrics = ({name: next(means) for name in names} for names in (parameters, list(metrics)))
+            gradients = self._hooked("after_backward", stage, gradients)
             if self.scaler:
                 gradients = {name: gradient / self.scaler.scale for name, gradient in gradients.items()}
             gradients = self._hooked("before_clip", stage, gradients)
@@ -206,13 +213,6 @@ class Updater:
         stepped = [tensor for _, state in self._named_optimizers() for tensor in (*state.parameters, *state.tensors())]
         tracked = [tensor for stage in self.stages if isinstance(stage, Track) for tensor in stage.targets]
         return _unique(stepped + tracked)
-
-
-@torch.no_grad()
-def _call(
-    graph: Callable[..., Any], names: tuple[str, ...], state: list[Tensor], keys: list[Key], batch: Batch
-) -> Readings:
-    return Readings(names, *graph(*state, *(batch[key] for key in keys)))
 
 
 def _norm(tensors: list[Tensor]) -> Tensor:

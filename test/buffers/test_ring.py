@@ -38,8 +38,8 @@ def filled(ends, capacity):
 def test_a_window_holds_its_episodes_surviving_steps_and_nothing_else(ends, capacity, offsets):
     ring, written = filled(ends, capacity)
     kept, index = written[-capacity:], torch.arange(len(ring))
-    rows = Windows(ring, ["episode", "step"], {}).gather(index)
-    windows = Windows(ring, ["episode", "step"], {"episode": offsets, "step": offsets}).gather(index)
+    rows = Windows(ring, ["episode", "step"], {}).items_at(index)
+    windows = Windows(ring, ["episode", "step"], {"episode": offsets, "step": offsets}).items_at(index)
     assert sorted(zip(rows["episode"].tolist(), rows["step"].tolist(), strict=True)) == sorted(kept)
     for row, (episode, step) in enumerate(zip(rows["episode"].tolist(), rows["step"].tolist(), strict=True)):
         steps = [other_step for other, other_step in kept if other == episode]

@@ -1,0 +1,103 @@
+"""The processes that `torchrun` has started for one run, and what they exchange."""
+
+import atexit
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rlpipe.errors import RlpipeError
+from rlpipe.training.compiler import first_line
+
+Value = TypeVar("Value")
+
+_LONGEST_EVALUATION = timedelta(days=1)
+
+
+class RankLost(RlpipeError):
+    """An exchange between the ranks has failed."""
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """By default, one process alone. Every rank must call the same methods in the same order."""
+
+    rank: int = 0
+    count: int = 1
+    local: int = 0
+    """Its number on its own machine."""
+
+    @classmethod
+    def of_launcher(cls) -> "Ranks":
+        if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
+            return cls()
+        return cls(*(int(os.environ.get(name, 0)) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
+
+    @property
+    def alone(self) -> bool:
+        return self.count == 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def join(self, device: torch.device) -> None:
+        if self.alone:
+            return
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        with noticing_losses():
+            if not dist.is_initialized():
+                dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+                atexit.register(_leave)
+            _control()
+
+    def mean(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Average over the ranks, in one exchange that can be traced."""
+        if self.alone:
+            return list(tensors)
+        exchange = torch.ops._c10d_functional
+        flat = torch.cat([tensor.detach().float().flatten() for tensor in tensors])
+        means = exchange.wait_tensor(exchange.all_reduce(flat, "sum", dist.group.WORLD.group_name)) / self.count
+        parts = means.split([tensor.numel() for tensor in tensors])
+        return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+    def of_each(self, value: Value) -> list[Value]:
+        """Return every rank's `value`, the leader's first."""
+        values: list[Any] = [value] * self.count
+        if not self.alone:
+            with noticing_losses():
+                dist.all_gather_object(values, value, _control())
+        return values
+
+    def copy_from_leader(self, tensors: Sequence[Tensor]) -> None:
+        with noticing_losses():
+            for tensor in tensors:
+                dist.broadcast(dense := tensor.detach().contiguous(), 0)
+                tensor.detach().copy_(dense)
+
+
+@contextmanager
+def noticing_losses() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RankLost(f"a rank has ended or failed ({first_line(error)})") from error
+
+
+@functools.cache
+def _control() -> Any:
+    """A group for the messages between updates, in which the others wait while the leader evaluates."""
+    return dist.new_group(backend="gloo", timeout=_LONGEST_EVALUATION)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,41 @@
+"""Other spellings of some operators, which Inductor can fuse with their neighbours on a CPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def _product(left: Tensor, right: Tensor) -> Any:
+    """A product with a vector, as in a value head, is not worth a call to BLAS and a pass over memory."""
+    if left.dtype != torch.float32:
+        return NotImplemented
+    if left.shape[-1] == 1:
+        return left * right
+    if right.shape[-1] == 1:
+        return (left * right.mT).sum(-1, keepdim=True)
+    if left.shape[-2] == 1:
+        return (left.mT * right).sum(-2, keepdim=True)
+    return NotImplemented
+
+
+def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
+    """BLAS would copy the bias into every row first. Apart, it is added on the way into the activation."""
+    if factors or left.dtype != torch.float32:
+        return NotImplemented
+    return left @ right + bias
+
+
+def _foreach_norm(tensors: list[Tensor], order: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
+FOR_CPU: dict[Any, Callable[..., Any]] = {
+    aten.mm.default: _product,
+    aten.bmm.default: _product,
+    aten.addmm.default: _addmm,
+    aten._foreach_norm.Scalar: _foreach_norm,
+}

@@ -1,0 +1,38 @@
+"""Signals that ask a run to save and stop."""
+
+import os
+import signal
+from types import FrameType
+
+from torchrl.checkpoint import StopOnSignal
+
+from rlpipe.errors import RlpipeError
+
+
+class Interrupted(RlpipeError):
+    """The run was saved after a signal, whose own handler has let the program go on."""
+
+
+def under_submitit() -> bool:
+    return "SUBMITIT_FOLDER" in os.environ
+
+
+class Signals(StopOnSignal):
+    """Holds signals back until the run is saved. Schedulers send several; only a second Ctrl-C stops at once."""
+
+    def __init__(self) -> None:
+        preemption = [f"SIG{os.environ.get('SUBMITIT_PREEMPT_SIGNAL', 'USR2')}"] if under_submitit() else []
+        super().__init__([signal.Signals[name] for name in ("SIGINT", "SIGTERM", *preemption)])
+        self.received: list[int] = []
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and self.requested:
+            raise KeyboardInterrupt
+        self.received.append(number)
+        self.signal_name = signal.Signals(self.received[0]).name
+
+    def pass_on(self) -> None:
+        """Let each take its usual course."""
+        for number in dict.fromkeys(self.received):
+            signal.raise_signal(number)
+        raise Interrupted(f"stopped by {self.signal_name}")
