@@ -3,7 +3,12 @@
 from setuptools import find_packages, setup
 
 setup(
-    packages=[*find_packages(include=["rlpipe*"]), "rlpipe.configs", "rlpipe.configs.algo"],
+    packages=[
+        *find_packages(include=["rlpipe*"]),
+        "rlpipe.configs",
+        "rlpipe.configs.algo",
+        "rlpipe.configs.hydra.launcher",
+    ],
     package_dir={"rlpipe.configs": "configs"},
     package_data={"": ["*.yaml", "*.tsv", "*.npz", "*.jinja", "py.typed"]},
 )

@@ -15,11 +15,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rlpipe.errors import RlpipeError
 from rlpipe.experiments import config
-from rlpipe.experiments.command import as_command, exit_on_mistake
+from rlpipe.experiments.command import as_command, exit_on_mistake, showing_messages
 from rlpipe.experiments.fit import fit, train
 from rlpipe.experiments.sweeps import run_job
 from rlpipe.tasks import TASKS
 from rlpipe.training.evaluation import describe_results
+from rlpipe.training.ranks import Ranks
 from rlpipe.training.validation import describe_validation
 
 __all__: list[str] = []
@@ -32,13 +33,16 @@ def _job(composed: DictConfig) -> None:
     job = HydraConfig.get()
     if job.mode != RunMode.MULTIRUN:
         with exit_on_mistake():  # before Hydra adds its own report
+            if job.runtime.choices["hydra/launcher"] == "slurm":
+                raise RlpipeError("hydra/launcher=slurm submits sweeps. Add -m, also for a single run")
             _report(train(config.settings_of(composed, job.runtime.choices["algo"])))
         return
     typed = cast(list[str], OmegaConf.to_container(job.overrides.task))  # with interpolations left as they are
     # Hydra goes on with the other jobs, and raises this one's error at the end.
     try:
         settings = config.settings_of(composed, job.runtime.choices["algo"])
-        _report(run_job(settings, config.parse(typed), Path(job.sweep.dir)))
+        with showing_messages():  # a launcher may have sent the job to another process
+            _report(run_job(settings, config.parse(typed), Path(job.sweep.dir)))
         return
     except (RlpipeError, OSError) as error:
         message = f"job {job.job.num} ({' '.join(typed)}): {error}"
@@ -47,6 +51,8 @@ def _job(composed: DictConfig) -> None:
 
 
 def _report(result: dict[str, Any]) -> None:
+    if not Ranks.of_launcher().leads:
+        return
     for summary in result.get("runs", [result]):
         _report_run(summary, f", seed {summary['seed']}" if "runs" in result else "")
     if failed := result.get("failed"):

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import runpy
+import socket
 import subprocess
 import sys
 import tempfile
@@ -13,20 +14,49 @@ _CONTEXT.set_forkserver_preload(["rlpipe"])
 
 
 def run(module, *arguments, cwd="."):
+    (result,) = _side_by_side([(_module, (module, list(map(str, arguments))), {})], cwd)
+    return result
+
+
+def on_ranks(function, *arguments):
+    """Call a function of an importable module on two ranks, with the variables that torchrun sets."""
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())} | LOOPBACK
+    return _side_by_side([(function, arguments, shared | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"], ".")
+
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": next(name for _, name in socket.if_nameindex() if name.startswith("lo"))}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def _side_by_side(calls, cwd):
     with tempfile.TemporaryDirectory() as folder:
-        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
-        words = list(map(str, arguments))
-        process = _CONTEXT.Process(target=_main, args=(module, words, cwd, dict(os.environ), outputs))
-        process.start()
-        process.join()
-        return subprocess.CompletedProcess(words, process.exitcode, *(path.read_text() for path in outputs))
+        started = []
+        for number, (function, arguments, variables) in enumerate(calls):
+            outputs = [Path(folder, f"{name}{number}") for name in ("stdout", "stderr")]
+            process = _CONTEXT.Process(target=_main, args=(function, arguments, cwd, os.environ | variables, outputs))
+            process.start()
+            started.append((arguments, process, outputs))
+        for _, process, _ in started:
+            process.join()
+        return [
+            subprocess.CompletedProcess(arguments, process.exitcode, *(path.read_text() for path in outputs))
+            for arguments, process, outputs in started
+        ]
 
 
-def _main(module, words, cwd, variables, outputs):
+def _main(function, arguments, cwd, variables, outputs):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(variables)
     for descriptor, path in enumerate(outputs, start=1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
+    function(*arguments)
+
+
+def _module(module, words):
     sys.argv[1:] = words
     runpy.run_module(module, run_name="__main__", alter_sys=True)

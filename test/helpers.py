@@ -23,6 +23,8 @@ from rlpipe.training.checkpoints import Checkpoints
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = ("task=custom", "train.steps=20", "train.batch_size=32", "device=cpu", "compile=false")
+# Shrunk for a test, two sizes of one algorithm make nearly the same graph.
+ONE_PER_CLASS = [algo for algo in ALGORITHMS if not algo.endswith(("_small", "_best"))]
 # Each algorithm takes those of these settings that it has.
 TINY = {
     "hidden": [16, 16],
@@ -218,6 +220,10 @@ def command(module, *arguments, **options):
 
 def metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(folder):
+    return [{name: value for name, value in line.items() if name != "seconds_per_update"} for line in metrics(folder)]
 
 
 def summary(folder):

@@ -29,7 +29,9 @@ class Resident(Rows):
                 place.copy_(part)
             self.columns[key] = column
         following = (len(table) + table.columns[schema.EPISODE]).where(table.last, torch.arange(len(table)) + 1)
-        self.following, self.firsts, self.lasts = (rows.to(device) for rows in (following, table.starts, table.ends - 1))
+        self.following, self.firsts, self.lasts = (
+            rows.to(device) for rows in (following, table.starts, table.ends - 1)
+        )
         self.steps: dict[tuple[int, ...], Tensor] = {}
 
     def __len__(self) -> int:

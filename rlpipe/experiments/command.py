@@ -8,15 +8,24 @@ from contextlib import contextmanager
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from rlpipe.errors import RlpipeError
+from rlpipe.training.ranks import Ranks
 
 
 @contextmanager
 def as_command() -> Iterator[None]:
-    logger = logging.getLogger("rlpipe")
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    logger.addHandler(logging.StreamHandler(sys.stderr))
-    with logging_redirect_tqdm([logger]), exit_on_mistake():
+    with showing_messages(), exit_on_mistake():
+        yield
+
+
+@contextmanager
+def showing_messages() -> Iterator[None]:
+    """Of several ranks, only the leader speaks."""
+    loggers = [logging.getLogger(name) for name in ("rlpipe", "hydra_plugins")]  # a launcher lists its jobs
+    for logger in loggers:
+        logger.setLevel(logging.INFO if Ranks.of_launcher().leads else logging.ERROR)
+        logger.propagate = False
+        logger.handlers = [logging.StreamHandler(sys.stderr)]
+    with logging_redirect_tqdm(loggers):
         yield
 
 

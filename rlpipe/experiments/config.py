@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from fnmatch import fnmatchcase
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
 
@@ -149,6 +150,8 @@ def explain(error: Exception, overrides: Sequence[str]) -> RlpipeError:
     if missing := re.search(r"Could not find '(task|algo)/(.*)'", text):
         known = ALGORITHMS if missing[1] == "algo" else [*TASKS, CUSTOM]
         return RlpipeError(unknown_name("algorithm" if missing[1] == "algo" else "task", missing[2], known))
+    if "submitit_" in text and find_spec("submitit") is None:
+        return RlpipeError("the launcher comes with the `slurm` extra: pip install '.[slurm]' in a clone")
     if missing := re.match(r"Could not override '([\w.]+)'", text):
         others = [override for override in overrides if override.startswith(("task=", "algo="))]
         known = list(dotted(compose(others).model_dump(exclude={"algo_name"})))

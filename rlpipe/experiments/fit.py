@@ -9,11 +9,13 @@ from torchrl.data import TensorDictReplayBuffer
 
 from rlpipe.experiments import config, phases, seeds, starts
 from rlpipe.experiments.folder import RunFolder
+from rlpipe.experiments.parallel import train_on_ranks
 from rlpipe.experiments.preparation import ObjectiveFactory, prepare, with_absolute_paths
 from rlpipe.experiments.run import Run, new_folder
 from rlpipe.experiments.settings import Settings
 from rlpipe.training.groups import seed_folders
 from rlpipe.training.hook import Hook
+from rlpipe.training.ranks import Ranks
 
 
 def fit(
@@ -31,6 +33,8 @@ def fit(
         hooks: Your own hooks.
 
     With `seeds`, it returns the finished seeds' summaries as `runs`, and the others' errors, by seed, as `failed`.
+
+    Under `torchrun`, every rank runs `hooks` and returns the same summary.
 
     To resume, pass the same `data`, `objective` and `hooks` again. After SIGTERM or Ctrl-C the run is saved, and
     the signal then takes its usual course.
@@ -61,8 +65,10 @@ def train(
         group = Path(settings.out or new_folder(settings)).expanduser()
         members = [seeds.member(settings, group, seed) for seed in settings.seeds]
         return seeds.train_seeds(members, group, data, factory, hooks)
+    if not (ranks := Ranks.of_launcher()).alone:
+        return train_on_ranks(ranks, settings, data, factory, hooks)
     ground, objective = prepare(settings, data, factory)
-    pool = phases.recorded_pool(settings, objective, ground.profile, ground.dataset, ground.recorded)
+    pool = phases.recorded_pool(settings, objective, ground)
     with ExitStack() as exits:
         run = Run(settings, ground, objective, pool, hooks, exits)
         run.announce(settings.algo_name, run.folder.path)

@@ -22,7 +22,17 @@ log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 
 # These change no score, beyond rounding. Any other setting, also a future one, keeps runs apart.
-_NEUTRAL = ("seed", "device", "compile", "log.*", "checkpoint.*", "eval.every", "eval.video", "eval.batch_size")
+_NEUTRAL = (
+    "seed",
+    "device",
+    "compile",
+    "cuda.*",
+    "log.*",
+    "checkpoint.*",
+    "eval.every",
+    "eval.video",
+    "eval.batch_size",
+)
 # These say what the problem is, and so make a row. The rest say how it was solved, and make a column.
 _PROBLEM = (
     "task",

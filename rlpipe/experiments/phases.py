@@ -11,20 +11,21 @@ import torch
 from rlpipe import schema
 from rlpipe.buffers.batches import Batches, Pool, usable_rows
 from rlpipe.buffers.priorities import Priorities
+from rlpipe.buffers.resident import Resident, fits
 from rlpipe.buffers.ring import Ring
 from rlpipe.buffers.rotation import RotatingPool, Rotation
 from rlpipe.buffers.table import Table
 from rlpipe.buffers.windows import Windows
 from rlpipe.envs.collector import Collector
 from rlpipe.errors import DataError, RlpipeError
-from rlpipe.experiments.dataset import Dataset, RotatingDataset, Split, windows_for
+from rlpipe.experiments.dataset import RotatingDataset, Split, windows_for
+from rlpipe.experiments.ground import Ground
 from rlpipe.experiments.settings import Settings
 from rlpipe.objectives import Objective
 from rlpipe.policies.profile import Profile
 from rlpipe.training.exploring import Explorer
 from rlpipe.training.online import OnlinePhase, Pace
 from rlpipe.training.phases import Phase
-from rlpipe.training.precision import Precision
 
 log = logging.getLogger(__name__)
 
@@ -64,48 +65,51 @@ def updates(settings: Settings) -> int:
     return settings.train.steps + (_pace(settings).updates if settings.online.steps else 0)
 
 
-def recorded_pool(
-    settings: Settings, objective: Objective, profile: Profile, dataset: Dataset | None, recorded: Split | None
-) -> Pool | None:
+def recorded_pool(settings: Settings, objective: Objective, ground: Ground) -> Pool | None:
     """Return the recorded rows to train on. Seeds can share them, unless they have priorities."""
     if settings.replay.prioritized and schema.PRIORITY not in objective.out_keys:
         raise RlpipeError(f"{settings.algo_name} gives its rows no priorities, so replay.prioritized must be false")
-    if recorded is None:
+    if (recorded := ground.recorded) is None:
         return None
     _require_known_envs(recorded.windows, settings.env.ids)
-    if isinstance(dataset, RotatingDataset):
-        return _rotating_pool(settings, dataset.rotation, recorded, partial(windows_for, objective, profile))
-    index = usable_rows(recorded.windows, recorded.untrained())
-    return Pool(recorded.windows, index, _priorities(settings, len(index)))
+    if isinstance(ground.dataset, RotatingDataset):
+        cut = partial(windows_for, objective, ground.profile)
+        return _rotating_pool(settings, ground.dataset.rotation, recorded, cut)
+    windows, device = recorded.windows, ground.precision.device
+    index = usable_rows(windows, recorded.untrained())
+    priorities = _priorities(settings, len(index))
+    if _belongs_on(device, windows, settings):
+        return Pool(windows.over(Resident(windows.rows, windows.keys, device)), index.to(device), priorities)
+    return Pool(windows, index, priorities)
 
 
 @contextmanager
-def of_run(
-    settings: Settings,
-    objective: Objective,
-    profile: Profile,
-    precision: Precision,
-    pool: Pool | None,
-    recorded: Split | None,
-) -> Iterator[list[Phase]]:
-    size, phases = settings.train.batch_size, []
-    if pool is not None:
-        batches = Batches({pool: size}, seed=settings.seed, pin=precision.device.type == "cuda")
-        phases.append(Phase(pool, batches, settings.train.steps))
+def of_run(settings: Settings, objective: Objective, ground: Ground, pool: Pool | None) -> Iterator[list[Phase]]:
+    profile, precision, ranks, size = ground.profile, ground.precision, ground.ranks, settings.train.batch_size
+    batches_of = partial(Batches, seed=settings.seed, device=precision.device, rank=ranks.rank, ranks=ranks.count)
+    phases = [] if pool is None else [Phase(pool, batches_of({pool: size}), settings.train.steps)]
     if not settings.online.steps:
         yield phases
         return
 
     with closing(_collector(settings, profile)) as collector:
-        ring = _ring(settings, collector, recorded)
+        ring = _ring(settings, collector, ground.recorded)
         pool = Pool(windows_for(objective, profile, ring), None, _priorities(settings, ring.capacity))
         if not pool.windows.reads(schema.REWARD):
             log.warning("%s reads no rewards, so online it only imitates itself", settings.algo_name)
         share = _online_rows(settings)
-        batches = Batches({phase.pool: size - share for phase in phases} | {pool: share}, seed=settings.seed)
+        batches = batches_of({phase.pool: size - share for phase in phases} | {pool: share})
         pace = _pace(settings)
         explorer = Explorer(objective, profile, precision, random_steps=pace.warmup if _untrained(settings) else 0)
         yield [*phases, OnlinePhase(pool, batches, collector, explorer, pace, start=settings.train.steps)]
+
+
+def _belongs_on(device: torch.device, windows: Windows[Table], settings: Settings) -> bool:
+    if device.type != "cuda" or settings.cuda.table == "host":
+        return False
+    room = fits(windows.rows, windows.keys, device)
+    log.info("The table %s", "goes onto the GPU" if room else "is too large for the GPU, so batches are prefetched")
+    return room
 
 
 def _rotating_pool(

@@ -4,7 +4,7 @@ import logging
 import random
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,8 @@ from rlpipe.envs.observing import require_equal_spaces
 from rlpipe.errors import RlpipeError
 from rlpipe.experiments import config, phases
 from rlpipe.experiments.algorithms import build_objective, objective_class
-from rlpipe.experiments.dataset import Dataset, Split, open_dataset, split, windows_for
+from rlpipe.experiments.dataset import Dataset, open_dataset, split, windows_for
+from rlpipe.experiments.ground import Ground
 from rlpipe.experiments.profiling import profile_of_env, profile_of_tables, warn_if_out_of_bounds
 from rlpipe.experiments.recorded_env import adopt_env
 from rlpipe.experiments.settings import Settings
@@ -27,20 +28,11 @@ from rlpipe.policies.profile import Profile
 from rlpipe.tasks import TASKS, is_minari_id
 from rlpipe.training.compiler import WORTH_COMPILING, has_compiler
 from rlpipe.training.precision import Precision, choose_device
+from rlpipe.training.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
 ObjectiveFactory = Callable[[Profile], Objective]
-
-
-@dataclass(frozen=True)
-class Ground:
-    """What all seeds of a run have in common."""
-
-    precision: Precision
-    dataset: Dataset | None
-    profile: Profile
-    recorded: Split | None
 
 
 def seeded_objective(settings: Settings, profile: Profile, factory: ObjectiveFactory | None) -> Objective:
@@ -55,16 +47,16 @@ def seeded_objective(settings: Settings, profile: Profile, factory: ObjectiveFac
 
 
 def prepare(
-    settings: Settings, data: TensorDictReplayBuffer | None, factory: ObjectiveFactory | None
+    settings: Settings, data: TensorDictReplayBuffer | None, factory: ObjectiveFactory | None, ranks: Ranks = Ranks()
 ) -> tuple[Ground, Objective]:
     """This fills in the settings that were left to depend on others, or on the data."""
-    precision = Precision(choose_device(settings.device), settings.amp)
+    precision = Precision(choose_device(settings.device, None if ranks.alone else ranks.local), settings.amp)
     phases.settle(settings, data_given=data is not None or settings.data.path is not None)
-    settings.compile = _choose_compile(settings)
+    settings.compile = _choose_compile(settings, capture=settings.cuda.graph and precision.device.type == "cuda")
     dataset, profile = _open(settings, data, factory)
     objective = seeded_objective(settings, profile, factory)
     recorded = split(dataset, windows_for(objective, profile, dataset.table), settings) if dataset else None
-    return Ground(precision, dataset, profile, recorded), objective
+    return Ground(precision, dataset, profile, recorded, ranks), objective
 
 
 def _open(
@@ -126,11 +118,15 @@ def _absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
 
 
-def _choose_compile(settings: Settings) -> bool:
+def _choose_compile(settings: Settings, *, capture: bool) -> bool:
+    if capture and not settings.compile:
+        raise RlpipeError("cuda.graph=true captures the compiled update. Add compile=true")
     if settings.compile is True and not has_compiler():
         raise RlpipeError("compile=true needs a C++ compiler. Install g++, or use compile=false")
     if settings.compile != "auto":
         choice, reason = settings.compile, "as recorded" if settings.resume else "as asked"
+    elif capture:
+        choice, reason = True, "cuda.graph=true"
     elif phases.updates(settings) < WORTH_COMPILING:
         choice, reason = False, f"compile=auto; fewer than {WORTH_COMPILING:,} updates would not repay compiling"
     else:

@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-import signal
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -11,10 +10,9 @@ from typing import Any
 
 from rlpipe.analysis.curves import DrawCurves
 from rlpipe.buffers.batches import Pool
-from rlpipe.errors import RlpipeError
 from rlpipe.experiments import config, phases, starts
 from rlpipe.experiments.folder import RunFolder, locked
-from rlpipe.experiments.preparation import Ground
+from rlpipe.experiments.ground import Ground
 from rlpipe.experiments.scoring import make_evaluator, make_validation, why_no_score
 from rlpipe.experiments.settings import Settings
 from rlpipe.objectives import Objective
@@ -24,6 +22,7 @@ from rlpipe.training.hook import Hook
 from rlpipe.training.logs import ForwardMetrics, LogMetrics
 from rlpipe.training.meter import Diverged
 from rlpipe.training.online import OnlinePhase
+from rlpipe.training.parallel import RankTrainer
 from rlpipe.training.stopping import StopAt
 from rlpipe.training.trainer import Trainer
 from rlpipe.training.updater import Tuning
@@ -57,22 +56,12 @@ class Run:
         recorded = ground.recorded
         self.validate = recorded and make_validation(settings, folder, recorded, decides_best=self.evaluate is None)
         self.stop = StopAt(**settings.stop.model_dump()) if settings.stop.metric else None
-        self.trainer = Trainer(
-            objective,
-            exits.enter_context(phases.of_run(settings, objective, ground.profile, ground.precision, pool, recorded)),
-            ground.precision,
-            seed=settings.seed,
-            tuning=Tuning(settings.train.clip, settings.train.schedule, settings.train.warmup),
-            compile=bool(settings.compile),
-            hooks=self._hooks(hooks),
-        )
-        table = self.dataset.table if self.dataset else None
-        if not settings.resume:
-            starts.initialise(objective, settings, table)
-        exits.enter_context(locked(folder.path))
+        self.trainer = make_trainer(settings, ground, objective, pool, self._hooks(hooks), exits)
         if settings.resume:
-            starts.resume(self.trainer, settings, folder, table, self.fingerprint)
-        else:
+            exits.enter_context(locked(folder.path))
+        starts.start(self.trainer, settings, self.dataset)
+        if not settings.resume:
+            exits.enter_context(locked(folder.path))
             folder.require_unused()  # again, now that no other run can slip in
 
     def begin(self) -> None:
@@ -104,10 +93,9 @@ class Run:
 
     def pass_on_signal(self, resumable: Path) -> None:
         if self.trainer.interrupted:
-            name = str(self.trainer.signals.signal_name)
+            name = self.trainer.signals.signal_name
             log.warning("%s: saved at step %d. Continue with resume=%s", name, self.trainer.step, resumable)
-            signal.raise_signal(signal.Signals[name])
-            raise RlpipeError(f"stopped by {name}")  # where the caller's own handler lets the program go on
+            self.trainer.signals.pass_on()
 
     def fail(self, error: Diverged) -> Diverged:
         """Mark the folder, and return the error to show."""
@@ -170,6 +158,22 @@ class Run:
             SaveCheckpoints(folder.checkpoints, every=every, keep=keep, fingerprint=self.fingerprint),
             DrawCurves(folder.metrics, folder.curves, title=title, every=max(every, settings.eval.every, 1000)),
         ]
+
+
+def make_trainer(
+    settings: Settings, ground: Ground, objective: Objective, pool: Pool | None, hooks: Sequence[Hook], exits: ExitStack
+) -> Trainer:
+    return (Trainer if ground.ranks.alone else RankTrainer)(
+        objective,
+        exits.enter_context(phases.of_run(settings, objective, ground, pool)),
+        ground.precision,
+        seed=settings.seed,
+        tuning=Tuning(settings.train.clip, settings.train.schedule, settings.train.warmup),
+        compile=bool(settings.compile),
+        capture=settings.cuda.graph and ground.precision.device.type == "cuda",
+        hooks=hooks,
+        ranks=ground.ranks,
+    )
 
 
 def new_folder(settings: Settings) -> str:

@@ -11,13 +11,15 @@ from torchrl.data import TensorDictReplayBuffer
 from rlpipe.errors import RlpipeError
 from rlpipe.experiments import phases
 from rlpipe.experiments.folder import RunFolder, locked
-from rlpipe.experiments.preparation import Ground, ObjectiveFactory, prepare, seeded_objective
+from rlpipe.experiments.ground import Ground
+from rlpipe.experiments.preparation import ObjectiveFactory, prepare, seeded_objective
 from rlpipe.experiments.run import Run, Summary
 from rlpipe.experiments.settings import Settings
 from rlpipe.objectives import Objective
 from rlpipe.training.groups import seed_folder, seed_folders
 from rlpipe.training.hook import Hook, acts_inside_the_update
 from rlpipe.training.meter import Diverged
+from rlpipe.training.ranks import Ranks
 from rlpipe.training.together import Member, train_together
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,8 @@ def train_seeds(
     hooks: Sequence[Hook] = (),
 ) -> dict[str, Any]:
     """Return the summaries of the seeds that finished as `runs`, and the errors of the others, by seed, as `failed`."""
+    if not Ranks.of_launcher().alone:
+        raise RlpipeError("torchrun spreads one run over its ranks. Start seeds and sweeps without it")
     if keepers := [type(hook).__name__ for hook in hooks if type(hook).state_dict is not Hook.state_dict]:
         raise RlpipeError(f"the hook {keepers[0]} keeps state, which the seeds would mix. Call fit once per seed")
     cohorts: dict[str, list[Settings]] = {}
@@ -107,7 +111,7 @@ def _stacked(
     factory: ObjectiveFactory | None,
     hooks: Sequence[Hook],
 ) -> Outcomes:
-    pool = phases.recorded_pool(cohort[0], objective, ground.profile, ground.dataset, ground.recorded)
+    pool = phases.recorded_pool(cohort[0], objective, ground)
     with ExitStack() as exits:
         runs: dict[Member, Run] = {}
         for settings in _settled(cohort):
@@ -140,7 +144,7 @@ def _in_turn(
     for number in range(len(queue)):
         settings = queue[number]
         objective = seeded_objective(settings, ground.profile, factory) if number else objective
-        pool = phases.recorded_pool(settings, objective, ground.profile, ground.dataset, ground.recorded)
+        pool = phases.recorded_pool(settings, objective, ground)
         with ExitStack() as exits:
             run = Run(settings, ground, objective, pool, hooks, exits)
             if not number:

@@ -32,6 +32,11 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
+class Cuda(Section):
+    graph: bool = False
+    table: Literal["auto", "host"] = "auto"
+
+
 class Data(Section):
     path: str | Annotated[list[str], Field(min_length=1)] | None
     time_limit: PositiveInt | None
@@ -162,6 +167,7 @@ class Settings(Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
     amp: bool | Literal["bf16", "fp16"]
     compile: bool | Literal["auto"]
+    cuda: Cuda = Cuda()
     out: str | None
     resume: str | None
     init: str | None

@@ -12,6 +12,7 @@ from rlpipe.buffers.table import Table
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.experiments.algorithms import TARGET
 from rlpipe.experiments.config import dotted
+from rlpipe.experiments.dataset import Dataset
 from rlpipe.experiments.folder import RunFolder, require_consent
 from rlpipe.experiments.profiling import warn_if_out_of_bounds
 from rlpipe.experiments.settings import Settings
@@ -30,6 +31,7 @@ _CHANGEABLE = (
     "device",
     "amp",
     "compile",
+    "cuda.*",
     "eval.*",
     "log.*",
     "checkpoint.*",
@@ -54,13 +56,21 @@ def resumed_settings(path: Path, overrides: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def resume(trainer: Trainer, settings: Settings, folder: RunFolder, table: Table | None, fingerprint: str) -> None:
+def start(trainer: Trainer, settings: Settings, dataset: Dataset | None) -> None:
+    table, fingerprint = (dataset.table, dataset.fingerprint) if dataset else (None, "")
+    if settings.resume:
+        _resume(trainer, settings, RunFolder(settings.resume), table, fingerprint)
+    else:
+        _initialise(trainer.objective, settings, table)
+
+
+def _resume(trainer: Trainer, settings: Settings, folder: RunFolder, table: Table | None, fingerprint: str) -> None:
     checkpoint = folder.checkpoints.newest()
     if checkpoint is None:
         if folder.checkpoints.steps():
             raise RlpipeError(f"every checkpoint in {folder.checkpoints.folder} is damaged. Remove them to start over")
         log.info("The run has no checkpoint yet, so it starts from the beginning")
-        initialise(trainer.objective, settings, table)
+        _initialise(trainer.objective, settings, table)
         return
     if online := checkpoint["training"]["phases"].get(OnlinePhase.name):
         _require_same_course(settings, folder.recorded(), online["ring"]["written"])
@@ -81,7 +91,7 @@ def resume(trainer: Trainer, settings: Settings, folder: RunFolder, table: Table
         trainer.compile = False
 
 
-def initialise(objective: Objective, settings: Settings, table: Table | None) -> None:
+def _initialise(objective: Objective, settings: Settings, table: Table | None) -> None:
     """Load the policy of the run `init`, with its normaliser, and all else that the two objectives share.
 
     Pretrained weights are fetched unless that run has every weight.

@@ -14,6 +14,7 @@ from rlpipe.experiments.config import dotted
 from rlpipe.experiments.folder import RunFolder
 from rlpipe.experiments.preparation import with_absolute_paths
 from rlpipe.experiments.settings import Settings
+from rlpipe.training.signals import Interrupted, under_submitit
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,17 @@ _COMPARED = ("task", "algo.*", "train.batch_size", "data.*", "replay.*", "env.id
 
 def run_job(settings: Settings, overrides: Mapping[str, Any], root: Path) -> dict[str, Any]:
     """Skip the job's finished runs, resume its broken ones and start the others. Return as `train_seeds` does."""
+    while True:
+        try:
+            return _attempt(settings, overrides, root)
+        except Interrupted:
+            if not under_submitit():
+                raise
+            # It ignores SIGTERM, since a job that ends by itself is not queued again.
+            log.info("Going on until the scheduler ends the job")
+
+
+def _attempt(settings: Settings, overrides: Mapping[str, Any], root: Path) -> dict[str, Any]:
     settings = with_absolute_paths(settings)
     named_per_job = "${" in str(overrides.get("out"))
     group = Path(str(settings.out)) if named_per_job else root / settings.task / settings.algo_name / _name(overrides)

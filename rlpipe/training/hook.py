@@ -17,8 +17,8 @@ INSIDE_THE_UPDATE = ("before_forward", "after_forward", "after_backward", "befor
 class Hook:
     """Override the methods that you need.
 
-    Between updates, a hook may do anything. It can read `trainer.step`, `trainer.steps`, `trainer.seed` and
-    `trainer.objective`, and call `trainer.stop()`.
+    Between updates, a hook may do anything. It can read `trainer.step`, `trainer.steps`, `trainer.seed`,
+    `trainer.rank` and `trainer.objective`, and call `trainer.stop()`.
 
     The methods inside the update run once per `Descend` stage, and `stage` is the name of its loss function. They
     return their last argument, or a replacement. Compiled code runs Python only once, so overriding one of them makes

@@ -7,27 +7,20 @@ import torch
 import yaml
 
 import rlpipe
-from helpers import ALGORITHMS, assert_identical, learned, metrics, summary
+from helpers import ONE_PER_CLASS, assert_identical, learned, losses, summary
 from rlpipe.experiments import preparation
-from rlpipe.experiments.config import compose
 from rlpipe.objectives.bc import BC
 from rlpipe.training.checkpoints import Checkpoints
 
 RUN = ("log.every=1", "checkpoint.every=11", "train.clip=1.0")
-# Shrunk for a test, two sizes of one algorithm make nearly the same graph.
-ONE_PER_CLASS = {compose(["task=custom", f"algo={algo}"]).algo["_target_"]: algo for algo in ALGORITHMS}
-
-
-def losses(folder):
-    return [{name: value for name, value in line.items() if name != "seconds_per_update"} for line in metrics(folder)]
 
 
 @pytest.mark.parametrize(
     ("algo", "backend"),
     [
-        *((algo, "traced") for algo in ONE_PER_CLASS.values() if algo != "iql"),
+        *((algo, "traced") for algo in ONE_PER_CLASS if algo != "iql"),
         ("iql", "inductor"),
-        *(pytest.param(algo, "inductor", marks=pytest.mark.slow) for algo in ONE_PER_CLASS.values() if algo != "iql"),
+        *(pytest.param(algo, "inductor", marks=pytest.mark.slow) for algo in ONE_PER_CLASS if algo != "iql"),
     ],
     indirect=["backend"],
 )

@@ -28,6 +28,7 @@ class Regression(Objective):
 
 
 def run(updater, steps, batch):
+    batch = {key: value.to(updater.precision.device) for key, value in batch.items()}
     readings = [updater.update(batch, step) for step in range(steps)]
     return [dict(zip(reading.names, reading.values.tolist(), strict=True)) for reading in readings]
 

@@ -1,0 +1,68 @@
+"""What the tests of several ranks run on each of them."""
+
+import logging
+import os
+import signal
+from contextlib import ExitStack
+from unittest import mock
+
+import torch
+
+import helpers
+import rlpipe
+
+RANK = "RANK"
+
+
+class Noiseless(rlpipe.Hook):
+    """Makes every row's noise the same, whichever process draws it."""
+
+    def on_start(self, trainer):
+        constants = {
+            "randn": lambda shape, **options: torch.full(shape, 0.3, **options),
+            "randn_like": lambda like: torch.full_like(like, 0.3),
+            "rand": lambda shape, **options: torch.ones(shape, **options) * 0.6,
+            "randint": lambda high, shape, **options: torch.full(shape, high // 2, **options),
+        }
+        self.patches = ExitStack()
+        self.patches.enter_context(mock.patch.multiple(torch, **constants))
+
+    def on_end(self, trainer):
+        self.patches.close()
+
+
+class KeepWeights(rlpipe.Hook):
+    def __init__(self, path):
+        self.path = path
+
+    def on_end(self, trainer):
+        torch.save([tensor.detach() for tensor in trainer.updater.tensors()], f"{self.path}.{trainer.rank}")
+
+
+class SignalInsideUpdate(rlpipe.Hook):
+    """Signals rank 1 between an update's forward pass and its exchange."""
+
+    def __init__(self, step, number):
+        self.step, self.number = step, number
+
+    def on_start(self, trainer):
+        self.trainer = trainer
+
+    def after_forward(self, stage, losses):
+        if (self.trainer.rank, self.trainer.step, stage) == (1, self.step, "actor_loss"):
+            os.kill(os.getpid(), self.number)
+
+
+def fit_each(runs, hooks=()):
+    """`runs` maps folders to overrides, in which RANK stands for the rank. Refusals are printed."""
+    logging.basicConfig(level=logging.INFO)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for out, overrides in runs.items():
+        own = [override.replace(RANK, os.environ["RANK"]) for override in overrides]
+        fit = rlpipe.fit if own[0].startswith("resume=") else helpers.fit
+        try:
+            with mock.patch("rlpipe.analysis.curves.draw_curves"):
+                summary = fit(*own, f"out={out}", hooks=[KeepWeights(out), *hooks])
+            print(out.name, summary["steps"], summary["compiled"])
+        except rlpipe.RlpipeError as error:
+            print(out.name, error)

@@ -1,0 +1,147 @@
+"""One run on two ranks, over loopback."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import forked
+import helpers
+import rlpipe
+from helpers import ONE_PER_CLASS, SMALL, assert_identical, learned, losses, point_data, summary, tiny, write
+from ranked import RANK, Noiseless, SignalInsideUpdate, fit_each
+from rlpipe.training.checkpoints import Checkpoints
+from rlpipe.training.precision import choose_device
+
+pytestmark = pytest.mark.end_to_end
+
+
+def options(folder, algo, *more):
+    data = folder / f"{algo}.hdf5"
+    if not data.exists():
+        write(data, point_data(algo))
+    return [f"algo={algo}", f"data.path={data}", "data.holdout=0", "log.every=1", *more]
+
+
+def on_ranks(runs, *hooks):
+    leader, follower = forked.on_ranks(fit_each, runs, hooks)
+    assert (leader.returncode, follower.returncode) == (0, 0), leader.stderr + follower.stderr
+    assert leader.stdout == follower.stdout
+    return leader
+
+
+def assert_equal_on_both(out):
+    assert_identical(*(torch.load(f"{out}.{rank}") for rank in (0, 1)))
+
+
+@pytest.fixture(scope="module")
+def every_algorithm(tmp_path_factory):
+    folder, runs = tmp_path_factory.mktemp("ranks"), {}
+    for algo in ONE_PER_CLASS:
+        without_dropout = ["algo.dropout=0"] if algo in ("act", "act_small", "comde") else []
+        runs[algo] = options(folder, algo, "train.steps=4", "train.clip=1", *without_dropout)
+    on_ranks({folder / algo: run for algo, run in runs.items()}, Noiseless())
+    return folder, runs
+
+
+def test_two_ranks_make_the_updates_of_one_process_on_the_joined_batch(every_algorithm):
+    folder, runs = every_algorithm
+    for algo, overrides in runs.items():
+        helpers.fit(*overrides, f"out={folder / 'alone' / algo}", hooks=[Noiseless()])
+        together, alone = folder / algo, folder / "alone" / algo
+        assert_equal_on_both(together)
+        torch.testing.assert_close(losses(together), losses(alone), rtol=1e-4, atol=1e-6, msg=f"{algo}: {{}}".format)
+        torch.testing.assert_close(learned(together), learned(alone), rtol=1e-4, atol=5e-5, msg=f"{algo}: {{}}".format)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_rank_leaves_a_checkpoint_that_resumes_bit_for_bit(tmp_path, number):
+    run, whole, broken = options(tmp_path, "td3_bc", "log.every=5"), tmp_path / "whole", tmp_path / "broken"
+    leader, follower = forked.on_ranks(fit_each, {broken: run}, [SignalInsideUpdate(13, number)])
+    assert follower.returncode == -number
+    assert f"resume={broken}" in leader.stdout + leader.stderr
+    (step,) = Checkpoints(broken).steps()
+    assert step in ((10, 11, 12, 13) if number == signal.SIGKILL else (14, 15))
+    assert not (broken / "summary.json").exists()
+
+    on_ranks({whole: run, broken: [f"resume={broken}"]})
+    assert_equal_on_both(broken)
+    assert_identical(learned(broken), learned(whole))
+    assert rlpipe.fit(f"resume={broken}", "train.steps=25")["steps"] == 25  # also in one process
+
+
+@pytest.mark.amp
+def test_ranks_stop_overflow_and_diverge_together(tmp_path):
+    runs = {
+        tmp_path / "stopped": options(tmp_path, "bc", "log.every=3", "stop.metric=loss_actor", "stop.at_most=100"),
+        tmp_path / "fp16": options(tmp_path, "iql", "amp=fp16"),
+        tmp_path / "diverged": options(tmp_path, "iql", "algo.critic_lr=1e30"),
+    }
+    leader, follower = forked.on_ranks(fit_each, runs)
+    for rank in (leader, follower):
+        stopped, scaled, diverged = rank.stdout.splitlines()
+        assert (stopped, scaled) == ("stopped 3 False", "fp16 20 False")
+        assert "non-finite) at step 2" in diverged
+    assert_equal_on_both(tmp_path / "fp16")
+    assert (tmp_path / "diverged" / "failed.json").exists()
+
+
+def test_what_ranks_cannot_share_is_refused_before_a_folder_is_used(tmp_path):
+    write(tmp_path / "0.hdf5", point_data())
+    write(tmp_path / "1.hdf5", helpers.sloppy_data())
+    refusals = {
+        "train.batch_size=33": "cannot be split among 2 ranks",
+        "online.steps=10": "online training runs in one process",
+        "replay.prioritized=true": "do not share priorities",
+        "seeds=[0,1]": "seeds and sweeps",
+        f"seed={RANK}": "seed is 0 on rank 0 and 1 on rank 1",
+        f"data.path={tmp_path / RANK}.hdf5": "the data's hash is",
+    }
+    runs = {tmp_path / str(number): options(tmp_path, "iql", wrong) for number, wrong in enumerate(refusals)}
+    for line, cause in zip(on_ranks(runs).stdout.splitlines(), refusals.values(), strict=True):
+        assert cause in line
+    assert not list(tmp_path.rglob("config.yaml"))
+
+
+def test_each_rank_takes_the_gpu_of_its_number(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert choose_device("cuda", 1) == torch.device("cuda:1")
+    with pytest.raises(rlpipe.RlpipeError, match="all ranks on one GPU"):
+        choose_device("cuda:0", 1)
+    with pytest.raises(rlpipe.RlpipeError, match="no such GPU"):
+        choose_device("cuda", 2)
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_command_runs_under_torchrun(tmp_path, device, compiled):
+    if device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs a GPU for each rank")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={forked.free_port()}"]
+    run = [*SMALL[:-2], *options(tmp_path, "td3_bc", f"algo.hidden={tiny('td3_bc')['hidden']}"), f"device={device}"]
+    result = subprocess.run(
+        [*launcher, "-m", "rlpipe.train", *run, f"compile={compiled}"],
+        cwd=tmp_path,
+        env=os.environ | forked.LOOPBACK | {"RLPIPE_HOME": str(tmp_path / "home")},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert (result.stdout.count("updates/s"), result.stderr.count("on 2 ranks")) == (1, 1)
+    assert (summary(folder)["compiled"], helpers.metrics(folder)[-1]["rows_sampled"]) == (compiled, 20 * 32)
+
+
+@pytest.mark.slow
+def test_one_rank_compiles_and_both_stay_equal(tmp_path, monkeypatch):
+    monkeypatch.setenv("RLPIPE_HOME", str(tmp_path / "home"))
+    eager, compiled = tmp_path / "eager", tmp_path / "compiled"
+    runs = {eager: options(tmp_path, "iql"), compiled: options(tmp_path, "iql", "compile=true")}
+    leader, follower = forked.on_ranks(fit_each, runs)
+    assert leader.stdout == follower.stdout == "eager 20 False\ncompiled 20 True\n"
+    assert (leader.stderr + follower.stderr).count("Compiling the update") == 1
+    assert_equal_on_both(compiled)
+    torch.testing.assert_close(learned(compiled), learned(eager), rtol=1e-4, atol=5e-5)
