@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -83,15 +84,17 @@ def operations(algo: str) -> float:
 
 
 def matmul_limit(operations: float) -> Loop:
-    """Return a loop that makes as many operations in large square products, and nothing else."""
-    size = 1024
-    square, product = torch.randn(size, size), torch.empty(size, size)
+    """Return a loop that makes as many operations in large square products, with the faster of PyTorch's libraries."""
+    square = torch.randn(size := 1024, size)
 
-    def loop(updates: int) -> None:
-        for _ in range(round(updates * operations / (2 * size**3))):
-            torch.mm(square, square, out=product)
+    def repeating(product: Callable[[], object]) -> Loop:
+        return lambda updates: [product() is None for _ in range(round(updates * operations / (2 * size**3)))]
 
-    return loop
+    loops = {"BLAS": repeating(lambda: square @ square)}
+    if torch.backends.mkldnn.is_available():
+        loops["oneDNN"] = repeating(lambda: torch.ops.mkldnn._linear_pointwise(square, square, None, "none", [], ""))
+    rates = race(loops, rounds=5, count=50)
+    return loops[max(loops, key=lambda name: statistics.median(rates[name]))]
 
 
 def measure(algo: str, data: Path, args: argparse.Namespace) -> dict[str, list[float]]:

@@ -21,7 +21,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rlpipe.files import atomic, home, turn
-from rlpipe.training import rewrites
+from rlpipe.training import products, rewrites
 
 log = logging.getLogger(__name__)
 
@@ -71,20 +71,24 @@ def _build(graph: GraphModule, inputs: list[Tensor], scratch: Path, entry: Path)
     log.info("Compiling the update. Later runs with the same sizes and settings will reuse it")
     graph = make_fx(graph, rewrites.FOR_CPU, tracing_mode="fake")(*inputs)
     options = _CPU_OPTIONS | {"aot_inductor.output_path": str(scratch / _LIBRARY)}
-    torch._inductor.aot_compile(_bare(graph), tuple(inputs), options=options)
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it misses CUDA, which is not needed
+    with products.where_wanted():
+        torch._inductor.aot_compile(_bare(graph), tuple(inputs), options=options)
     with atomic(entry) as partial:
         partial.mkdir()
-        for path in scratch.glob("update.*"):  # a JSON file beside the library lists the operators that it calls
-            shutil.copy(path, partial)
+        shutil.copy(scratch / _LIBRARY, partial)
+        for operators in scratch.glob("*.wrapper.json"):  # those that it calls by name, if any
+            shutil.copy(operators, (partial / _LIBRARY).with_suffix(".json"))
 
 
 def _digest(graph: GraphModule, inputs: list[Tensor]) -> str:
     """The trace is made afresh in every run, so no change to any Python code can leave a stale library in use."""
     layouts = [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in inputs]
     machine = (sorted(torch.cpu.get_capabilities().items()), torch.get_num_threads())
+    kernels = products.wanted() and products.SOURCE.read_text()
     compiler = (torch.__version__, torch.version.git_version, _CPU_OPTIONS, inspect.getsource(rewrites))
     modes = (torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype())
-    return hashlib.sha256(repr((graph.code, layouts, machine, compiler, modes)).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr((graph.code, layouts, machine, kernels, compiler, modes)).encode()).hexdigest()[:32]
 
 
 def _without_constants(original: GraphModule) -> tuple[GraphModule, list[Tensor]]:

@@ -1,0 +1,102 @@
+"""The library that a CPU's update is compiled to, and the cache that keeps it."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from helpers import Crash
+from rlpipe.training import lowering, products, rewrites
+
+SIZES = (1, 2, 6, 16, 17, 32, 33, 64, 70, 131)
+
+
+def factors(rng):
+    """Return two small whole-numbered matrices or batches, whose product is exact, in any of the usual layouts."""
+    rows, columns, depth = *rng.choice(SIZES, 2), rng.choice([*SIZES, 512, 513])
+    batch = [(), (3,)][rng.integers(2)]
+
+    def matrix(height, width):
+        layout = rng.integers(4)
+        shape = [(height, width), (width, height), (height, width + 3), (height, width)][layout]
+        values = torch.tensor(rng.integers(-4, 5, (*batch, *shape)), dtype=torch.float32)
+        shared = values[:1].expand_as(values) if batch else values
+        return [values, values.mT, values[..., :width], shared][layout]
+
+    return matrix(rows, depth), matrix(depth, columns)
+
+
+def each_product(*tensors):
+    return [left @ right for left, right in zip(tensors[::2], tensors[1::2], strict=True)]
+
+
+def exact_products(tensors):
+    return [product.float() for product in each_product(*(tensor.long() for tensor in tensors))]
+
+
+def test_the_rewrites_give_the_same_numbers():
+    rng = np.random.default_rng(0)
+    tensors = [tensor for _ in range(40) for tensor in factors(rng)]
+    graph = make_fx(each_product, rewrites.FOR_CPU)(*tensors)
+    assert "aten.sum" in graph.code
+    torch.testing.assert_close(graph(*tensors), exact_products(tensors), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("threads", [3, pytest.param(1, marks=pytest.mark.slow)])
+def test_the_own_products_are_exact_in_every_layout(monkeypatch, threads):
+    monkeypatch.setattr(products, "wanted", lambda: True)
+    monkeypatch.setattr(rewrites, "FOR_CPU", {})
+    rng = np.random.default_rng(threads)
+    tensors = [tensor for _ in range(80) for tensor in factors(rng)]
+    tensors += [tensor.double() for tensor in factors(rng)]
+    torch.set_num_threads(threads)
+    try:
+        found = lowering.lower(make_fx(each_product)(*tensors), tensors)(tensors)
+    finally:
+        torch.set_num_threads(1)
+    assert [each.float().tolist() for each in found] == [each.tolist() for each in exact_products(tensors)]
+
+
+@pytest.mark.slow
+def test_a_library_finds_the_operators_that_it_calls_by_name():
+    matrix = [torch.tensor([[2.0, 0.0], [0.0, 4.0]])]
+    (found,) = lowering.lower(make_fx(lambda values: [torch.matrix_exp(values)])(*matrix), matrix)(matrix)
+    torch.testing.assert_close(found, torch.tensor([2.0, 4.0]).exp().diag())
+
+
+@pytest.fixture
+def builds(monkeypatch, tmp_path):
+    """Record where libraries would be built, without the compiler."""
+    entries = []
+    monkeypatch.setenv("RLPIPE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(lowering, "_build", lambda *args: entries.append(args[-1]) or args[-1].mkdir())
+    monkeypatch.setattr(torch._C._aoti, "AOTIModelContainerRunnerCpu", lambda *_: Skipped())
+    return entries
+
+
+class Skipped:
+    def run(self, tensors):
+        raise Crash
+
+
+def test_a_library_serves_every_seed_and_length_of_run_and_no_other_update(train, builds):
+    def is_built_for(*overrides):
+        before = len(builds)
+        with pytest.raises(Crash):
+            train("compile=true", *overrides, name=f"run{next(numbers)}")
+        return len(builds) > before
+
+    numbers = itertools.count()
+    assert is_built_for()
+    assert not any(map(is_built_for, ["seed=1", "train.steps=50", "log.every=3", "data.holdout=0.3"]))
+    assert all(map(is_built_for, ["algo.expectile=0.9", "algo.value_lr=0.1", "train.batch_size=8", "amp=bf16"]))
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(train, builds, tmp_path, caplog):
+    (tmp_path / "home").write_text("a file")
+    with pytest.raises(Crash):
+        train("compile=true")
+    assert "cannot be kept" in caplog.text
+    assert not builds[0].exists()
