@@ -8,7 +8,7 @@ ALGOS := bc bc_best td3_bc awac cql iql rebrac dt
 SEEDS := 0 1 2 3
 OUT := runs/reproduce
 
-.PHONY: setup demo test test-d4rl test-amp test-end-to-end test-slow test-install lint bench reproduce
+.PHONY: setup demo test test-d4rl test-amp test-end-to-end test-gpu test-slow test-install lint bench bench-gpu reproduce
 
 setup: .venv/installed
 
@@ -17,6 +17,11 @@ setup: .venv/installed
 	$(BIN)/python -m pip install --upgrade pip
 	$(BIN)/python -m pip install --editable '.[adroit,aloha,highway,pettingzoo,pusht,xarm,slurm,tensorboard,wandb,d4rl,dev]'
 	$(BIN)/python -m pip install --no-deps gym-xarm==0.1.1 # it declares a MuJoCo that it does not need
+	touch $@
+
+.peers/installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .peers
+	.peers/bin/python -m pip install --requirement $<
 	touch $@
 
 demo: setup
@@ -34,6 +39,9 @@ test-amp: setup
 test-end-to-end: setup
 	$(PYTEST) -m end_to_end $(ARGS)
 
+test-gpu: setup
+	RLPIPE_TEST_GPU=1 $(PYTEST) -n 2 --dist worksteal -m 'gpu and not slow' $(ARGS)
+
 test-slow: setup
 	$(PYTEST) -m slow $(ARGS)
 
@@ -46,8 +54,10 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup
+bench: setup .peers/installed
 	$(BIN)/python benchmarks/update_speed.py $(ARGS)
+	$(BIN)/python benchmarks/sample_speed.py
+	$(BIN)/python benchmarks/start_speed.py
 	$(BIN)/python benchmarks/load_speed.py
 	$(BIN)/python benchmarks/online_speed.py
 	$(BIN)/python benchmarks/frame_speed.py
@@ -55,6 +65,9 @@ bench: setup
 	$(BIN)/python benchmarks/minari_speed.py
 	$(BIN)/python benchmarks/window_memory.py
 	$(BIN)/python benchmarks/seeds_speed.py
+
+bench-gpu: setup
+	$(BIN)/python benchmarks/gpu_speed.py $(ARGS)
 
 reproduce: setup
 	bash scripts/reproduce.sh $(BIN)/python '$(OUT)' '$(TASKS)' '$(ALGOS)' '$(SEEDS)' $(ARGS)

@@ -18,6 +18,10 @@ executors:
       RLPIPE_TEST_GPU: "1" # a missing GPU fails a test instead of skipping it
 
 commands:
+  use-python:
+    steps:
+      - run: pyenv install --skip-existing 3.11 && pyenv global 3.11
+
   prepare:
     steps:
       - checkout
@@ -47,22 +51,29 @@ jobs:
       target:
         type: string
     steps:
-      - run:
-          name: Use Python 3.11
-          command: pyenv install --skip-existing 3.11 && pyenv global 3.11
+      - use-python
       - prepare
       - run: make << parameters.target >> ARGS=--junitxml=results/junit.xml
       - store_test_results:
           path: results
+
+  gpu-bench:
+    executor: gpu
+    steps:
+      - use-python
+      - prepare
+      - run: make bench-gpu
 
 workflows:
   checks:
     jobs:
       - lint
       - cpu
+      - gpu-bench:
+          requires: [lint]
       - gpu:
           name: gpu-<< matrix.target >>
           requires: [lint]
           matrix:
             parameters:
-              target: [test-d4rl, test-amp, test-end-to-end]
+              target: [test-d4rl, test-amp, test-end-to-end, test-gpu]

@@ -34,9 +34,11 @@ def write_made_data(path: Path, rows: int) -> Path:
     return path
 
 
-def write_aloha(folder: Path, episodes: int) -> None:
+def write_aloha(
+    folder: Path, episodes: int, size: tuple[int, int] = FRAME_SIZE, cameras: tuple[str, ...] = CAMERAS
+) -> None:
     """Write episodes as a real ALOHA does: padded JPEG rows at quality 50. The frames pan over a photograph."""
-    photograph = cv2.resize(imread(get_sample_data("grace_hopper.jpg")), FRAME_SIZE[::-1])
+    photograph = cv2.resize(imread(get_sample_data("grace_hopper.jpg")), size[::-1])
     jpegs = [
         cv2.imencode(".jpg", np.roll(photograph, step, axis=1), [cv2.IMWRITE_JPEG_QUALITY, 50])[1]
         for step in range(ALOHA_STEPS)
@@ -47,6 +49,6 @@ def write_aloha(folder: Path, episodes: int) -> None:
     for number in range(episodes):
         with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:
             file["action"], file["observations/qpos"] = rng.random((2, ALOHA_STEPS, 14), np.float32)
-            file["compress_len"] = np.tile(lengths, (len(CAMERAS), 1)).astype(np.float32)
-            for camera in CAMERAS:
+            file["compress_len"] = np.tile(lengths, (len(cameras), 1)).astype(np.float32)
+            for camera in cameras:
                 file.create_dataset(f"observations/images/{camera}", data=rows, chunks=(1, rows.shape[1]))

@@ -14,8 +14,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import h5py
-from made_data import made_data
+from made_data import write_made_data
 
 SEEDS, AT_A_TIME, ROWS, TURN_SECONDS = 8, 2, 1_000_000, 3
 
@@ -85,8 +84,7 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=256, help="of the two hidden layers")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        with h5py.File(data := Path(folder, "made.hdf5"), "w") as file:
-            file.update(made_data(ROWS))
+        data = write_made_data(Path(folder, "made.hdf5"), ROWS)
         compare(data, Path(folder, "fill-the-cache"), 1, given.width, singles=1)
         ways = compare(data, Path(folder, "timed"), given.steps, given.width)
     print("| | Seconds | Memory of all processes, GB | At any one time, GB |\n|---|---|---|---|")

@@ -55,8 +55,6 @@ def train_on_ranks(
 def _require_divisible(settings: Settings, ranks: Ranks) -> None:
     if settings.online.steps:
         raise RlpipeError("online training runs in one process. Start it without torchrun")
-    if settings.replay.prioritized:
-        raise RlpipeError("ranks do not share priorities. Set replay.prioritized=false, or start without torchrun")
     if settings.train.batch_size % ranks.count:
         raise RlpipeError(f"train.batch_size={settings.train.batch_size} cannot be split among {ranks.count} ranks")
 

@@ -8,6 +8,16 @@ from torch import Tensor
 from rlpipe.objectives.stages import SCHEDULES, Adam
 
 
+_FLUSH_EVERY, _NEGLIGIBLE = 100, 1e-30
+
+
+def flush(moments: Sequence[Tensor], step: int) -> None:
+    """A dead unit's moments decay into subnormal numbers and stay there, and CPUs are slow at those."""
+    if step % _FLUSH_EVERY == 0 and moments and moments[0].is_cpu:
+        for moment in moments:
+            moment.masked_fill_(moment.abs() < _NEGLIGIBLE, 0)
+
+
 class AdamState:
     def __init__(self, parameters: Sequence[Tensor], settings: Adam) -> None:
         self.parameters = list(parameters)

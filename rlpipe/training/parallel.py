@@ -1,5 +1,6 @@
 """The training loop on one of several ranks. The updater averages the gradients; this keeps the ranks in step."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -76,11 +77,13 @@ class RankTrainer(Trainer):
             return
         tensors = [tensor.detach() for tensor in self.updater.tensors()]
         saved, step, rng = [tensor.clone() for tensor in tensors], self.step, torch.get_rng_state()
+        phase = copy.deepcopy(self.phase.state_dict())
         try:
             yield
         except RankLost:
             torch._foreach_copy_(tensors, saved)
             torch.set_rng_state(rng)
             self.step = step
+            self.phase.load_state_dict(phase)
             self.meter.read()  # it holds updates that are undone
             raise

@@ -69,6 +69,14 @@ class Ranks:
         parts = means.split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
+    def joined(self, values: Tensor) -> Tensor:
+        """Given a value for each row of this rank's share, return those of the whole batch, in its order."""
+        if self.alone:
+            return values
+        shares = [torch.empty_like(values) for _ in range(self.count)]
+        dist.all_gather(shares, values)
+        return torch.stack(shares, dim=1).flatten()
+
     def of_each(self, value: Value) -> list[Value]:
         """Return every rank's `value`, the leader's first."""
         values: list[Any] = [value] * self.count

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from rlpipe.training.capture import captured
 from rlpipe.training.compiler import Readings, Untraceable, Update, lowered, traced
+from rlpipe.training.optimizer import flush
 from rlpipe.training.updater import Batch, Due, Updater
 
 aten = torch.ops.aten
@@ -37,6 +38,8 @@ class Stack:
         self.own = [[tensor.detach() for tensor in updater.tensors()] for updater in updaters]
         self.state = [torch.stack(tensors) for tensors in zip(*self.own, strict=True)]
         self.done = self.state[0]
+        stacked = dict(zip(map(id, self.first.tensors()), self.state, strict=True))
+        self.moments = [stacked[id(moment)] for moment in self.first.moments]
         self.keys = list(batch)
         self.example = self._stacked([batch] * len(updaters))
         self.names: dict[Due, tuple[str, ...]] = {}
@@ -69,6 +72,7 @@ class Stack:
         """Make the update that follows `step` earlier ones. The places of other than `agents` compute for nothing."""
         due, agents = self.first.due(step), list(agents)
         self.done.fill_(step)
+        flush(self.moments, step)
         for draw, noise in self.noises[due]:
             for agent in agents:
                 draw(noise[agent], generator=self.generators[agent])

@@ -181,7 +181,7 @@ class Trainer:
     def _update(self, phase: Phase) -> Readings:
         readings = self.updater.update(phase.batch(self.step), self.step)
         if len(readings.priorities):
-            phase.batches.reprioritize(readings.priorities)
+            phase.batches.reprioritize(self.ranks.joined(readings.priorities))
         return readings
 
     def _breaks_off(self) -> bool:

@@ -16,7 +16,7 @@ from rlpipe.schema import PRIORITY, Key
 from rlpipe.training.capture import captured
 from rlpipe.training.compiler import Readings, Untraceable, Update, lowered, trace_update
 from rlpipe.training.hook import Hook, Tensors, acts_inside_the_update
-from rlpipe.training.optimizer import AdamState
+from rlpipe.training.optimizer import AdamState, flush
 from rlpipe.training.precision import LossScaler, Precision
 from rlpipe.training.ranks import Ranks
 
@@ -55,6 +55,7 @@ class Updater:
         self.optimizers = {
             number: self._optimizers(stage) for number, stage in enumerate(self.stages) if isinstance(stage, Descend)
         }
+        self.moments = [moment for _, state in self._named_optimizers() for moment in (*state.means, *state.squares)]
         self.scaler = LossScaler().to(precision.device) if precision.dtype == torch.float16 else None
         # Tensors, so that one graph serves every step and every length of run.
         self.done = torch.tensor(0, device=precision.device)
@@ -65,6 +66,7 @@ class Updater:
     def update(self, batch: Batch, step: int) -> Readings:
         """Make the update that follows `step` earlier ones. The batch is on the device."""
         self.done.fill_(step)
+        flush(self.moments, step)
         if not self.graphs:
             return self._run(self.due(step), batch)
         graph, names = self.graphs[self.due(step)]

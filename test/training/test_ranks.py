@@ -37,18 +37,12 @@ def assert_equal_on_both(out):
     assert_identical(*(torch.load(f"{out}.{rank}") for rank in (0, 1)))
 
 
-@pytest.fixture(scope="module")
-def every_algorithm(tmp_path_factory):
-    folder, runs = tmp_path_factory.mktemp("ranks"), {}
+def test_two_ranks_make_the_updates_of_one_process_on_the_joined_batch(tmp_path):
+    folder, runs = tmp_path, {}
     for algo in ONE_PER_CLASS:
-        without_dropout = ["algo.dropout=0"] if algo in ("act", "act_small", "comde") else []
+        without_dropout = ["algo.dropout=0"] if algo in ("act", "comde") else []
         runs[algo] = options(folder, algo, "train.steps=4", "train.clip=1", *without_dropout)
     on_ranks({folder / algo: run for algo, run in runs.items()}, Noiseless())
-    return folder, runs
-
-
-def test_two_ranks_make_the_updates_of_one_process_on_the_joined_batch(every_algorithm):
-    folder, runs = every_algorithm
     for algo, overrides in runs.items():
         helpers.fit(*overrides, f"out={folder / 'alone' / algo}", hooks=[Noiseless()])
         together, alone = folder / algo, folder / "alone" / algo
@@ -57,9 +51,9 @@ def test_two_ranks_make_the_updates_of_one_process_on_the_joined_batch(every_alg
         torch.testing.assert_close(learned(together), learned(alone), rtol=1e-4, atol=5e-5, msg=f"{algo}: {{}}".format)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_a_killed_rank_leaves_a_checkpoint_that_resumes_bit_for_bit(tmp_path, number):
-    run, whole, broken = options(tmp_path, "td3_bc", "log.every=5"), tmp_path / "whole", tmp_path / "broken"
+    run, whole, broken = options(tmp_path, "td3_bc", "log.every=5", "replay.prioritized=true"), tmp_path / "whole", tmp_path / "broken"
     leader, follower = forked.on_ranks(fit_each, {broken: run}, [SignalInsideUpdate(13, number)])
     assert follower.returncode == -number
     assert f"resume={broken}" in leader.stdout + leader.stderr
@@ -95,7 +89,6 @@ def test_what_ranks_cannot_share_is_refused_before_a_folder_is_used(tmp_path):
     refusals = {
         "train.batch_size=33": "cannot be split among 2 ranks",
         "online.steps=10": "online training runs in one process",
-        "replay.prioritized=true": "do not share priorities",
         "seeds=[0,1]": "seeds and sweeps",
         f"seed={RANK}": "seed is 0 on rank 0 and 1 on rank 1",
         f"data.path={tmp_path / RANK}.hdf5": "the data's hash is",

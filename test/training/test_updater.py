@@ -60,6 +60,17 @@ def test_steps_match_torch_optim_with_decay_clipping_and_a_schedule():
     torch.testing.assert_close(objective.net.state_dict(), oracle.net.state_dict())
 
 
+def test_the_moments_of_a_dead_unit_end_at_zero_and_never_turn_subnormal():
+    updater = Updater(Regression(lambda own: [Descend(own.fit_loss, own.net, Adam(1e-3))]), CPU, steps=1000)
+    updater.update({"x": torch.ones(2, 3)}, 0)
+    mean = updater.moments[0]
+    assert mean.all()
+    for step in range(1, 1000):
+        updater.update({"x": torch.zeros(2, 3)}, step)
+        assert ((mean == 0) | (mean.abs() >= torch.finfo().tiny)).all()
+    assert not mean.any()
+
+
 def test_tuning_replaces_the_stages_schedule():
     objective = Regression(lambda self: [Descend(self.fit_loss, self.net, Adam(1.0, schedule="cosine"))])
     lines = run(
