@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def home() -> Path:
-    """Return the folder that holds downloaded, collected and decoded data."""
+    """Return the folder that holds downloaded, collected and decoded data, and compiled updates."""
     return Path(os.environ.get("RLPIPE_HOME") or "~/.cache/rlpipe").expanduser()
 
 

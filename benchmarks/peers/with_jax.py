@@ -1,5 +1,6 @@
 """IQL in JAX, with rlpipe's networks and order of updates: many updates in one `lax.scan`, on one packed table."""
 
+import os
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -13,6 +14,9 @@ from contender import BATCH_SIZE, BETA, DISCOUNT, EXPECTILE, HIDDEN, LR, MAX_WEI
 
 Layers = list[tuple[jax.Array, jax.Array]]
 State = tuple[Any, ...]
+
+# The fastest of the variants tried. Critics under vmap, a flat optimiser, oneDNN and fast math gained nothing.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_experimental_ynn_fusion_type=")
 
 OPTIMIZER = optax.adam(LR)
 
@@ -63,7 +67,7 @@ def train(state: State, table: jax.Array, updates: int) -> tuple[State, jax.Arra
         return (weights, optax.incremental_update(weights["critics"], targets, TAU), moments), losses
 
     key, draw = jax.random.split(state[0])
-    learned, losses = jax.lax.scan(update, state[1:], jax.random.randint(draw, (updates, BATCH_SIZE), 0, len(table)))
+    learned, losses = jax.lax.scan(update, state[1:], jax.random.randint(draw, (updates, BATCH_SIZE), 0, len(table)), unroll=2)
     return (key, *learned), losses
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,6 +15,8 @@ from rlpipe import schema
 from rlpipe.buffers.frames import Frames
 from rlpipe.buffers.rows import Rows
 from rlpipe.schema import Key
+
+_steps = cache(np.array)
 
 
 class ReadOnlyStorage(TensorStorage):
@@ -117,7 +119,7 @@ class Table(ReadOnlyStorage, Rows):
 
     def shifted(self, index: Tensor, offsets: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         here = index.numpy()[:, None]
-        episode, wanted = self._array(schema.EPISODE).take(here), here + offsets
+        episode, wanted = self._lasts.searchsorted(here), here + _steps(offsets)
         rows = np.minimum(np.maximum(wanted, self._firsts.take(episode)), self._lasts.take(episode))
         return torch.from_numpy(rows), torch.from_numpy(rows == wanted)
 
@@ -149,8 +151,8 @@ class Table(ReadOnlyStorage, Rows):
     def _successors(self, key: Key, rows: np.ndarray) -> np.ndarray:
         key = self.observed[key]
         successors = self._array(key).take(rows + 1, 0, mode="clip")
-        if len((at_end := self._is_last.take(rows).nonzero())[0]):
-            successors[at_end] = self.finals[key].numpy()[self._array(schema.EPISODE).take(rows[at_end])]
+        if (at_end := self._is_last.take(rows)).any():
+            successors[at_end] = self.finals[key].numpy().take(self._lasts.searchsorted(rows[at_end]), 0)
         return successors
 
     def td_rows(self) -> Tensor:
