@@ -119,7 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", default=".peers/bin/python", help="the Python that has peers/requirements.txt")
     parser.add_argument("--algos", nargs="+", choices=["iql", "td3_bc"], default=["iql", "td3_bc"])
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--updates", type=int, default=200, help="per round")
     parser.add_argument("--json", type=Path, help="a file for every round's rates")
     args = parser.parse_args()

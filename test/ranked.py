@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 from contextlib import ExitStack
+from functools import partial
 from unittest import mock
 
 import torch
@@ -25,10 +26,16 @@ class Noiseless(rlpipe.Hook):
             "randint": lambda high, shape, **options: torch.full(shape, high // 2, **options),
         }
         self.patches = ExitStack()
-        self.patches.enter_context(mock.patch.multiple(torch, **constants))
+        for name, constant in constants.items():
+            self.patches.enter_context(mock.patch.object(torch, name, partial(_draw, getattr(torch, name), constant)))
 
     def on_end(self, trainer):
         self.patches.close()
+
+
+def _draw(real, constant, *args, **options):
+    """A sampler has a generator of its own, and stays as it is."""
+    return (real if "generator" in options else constant)(*args, **options)
 
 
 class KeepWeights(rlpipe.Hook):

@@ -67,7 +67,9 @@ def train(state: State, table: jax.Array, updates: int) -> tuple[State, jax.Arra
         return (weights, optax.incremental_update(weights["critics"], targets, TAU), moments), losses
 
     key, draw = jax.random.split(state[0])
-    learned, losses = jax.lax.scan(update, state[1:], jax.random.randint(draw, (updates, BATCH_SIZE), 0, len(table)), unroll=2)
+    learned, losses = jax.lax.scan(
+        update, state[1:], jax.random.randint(draw, (updates, BATCH_SIZE), 0, len(table)), unroll=2
+    )
     return (key, *learned), losses
 
 

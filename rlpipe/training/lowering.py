@@ -47,7 +47,7 @@ def lower(graph: GraphModule, inputs: list[Tensor]) -> Compiled:
     if inputs[0].is_cpu:
         library = _library(graph, inputs)
         return lambda tensors: library.run(tensors + constants)
-    compiled = torch._inductor.compile(_bare(graph), inputs, _OPTIONS)
+    compiled = torch._inductor.compile(_bare(graph), [*inputs], _OPTIONS)
     return lambda tensors: compiled(*tensors, *constants)
 
 

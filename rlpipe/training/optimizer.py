@@ -7,7 +7,6 @@ from torch import Tensor
 
 from rlpipe.objectives.stages import SCHEDULES, Adam
 
-
 _FLUSH_EVERY, _NEGLIGIBLE = 100, 1e-30
 
 

@@ -1,5 +1,9 @@
 // Small float32 matrix products. products.py says when they are used.
 
+#include <atomic>
+#include <utility>
+#include <vector>
+
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 namespace rlpipe {
@@ -7,7 +11,9 @@ namespace rlpipe {
 using Vector = at::vec::Vectorized<float>;
 constexpr int64_t LANES = Vector::size();
 constexpr int64_t DEEPEST = 512;  // a panel of more rows would outgrow the cache
-constexpr int64_t FEWEST_ROWS = 24;  // of a thread, which must repay its copy of the panels
+constexpr int64_t ROWS = 6, TASK_ROWS = 2 * ROWS;
+
+int64_t parts(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
 
 // One matrix, or a batch of them.
 struct Matrices {
@@ -31,7 +37,7 @@ struct Matrices {
   }
 };
 
-// Copy `width` columns into rows of WIDTH, padded with zeros.
+// Copy `width` columns into a panel with rows of WIDTH, padded with zeros.
 template <int64_t WIDTH>
 void fill(float* panel, const Matrices& from, int64_t matrix, int64_t column, int64_t width) {
   if (width < WIDTH) std::fill_n(panel, from.rows * WIDTH, 0.f);
@@ -50,23 +56,45 @@ void fill(float* panel, const Matrices& from, int64_t matrix, int64_t column, in
 // The loops over a tile are unrolled, so that its ROWS by VECTORS sums stay in registers.
 #define EACH(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < count; index++)
 
-template <int ROWS, int VECTORS>
-void multiply(const Matrices& out, const Matrices& left, const Matrices& right, int64_t matrix, int64_t first, int64_t end) {
+template <int VECTORS>
+void tile(const Matrices& out, const Matrices& left, const float* panel, int64_t panel_step, int64_t matrix,
+          int64_t row, int64_t column) {
+  Vector sums[ROWS][VECTORS];
+  const float* factors[ROWS];
+  EACH(i, ROWS) factors[i] = left.at(matrix, std::min(row + i, out.rows - 1), 0);
+  EACH(i, ROWS) EACH(j, VECTORS) sums[i][j] = Vector(0.f);
+  for (int64_t k = 0; k < left.columns; k++, panel += panel_step)
+    EACH(i, ROWS) EACH(j, VECTORS) sums[i][j] =
+        at::vec::fmadd(Vector(factors[i][k * left.column_step]), Vector::loadu(panel + j * LANES), sums[i][j]);
+  EACH(i, ROWS) EACH(j, VECTORS) if (const int64_t at = column + j * LANES; row + i < out.rows && at < out.columns)
+    sums[i][j].store(out.at(matrix, row + i, at), std::min(LANES, out.columns - at));
+}
+
+// A task is a few rows of one panel. Each thread starts on its own share of them and, since cores run at unequal
+// speeds, then helps the others. Whoever does a task adds in the same order, and so gets the same bits.
+template <int VECTORS>
+void multiply(const Matrices& out, const Matrices& left, const Matrices& right) {
   constexpr int64_t WIDTH = VECTORS * LANES;
-  alignas(64) float panel[DEEPEST * WIDTH];
-  for (int64_t column = 0; column < out.columns; column += WIDTH) {
-    const int64_t width = std::min(WIDTH, out.columns - column);
-    fill<WIDTH>(panel, right, matrix, column, width);
-    for (int64_t row = first; row < end; row += ROWS) {
-      Vector sums[ROWS][VECTORS];
-      const float* factors[ROWS];
-      EACH(i, ROWS) factors[i] = left.at(matrix, std::min(row + i, end - 1), 0);
-      EACH(i, ROWS) EACH(j, VECTORS) sums[i][j] = Vector(0.f);
-      for (int64_t k = 0; k < left.columns; k++)
-        EACH(i, ROWS) EACH(j, VECTORS) sums[i][j] = at::vec::fmadd(
-            Vector(factors[i][k * left.column_step]), Vector::loadu(panel + k * WIDTH + j * LANES), sums[i][j]);
-      EACH(i, ROWS) EACH(j, VECTORS) if (row + i < end && j * LANES < width)
-        sums[i][j].store(out.at(matrix, row + i, column + j * LANES), std::min(LANES, width - j * LANES));
+  const int64_t threads = omp_get_max_threads(), panels = parts(out.columns, WIDTH);
+  const int64_t per_panel = parts(out.rows, TASK_ROWS), tasks = out.count * panels * per_panel;
+  const int64_t share = parts(tasks, threads);
+  struct alignas(64) Counter : std::atomic<int64_t> {};
+  std::vector<Counter> taken(threads);
+#pragma omp parallel
+  {
+    alignas(64) float copy[DEEPEST * WIDTH];
+    const float* copied = nullptr;
+    for (int64_t turn = 0; turn < threads; turn++) {
+      const int64_t owner = (omp_get_thread_num() + turn) % threads, end = std::min(tasks, (owner + 1) * share);
+      for (int64_t task; (task = owner * share + taken[owner]++) < end;) {
+        const int64_t matrix = task / per_panel / panels, first = task % per_panel * TASK_ROWS;
+        const int64_t column = task / per_panel % panels * WIDTH, width = std::min(WIDTH, out.columns - column);
+        const float* panel = right.at(matrix, 0, column);
+        const bool in_place = right.column_step == 1 && width == WIDTH;
+        if (!in_place && std::exchange(copied, panel) != panel) fill<WIDTH>(copy, right, matrix, column, width);
+        for (int64_t row = first; row < std::min(first + TASK_ROWS, out.rows); row += ROWS)
+          tile<VECTORS>(out, left, in_place ? panel : copy, in_place ? right.row_step : WIDTH, matrix, row, column);
+      }
     }
   }
 }
@@ -78,17 +106,7 @@ int32_t product(Blas blas, AtenTensorHandle result, AtenTensorHandle first_facto
   const bool dense = out.column_step == 1 && (right.column_step == 1 || right.row_step == 1);
   if (left.dtype != aoti_torch_dtype_float32() || left.columns > DEEPEST || !dense)
     return blas(result, first_factor, second_factor);
-#pragma omp parallel
-  {
-    // Threads split the rows as Inductor's loops do, so most values stay in one core's cache.
-    const int64_t rows = out.count * out.rows, share = std::max(FEWEST_ROWS, (rows - 1) / omp_get_num_threads() + 1);
-    for (int64_t row = share * omp_get_thread_num(), end = std::min(rows, row + share); row < end;) {
-      const int64_t first = row % out.rows, taken = std::min(out.rows - first, end - row);
-      (out.columns <= LANES ? multiply<8, 1> : out.columns <= 2 * LANES ? multiply<8, 2> : multiply<6, 4>)(
-          out, left, right, row / out.rows, first, first + taken);
-      row += taken;
-    }
-  }
+  (out.columns <= LANES ? multiply<1> : out.columns <= 2 * LANES ? multiply<2> : multiply<4>)(out, left, right);
   return 0;
 }
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -63,9 +63,9 @@ class Ranks:
         """Average over the ranks, in one exchange that can be traced."""
         if self.alone:
             return list(tensors)
-        exchange = torch.ops._c10d_functional
+        exchange, everyone = torch.ops._c10d_functional, cast(dist.ProcessGroup, dist.group.WORLD).group_name
         flat = torch.cat([tensor.detach().float().flatten() for tensor in tensors])
-        means = exchange.wait_tensor(exchange.all_reduce(flat, "sum", dist.group.WORLD.group_name)) / self.count
+        means = exchange.wait_tensor(exchange.all_reduce(flat, "sum", everyone)) / self.count
         parts = means.split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 

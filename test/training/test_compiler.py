@@ -26,8 +26,10 @@ RUN = ("log.every=1", "checkpoint.every=11", "train.clip=1.0")
 )
 def test_compiled_matches_eager_and_resumes_bit_for_bit(train, tmp_path, algo, backend, device):
     options = (*RUN, f"algo={algo}", f"device={device}")
-    if algo == "comde":  # Inductor draws dropout in another layout; the rate keeps the rounding below in bounds
-        options += ("algo.dropout=0", "algo.planner_lr=1e-5")
+    if algo in ("act", "comde"):  # Inductor draws the masks of nn.Dropout in another order
+        options += ("algo.dropout=0",)
+    if algo == "comde":  # keeps the rounding below in bounds
+        options += ("algo.planner_lr=1e-5",)
     eager, compiled = train(*options, name="eager"), train(*options, "compile=true", name="compiled")
     assert (summary(eager)["compiled"], summary(compiled)["compiled"]) == (False, True)
     torch.testing.assert_close(losses(compiled), losses(eager), rtol=1e-4, atol=1e-6)

@@ -53,7 +53,11 @@ def test_two_ranks_make_the_updates_of_one_process_on_the_joined_batch(tmp_path)
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_a_killed_rank_leaves_a_checkpoint_that_resumes_bit_for_bit(tmp_path, number):
-    run, whole, broken = options(tmp_path, "td3_bc", "log.every=5", "replay.prioritized=true"), tmp_path / "whole", tmp_path / "broken"
+    run, whole, broken = (
+        options(tmp_path, "td3_bc", "log.every=5", "replay.prioritized=true"),
+        tmp_path / "whole",
+        tmp_path / "broken",
+    )
     leader, follower = forked.on_ranks(fit_each, {broken: run}, [SignalInsideUpdate(13, number)])
     assert follower.returncode == -number
     assert f"resume={broken}" in leader.stdout + leader.stderr
