@@ -35,6 +35,8 @@ class Request:
     """Some of what the reader's `parts` lists, in its order. None for all."""
     streaming: bool = False
     """Small recordings are better than few."""
+    non_finite: bool = False
+    """Hand over NaN and infinite values, for the audit to find. Otherwise a reader may refuse the part that has one."""
     skip_damaged: bool = False
     skipped: dict[str, None] = field(default_factory=dict)
     """Why each part was skipped. Copies of a request share it, so reading twice reports once."""
