@@ -43,17 +43,27 @@ def read(root: Path, request: Request) -> Iterator[Recording]:
     catalogue = read_catalogue(root)
     features = {_camera_name(feature): feature for feature in catalogue.cameras}
     cameras = {name: features[name] for name in choose_cameras(features, request.cameras, root)}
+    texts: dict[str, list[str]] = {}
     with reading(root, *DAMAGE):
-        if not (found := _whole_episodes(root, catalogue, list(cameras.values()), request)):
-            return
-        arrays, texts = _columns(root, found, (*_LEFT_OUT, *catalogue.cameras))
-        footage = {f"images/{name}": Footage(list(_clips(found, cameras[name]))) for name in cameras}
+        episodes = _whole_episodes(root, catalogue, list(cameras.values()), request)
+        for _, group in groupby(episodes, lambda each: request.streaming and each.episode.tables):
+            found = list(group)
+            source = f"{root}, counting from episode {found[0].episode.index}" if request.streaming else str(root)
+            yield _recording(source, found, catalogue, cameras, texts)
+
+
+def _recording(
+    root: str, found: list[_Found], catalogue: Catalogue, cameras: dict[str, str], texts: dict[str, list[str]]
+) -> Recording:
+    """`texts` gathers the columns of text, over all recordings of a stream."""
+    arrays = _columns(root, found, (*_LEFT_OUT, *catalogue.cameras), texts)
+    footage = {f"images/{name}": Footage(list(_clips(found, cameras[name]))) for name in cameras}
     if "action" not in arrays:
         raise missing_keys(root, ["action"], arrays)
     metadata = {name: catalogue.info.get(name) for name in ("fps", "robot_type", "codebase_version", "features")}
     ours = is_ours(catalogue.info, root)  # LeRobot has no names of its own for these flags
-    yield Recording(
-        source=str(root),
+    return Recording(
+        source=root,
         terminals=arrays.pop("next.terminated", None) if ours else None,
         timeouts=arrays.pop("next.truncated", None) if ours else None,
         terminal_resets=False,
@@ -71,7 +81,7 @@ def _camera_name(feature: str) -> str:
     return feature.removeprefix("observation.").removeprefix("images.")
 
 
-def _whole_episodes(root: Path, catalogue: Catalogue, cameras: list[str], request: Request) -> list[_Found]:
+def _whole_episodes(root: Path, catalogue: Catalogue, cameras: list[str], request: Request) -> Iterator[_Found]:
     found = []
     absent: dict[Path, None] = {}
     for files, episodes in groupby(request.parts or catalogue.episodes, lambda episode: episode.tables):
@@ -84,14 +94,15 @@ def _whole_episodes(root: Path, catalogue: Catalogue, cameras: list[str], reques
                 if gone := [file for file in videos if not is_present(file)]:
                     absent |= dict.fromkeys(gone)
                 else:
-                    found.append(each)
+                    found.append(each.episode.index)
+                    yield each
     files_note = f". Missing files: {listing([file.relative_to(root) for file in absent], 3)}" if absent else ""
     if not found and not request.parts:
         raise DataError(f"{root}: no episode is whole{files_note}")
     listed = {episode.index for episode in request.parts or catalogue.episodes}
     total = max(len(listed), 0 if request.parts else int(catalogue.info.get("total_episodes", 0)))
     if len(found) < total:
-        missing = sorted(listed.difference(each.episode.index for each in found))
+        missing = sorted(listed.difference(found))
         log.warning(
             "%s is incomplete: loading %s of its %s episodes. Missing episodes: %s%s",
             *(
@@ -102,7 +113,6 @@ def _whole_episodes(root: Path, catalogue: Catalogue, cameras: list[str], reques
                 files_note,
             ),
         )
-    return found
 
 
 def _find(
@@ -120,6 +130,8 @@ def _find(
     indices = indices[order]
     if version_1 and len(unlisted := indices[indices >= len(catalogue.episodes)]):
         raise DataError(f"{root}: episode {unlisted[0]} has rows, but the metadata does not list it")
+    checked = [name for name in ("action", "next.reward", *_OBSERVED) if name in table.column_names]
+    values = {name: numbers(table[name].combine_chunks()) for name in checked}
     for episode in episodes:
         rows = order[slice(*np.searchsorted(indices, [episode.index, episode.index + 1]))]
         if version_1 and (not len(rows) or (catalogue.lacks_shards and len(rows) < episode.length)):
@@ -130,6 +142,8 @@ def _find(
                 raise DataError(f"{name} has {len(rows):,} rows, but the metadata says {episode.length:,}")
             if (np.diff(steps[rows]) != 1).any():
                 raise DataError(f"{name} skips or repeats a 'frame_index'")
+            for column in checked:
+                request.require_finite(values[column][rows], f"{name}: {column!r}")
             if version_1 and not without:
                 first = {name: table[name][int(rows[0])].as_py() for name in catalogue.cameras}
                 videos = {name: (inside(root, frame["path"]), frame["timestamp"]) for name, frame in first.items()}
@@ -138,22 +152,22 @@ def _find(
 
 
 def _columns(
-    root: Path, found: list[_Found], left_out: Sequence[str]
-) -> tuple[dict[str, np.ndarray], dict[str, list[str]]]:
-    """Return the columns of numbers, and those of text."""
-    arrays, texts = {}, {}
+    root: str, found: list[_Found], left_out: Sequence[str], texts: dict[str, list[str]]
+) -> dict[str, np.ndarray]:
+    """Return the columns of numbers, and add those of text to `texts`."""
+    arrays = {}
     for column in found[0].table.schema:
         if (name := column.name) in left_out:
             continue
         if lacking := [each.episode for each in found if name not in each.table.column_names]:
             raise DataError(f"{lacking[0].tables[0]}: episode {lacking[0].index} lacks {name!r}, unlike the first")
         if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-            texts[name] = [text for each in found for text in each.column(name).to_pylist()]
+            texts.setdefault(name, []).extend(text for each in found for text in each.column(name).to_pylist())
         elif numbers(found[0].column(name)).dtype.kind in "biuf" or name in ("action", *_OBSERVED):
             arrays[name] = join(
                 name, {f"{root}, episode {each.episode.index}": numbers(each.column(name)) for each in found}
             )
-    return arrays, texts
+    return arrays
 
 
 def _clips(found: list[_Found], feature: str) -> Iterator[Clip]:

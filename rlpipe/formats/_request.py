@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, TypeVar
 
+import numpy as np
+
 from rlpipe.errors import DataError
 
 log = logging.getLogger(__name__)
@@ -69,6 +71,11 @@ class Request:
                 yield from self.each(([part] for part in group), read)
             else:
                 yield together
+
+    def require_finite(self, values: np.ndarray, name: str) -> None:
+        """For a part that will be joined with others, after which it could be neither named nor skipped."""
+        if not self.non_finite and values.dtype.kind == "f" and not np.isfinite(values).all():
+            raise DataError(f"{name} has NaN or infinite values")
 
     def say(self, level: int, message: str) -> None:
         """Log a message once, however many episodes give cause for it."""

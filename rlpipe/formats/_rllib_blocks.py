@@ -44,15 +44,21 @@ class Block:
 
 
 def blocks(file: File, request: Request) -> Iterator[Block]:
+    def finite(block: Block) -> Block:
+        for name, column in block.columns.items():
+            if name.partition("/")[0] in NEEDED:
+                request.require_finite(column, f"{block.source}: {name!r}")
+        return block
+
     with request.guard(), reading(file, *_DAMAGE), file.open("rb") as opened:
         is_table = opened.read(4) == b"PAR1" or file.suffix.lower() == ".parquet"
         opened.seek(0)
         records = _rows(opened, file) if is_table else _lines(opened, file, request)
         for are_steps, group in groupby(records, lambda record: _is_step(record[1])):
             if are_steps:
-                yield from request.in_groups(group, _ROWS_AT_ONCE, _step_block)
+                yield from request.in_groups(group, _ROWS_AT_ONCE, lambda steps: finite(_step_block(steps)))
             else:
-                for found in request.each(group, _batch_blocks):
+                for found in request.each(group, lambda batch: list(map(finite, _batch_blocks(batch)))):
                     yield from found
 
 
@@ -225,8 +231,6 @@ def _column(name: str, values: Any, source: str) -> dict[str, np.ndarray]:
         raise DataError(f"{source}: the rows of {name!r} differ in shape") from None
     if not array.ndim or array.dtype.kind not in ("biufUS" if name in IDS else "biuf"):
         raise DataError(f"{source}: {name!r} must hold numbers for every step")
-    if name.partition("/")[0] in NEEDED and array.dtype.kind == "f" and not np.isfinite(array).all():
-        raise DataError(f"{source}: {name!r} has NaN or infinite values")
     return {name: array}
 
 

@@ -19,6 +19,8 @@ from rlpipe.schema import Recording
 Identity = tuple[Any, ...]
 """The values of `IDS`."""
 
+_MOST_WAITING = 256
+
 
 @dataclass
 class _Episode:
@@ -96,24 +98,33 @@ class _Sorter:
             elif episode.files[0] is part.files[0]:
                 yield episode
 
-    def episodes(self, files: Iterable[File]) -> Iterator[_Episode]:
-        """Yield them in the order of their first rows, each as soon as it and all before it are whole."""
+    def episodes(self, files: Sequence[File]) -> Iterator[_Episode]:
+        """Yield them in the order of their first rows, each as soon as it and all before it can grow no more."""
         waiting: deque[_Episode] = deque()
         current: dict[Identity, _Episode] = {}
+        last_places: dict[Identity, int] = {}
+        for place, (file, source, identity, fragment) in enumerate(self._all_fragments(files)):
+            episode = current.get(identity)
+            # Scripts that number their episodes use an id again in the next file.
+            if episode is None or (episode.has_start and "t" in fragment and (fragment["t"] == 0).any()):
+                episode = current[identity] = _Episode(identity, source)
+                waiting.append(episode)
+            episode.add(fragment, file)
+            if episode.whole:
+                del current[identity]
+            # One with no flag holds up all that follow, and only a look ahead tells that it does not go on.
+            if self.request.streaming and len(waiting) > _MOST_WAITING and not last_places:
+                last_places = {each[2]: number for number, each in enumerate(self._all_fragments(files))}
+            while waiting and (
+                current.get(first := waiting[0].identity) is not waiting[0] or last_places.get(first, place) < place
+            ):
+                yield waiting.popleft()
+        yield from waiting
+
+    def _all_fragments(self, files: Sequence[File]) -> Iterator[tuple[File, str, Identity, dict[str, np.ndarray]]]:
         for file in files:
             for block in blocks(file, self.request):
-                for identity, fragment in self._fragments(block):
-                    episode = current.get(identity)
-                    # Scripts that number their episodes use an id again in the next file.
-                    if episode is None or (episode.has_start and "t" in fragment and (fragment["t"] == 0).any()):
-                        episode = current[identity] = _Episode(identity, block.source)
-                        waiting.append(episode)
-                    episode.add(fragment, file)
-                    if episode.whole:
-                        del current[identity]
-                while waiting and waiting[0].whole:
-                    yield waiting.popleft()
-        yield from waiting
+                yield from ((file, block.source, *found) for found in self._fragments(block))
 
     def _fragments(self, block: Block) -> Iterator[tuple[Identity, dict[str, np.ndarray]]]:
         """Split a block by episode and agent, and after each flag."""

@@ -34,10 +34,15 @@ def parts(path: Path, request: Request) -> list[Path]:
 
 
 def read(path: Path, request: Request) -> Iterator[Recording]:
-    episodes = list(request.each(request.parts or parts(path, request), partial(_Episode.read, wanted=request.cameras)))
-    if not episodes:
-        return
-    _require_alike(path, episodes)
+    episodes = request.each(request.parts or parts(path, request), partial(_Episode.read, request=request))
+    first, files = None, []
+    for group in ([episode] for episode in episodes) if request.streaming else filter(None, [list(episodes)]):
+        _require_alike(path, [first := first or group[0], *group][not files :])
+        files += [episode.file.name for episode in group]
+        yield _recording(str(group[0].file if request.streaming else path), group, files)
+
+
+def _recording(source: str, episodes: Sequence["_Episode"], files: list[str]) -> Recording:
     shared = [name for name in episodes[0].arrays if all(name in episode.arrays for episode in episodes)]
     arrays = {name: join(name, {str(episode.file): episode.arrays[name] for episode in episodes}) for name in shared}
     observations: dict[str, np.ndarray | Footage] = {
@@ -47,13 +52,13 @@ def read(path: Path, request: Request) -> Iterator[Recording]:
         observations[f"images/{camera}"] = Footage([episode.clip(camera) for episode in episodes])
     # A mobile robot's base is driven too, so its two velocities follow the joints.
     actions = np.column_stack([arrays.pop(name) for name in ("action", "base_action") if name in arrays])
-    yield Recording(
-        source=str(path),
+    return Recording(
+        source=source,
         observations=observations,
         actions=actions,
         episode_lengths=[episode.length for episode in episodes],
         infos={name.removeprefix("observations/"): array for name, array in arrays.items()},
-        metadata={"fps": FPS, "files": [episode.file.name for episode in episodes]},
+        metadata={"fps": FPS, "files": files},
     )
 
 
@@ -83,7 +88,7 @@ class _Episode:
     """By camera."""
 
     @classmethod
-    def read(cls, path: Path, wanted: Sequence[str] | None) -> "_Episode":
+    def read(cls, path: Path, request: Request) -> "_Episode":
         with open_hdf5(path) as file:
             datasets = {
                 name: item
@@ -95,7 +100,7 @@ class _Episode:
             if not (length := len(datasets["action"])):
                 raise NoSteps(path)
             names = [name for name in file.get(_IMAGES, ()) if "depth" not in name.lower()]
-            cameras = {name: file[_IMAGES][name] for name in choose_cameras(names, wanted, path)}
+            cameras = {name: file[_IMAGES][name] for name in choose_cameras(names, request.cameras, path)}
             needed = [datasets[name] for name in (*_OBSERVED, "base_action") if name in datasets]
             for item in (*needed, *cameras.values()):
                 if len(item) != length:
@@ -106,8 +111,10 @@ class _Episode:
                 if len(item) == length and item.ndim <= 2 and item.dtype.kind in "biuf"
             }
             for name in ("action", "base_action", *_OBSERVED):
-                if name in datasets and (name not in arrays or not np.isfinite(arrays[name]).all()):
-                    raise DataError(f"{path}: {name!r} must hold one vector per step, with no NaN or infinite values")
+                if name in arrays:
+                    request.require_finite(arrays[name], f"{path}: {name!r}")
+                elif name in datasets:
+                    raise DataError(f"{path}: {name!r} must hold one vector of numbers per step")
             return cls(path, length, arrays, {name: _is_compressed(item, path) for name, item in cameras.items()})
 
     def clip(self, camera: str) -> Clip:

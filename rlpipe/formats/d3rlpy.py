@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 
 from rlpipe.errors import DataError
+from rlpipe.formats import d4rl
 from rlpipe.formats._request import NoSteps, Request
 from rlpipe.formats._shared import HDF5_DAMAGE, as_observations, missing_keys, open_hdf5, reading, root_names
 from rlpipe.schema import Recording
@@ -37,7 +38,7 @@ def read(path: Path, request: Request) -> Iterator[Recording]:
         if "num_episodes" in file:
             yield from request.each(request.parts or parts(path, request), partial(_episode, path, file))
         else:
-            yield _flat(path, file, request)
+            yield from _flat(path, file, request)
 
 
 def _episode(path: Path, file: h5py.File, number: int) -> Recording:
@@ -61,11 +62,11 @@ def _episode(path: Path, file: h5py.File, number: int) -> Recording:
         )
 
 
-def _flat(path: Path, file: h5py.File, request: Request) -> Recording:
+def _flat(path: Path, file: h5py.File, request: Request) -> Iterator[Recording]:
     if missing := [name for name in _FLAT if name not in file]:
         raise missing_keys(path, missing, file)
-    observations, actions, rewards, terminals, ends = (file[name][()] for name in _FLAT)
-    terminals, ends = terminals.reshape(-1), ends.reshape(-1)
+    observations, actions, rewards = arrays = [file[name] for name in _FLAT[:3]]
+    terminals, ends = (file[name][()].reshape(-1) for name in _FLAT[3:])
     if len(ends) != len(terminals) or not np.isin(ends, (0, 1)).all():
         raise DataError(f"{path}: 'episode_terminals' must hold a 0 or a 1 for each of the {len(terminals):,} rows")
     if early := np.count_nonzero(terminals[ends == 0]):
@@ -74,13 +75,14 @@ def _flat(path: Path, file: h5py.File, request: Request) -> Recording:
     if "version" not in file:
         message = f"{path} has no 'version'. d3rlpy before 1.0 stored each reward one row late; they are read as stored"
         request.say(logging.WARNING, message)
-    discrete = "discrete_action" in file and file["discrete_action"][()] and (actions % 1 == 0).all()
-    return Recording(
-        source=str(path),
-        observations=as_observations({"": observations}),
-        actions=actions.astype(np.int64) if discrete else actions,
-        rewards=rewards,
-        terminals=np.where(ends, terminals, 0),
-        timeouts=(ends == 1) & (terminals == 0),
-        infos={"terminals": terminals != 0} if early else {},
-    )
+    discrete = "discrete_action" in file and file["discrete_action"][()] and (actions[()] % 1 == 0).all()
+    for source, rows in d4rl.pieces(path, ends, arrays, request):
+        yield Recording(
+            source=source,
+            observations=as_observations({"": observations[rows]}),
+            actions=actions[rows].astype(np.int64) if discrete else actions[rows],
+            rewards=rewards[rows],
+            terminals=np.where(ends[rows], terminals[rows], 0),
+            timeouts=(ends[rows] == 1) & (terminals[rows] == 0),
+            infos={"terminals": terminals[rows] != 0} if early else {},
+        )

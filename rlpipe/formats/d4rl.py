@@ -1,7 +1,8 @@
 """D4RL's layout: flat arrays in one HDF5 file."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -48,28 +49,48 @@ def read(path: Path, request: Request) -> Iterator[Recording]:
         # The visit passes over links, and over the second of two names for one array.
         for name in set(NAMES).intersection(file).difference(items):
             keep(name, file[name])
-        constants = {f"metadata/{name}": value for name, value in file.attrs.items()}
-        per_row, cuts = _blocks(items) if request.streaming else ({}, [0, 0])
-        constants = {name: item[()] for name, item in items.items() if name not in per_row} | constants
-        for start, stop in pairwise(cuts):
-            block = {name: item[start:stop] for name, item in per_row.items()}
-            yield parse(block | constants, f"{path}, counting from row {start:,}" if start else str(path))
+        attributes = {f"metadata/{name}": np.asarray(value) for name, value in file.attrs.items()}
+        yield from recordings(items | attributes, path, request)
 
 
-def _blocks(items: Mapping[str, h5py.Dataset]) -> tuple[dict[str, h5py.Dataset], list[int]]:
-    """Return the arrays with one entry per row, and rows at which to cut them where an episode surely ends."""
-    shape = items["terminals"].shape[:1] if "terminals" in items else None
+def recordings(items: Mapping[str, Any], path: Path, request: Request) -> Iterator[Recording]:
+    """Read flat arrays under D4RL's names or Gymnasium's. Each has `shape` and `nbytes`, and is read by indexing."""
+    per_row, ends = _cuttable(items) if request.streaming else ({}, np.ones(1, bool))
+    constants = {name: item[()] for name, item in items.items() if name not in per_row}
+    for source, rows in pieces(path, ends, per_row.values(), request):
+        yield parse({name: item[rows] for name, item in per_row.items()} | constants, source)
+
+
+def pieces(path: Path, ends: np.ndarray, arrays: Iterable[Any], request: Request) -> Iterator[tuple[str, slice]]:
+    """Name and yield the rows of flat arrays: all at once, or for a stream in blocks that stop at one of the `ends`."""
+    cuts = np.flatnonzero(ends[:-1]) + 1 if request.streaming else np.empty(0, int)
+    rows = max(1, _BLOCK_BYTES * len(ends) // max(1, sum(array.nbytes for array in arrays)))
+    for start, stop in pairwise([0, *cuts[np.diff(cuts // rows, prepend=0) > 0].tolist(), None]):
+        yield f"{path}, counting from row {start:,}" if start else str(path), slice(start, stop)
+
+
+def _cuttable(items: Mapping[str, Any]) -> tuple[dict[str, Any], np.ndarray]:
+    """Return the arrays with one entry per row, and the rows at which an episode surely ends."""
+    terminals, timeouts, dones = (
+        next((items[name] for name in (field, *NAMES[field]) if name in items), None)
+        for field in ("terminals", "timeouts", "dones")
+    )
+    flags = [flag for flag in (dones if terminals is None else terminals, timeouts) if flag is not None]
+    shape = flags[0].shape[:1] if flags else ()
     per_row = {name: item for name, item in items.items() if item.shape[:1] == shape and name[:9] != "metadata/"}
-    if not shape or any(name.split("/")[0] in (*NAMES, "infos") for name in items.keys() - per_row.keys()):
-        return {}, [0, 0]  # read whole, so that a fault is named with the true lengths
+    columns = {"infos", *NAMES, *chain(*NAMES.values())}
+    if (
+        not shape
+        or any(name.split("/")[0] in columns for name in items.keys() - per_row.keys())
+        or any(math.prod(flag.shape[1:]) != 1 for flag in flags)
+    ):
+        return {}, np.ones(1, bool)  # read whole, so that a fault is named with the true lengths
     mark = items.get(f"metadata/{TERMINAL_RESETS}")
     resets = "infos/goal" not in items if mark is None else mark[()]
     ends = np.zeros(shape, bool)
-    for name in {"timeouts", *["terminals"] * bool(resets)}.intersection(items):
-        ends |= items[name][()].reshape(shape) != 0
-    cuts = np.flatnonzero(ends[:-1]) + 1
-    rows = max(1, _BLOCK_BYTES * shape[0] // max(1, sum(item.nbytes for item in per_row.values())))
-    return per_row, [0, *cuts[np.diff(cuts // rows, prepend=0) > 0].tolist(), shape[0]]
+    for flag in flags if resets else flags[1:]:
+        ends |= flag[()].reshape(shape) != 0
+    return per_row, ends
 
 
 def named(rows: Mapping[Key, np.ndarray]) -> dict[str, np.ndarray]:

@@ -252,7 +252,7 @@ def _recording(
     )
     if len(lengths) > 1:  # one episode alone is left to the checks of all formats, which say more
         columns = (recording.actions, arrays["rewards"], arrays["terminations"], arrays["truncations"])
-        finite = all(np.isfinite(part).all() for part in (*columns, *observed.values()))
+        finite = request.non_finite or all(np.isfinite(part).all() for part in (*columns, *observed.values()))
         if (
             not finite
             or any(len(column) != steps for column in columns)

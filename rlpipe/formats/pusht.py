@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlpipe.errors import DataError, import_extra
+from rlpipe.formats import d4rl
 from rlpipe.formats._request import Request
 from rlpipe.formats._shared import missing_keys, reading
 from rlpipe.schema import Clip, Footage, Recording
@@ -37,37 +38,39 @@ def read(path: Path, request: Request) -> Iterator[Recording]:
     arrays = {name: _open(path / name) for name in sorted(names) if name.startswith("data/")}
     frames = arrays.pop("data/img", None)
     with reading(path, *_DAMAGE):
-        ends = _open(path / "meta/episode_ends")[:].astype(np.int64)
-        data = {name.removeprefix("data/"): array[:] for name, array in arrays.items()}
-    state, actions = data.pop("state"), data.pop("action")
-    if state.shape[1:] != (5,) or not np.isfinite(state).all():
-        raise DataError(f"{path}: 'data/state' must hold PushT's five finite values per row, and has {state.shape}")
-    lengths = np.diff(ends, prepend=0)
-    if not len(ends) or ends[-1] != len(state) or lengths.min() < 1:
-        raise DataError(f"{path}: 'meta/episode_ends' must rise to the number of rows, {len(state):,}")
+        ends, (rows, *width) = _open(path / "meta/episode_ends")[:].astype(np.int64), arrays["data/state"].shape
+        if width != [5]:
+            raise DataError(f"{path}: 'data/state' must hold PushT's five values per row, and has {(rows, *width)}")
+        if not len(ends) or ends[-1] != rows or np.diff(ends, prepend=0).min() < 1:
+            raise DataError(f"{path}: 'meta/episode_ends' must rise to the number of rows, {rows:,}")
+        last = np.zeros(rows, bool)
+        last[ends - 1] = True
+        for source, span in d4rl.pieces(path, last, arrays.values(), request):
+            data = {name.removeprefix("data/"): array[span] for name, array in arrays.items()}
+            cameras = {} if frames is None else {"images/image": _footage(frames, path / "data/img", span)}
+            yield _recording(source, data, cameras, last[span])
 
+
+def _recording(source: str, data: dict[str, np.ndarray], cameras: dict[str, Footage], last: np.ndarray) -> Recording:
+    state, actions = data.pop("state"), data.pop("action")
+    poses, covered = state[:, 2:], np.full(len(state), np.nan)
+    finite = np.isfinite(poses).all(axis=1)
+    covered[finite] = coverage(poses[finite])
     # A row's reward belongs to the state after its action. That is not stored for an episode's last row.
-    after = np.arange(1, len(state) + 1)
-    after[ends - 1] -= 1
-    covered = coverage(state[:, 2:])[after]
-    observations: dict[str, np.ndarray | Footage] = {
-        "state": state[:, :2],
-        "environment_state": keypoints(state[:, 2:]).reshape(len(state), -1),
-    }
-    if frames is not None:
-        observations["images/image"] = _footage(frames, path / "data/img")
-    yield Recording(
-        source=str(path),
-        observations=observations,
+    covered = covered[np.arange(len(state)) + ~last]
+    return Recording(
+        source=source,
+        observations={"state": state[:, :2], "environment_state": keypoints(poses).reshape(len(state), -1), **cameras},
         actions=actions,
         rewards=(covered / _SUCCESS).clip(0, 1),
         successes=covered > _SUCCESS,
-        episode_lengths=lengths.tolist(),
-        infos={"block_pose": state[:, 2:], **data},
+        episode_lengths=np.diff(np.flatnonzero(last), prepend=-1).tolist(),
+        infos={"block_pose": poses, **data},
         metadata={"fps": FPS},
     )
 
 
+@np.errstate(invalid="ignore", over="ignore")
 def keypoints(poses: np.ndarray) -> np.ndarray:
     """Return the T's corners, (N, 8, 2), for its positions and angles, (N, 3)."""
     x, y, angle = poses.astype(np.float64).T[..., None]
@@ -101,19 +104,21 @@ def _open(folder: Path) -> Any:
     return array
 
 
-def _footage(frames: Any, folder: Path) -> Footage:
+def _footage(frames: Any, folder: Path, span: slice) -> Footage:
     if frames.ndim != 4 or frames.shape[3] != 3:
         raise DataError(f"{folder} must have the shape (rows, height, width, 3), not {frames.shape}")
     files = sorted(file for file in folder.rglob("*") if file.is_file() and file.name[0].isdigit())
-    clip = Clip(source=str(folder), count=frames.shape[0], decode=partial(_decode, folder), files=files, selection=b"")
-    return Footage([clip])
+    rows = range(frames.shape[0])[span]
+    selection = b"" if len(rows) == frames.shape[0] else str(rows).encode()
+    decode = partial(_decode, folder, rows)
+    return Footage([Clip(source=str(folder), count=len(rows), decode=decode, files=files, selection=selection)])
 
 
-def _decode(folder: Path) -> Iterator[np.ndarray]:
+def _decode(folder: Path, rows: range) -> Iterator[np.ndarray]:
     frames = _open(folder)
-    for first in range(0, frames.shape[0], frames.chunks[0]):
+    for first in rows[:: frames.chunks[0]]:
         with reading(folder, *_DAMAGE):
-            chunk = frames[first : first + frames.chunks[0]]
+            chunk = frames[first : min(first + frames.chunks[0], rows.stop)]
         if not ((chunk >= 0) & (chunk <= 255) & (np.rint(chunk) == chunk)).all():
             raise DataError(f"{folder}: pixels must be whole numbers from 0 to 255, unlike some from row {first} on")
         yield from chunk.astype(np.uint8)

@@ -66,7 +66,7 @@ def test_a_mixed_folder_is_refused_by_its_files(tmp_path):
         ({"action": None}, "missing key 'action'"),
         ({"observations/qpos": np.zeros((2, 4))}, "'observations/qpos' has 2 rows and 'action' has 3"),
         ({"observations/qpos": np.zeros((3, 5))}, r"rows of shape \(5,\), but \(4,\)"),
-        ({"action": np.full((3, 4), np.nan)}, "'action' .* NaN"),
+        ({"action": np.full((3, 4), np.nan)}, "'action' has NaN"),
         ({"observations/images/top": None}, r"has the cameras \[\]"),
         ({"observations/images/top": np.zeros((3, 3, 24, 32), np.uint8)}, "neither JPEG rows nor uint8 frames"),
         ({"observations/images/top": np.zeros((3, 8, 8, 3), np.uint8)}, r"frame 0 has shape \(8, 8, 3\)"),
