@@ -29,6 +29,10 @@ data:
   holdout: null  # the share of episodes to validate on; by default 0.1 for imitation with no simulator, or else 0
   policy: null  # in an RLlib log of several policies, the one to keep
   skip_damaged: false  # leave out damaged lines, episodes and files, and report them
+  # Repairs, with rows and episodes numbered as rlpipe.audit gives them:
+  timeout_at: null  # a terminal that ends an episode of this length is a timeout
+  cut_at: null  # rows that end an episode
+  exclude_episodes: null
   window: null  # the number of files to hold in memory at a time; all by default
   window_steps: null  # updates on each window; by default an equal share of the run, up to 5,000
   qlearning_dataset: false  # train on the rows of d4rl.qlearning_dataset, faults included, as papers do

@@ -22,6 +22,9 @@ def _main() -> None:
     parser.add_argument("--cameras", nargs="*", metavar="NAME", help="the cameras to keep; all by default")
     parser.add_argument("--policy", metavar="NAME", help="in an RLlib log of several policies, the one to keep")
     parser.add_argument("--skip-damaged", action="store_true", help="leave out damaged lines, episodes and files")
+    parser.add_argument("--timeout-at", type=int, metavar="STEPS", help="a terminal at this length is a timeout")
+    parser.add_argument("--cut-at", type=int, nargs="+", metavar="ROW", help="rows that end an episode")
+    parser.add_argument("--exclude-episodes", type=int, nargs="+", metavar="NUMBER", help="episodes to leave out")
     given = vars(parser.parse_args())
     source, target, kind = (given.pop(name) for name in ("source", "target", "to"))
     try:

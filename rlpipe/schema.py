@@ -1,8 +1,8 @@
 """The keys of a row, what a reader hands over, and what a writer is given."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import islice, pairwise
+from dataclasses import dataclass, field, replace
+from itertools import compress, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +84,18 @@ class Clip:
     pick: "Callable[[int], Clip] | None" = None
     """Returns one of the frames alone. Successors need it."""
 
+    def where(self, mask: np.ndarray) -> "Clip":
+        if mask.all():
+            return self
+        wanted = mask[: np.flatnonzero(mask)[-1] + 1].tolist()
+        return replace(
+            self,
+            count=sum(wanted),
+            decode=lambda: compress(islice(self.decode(), len(wanted)), wanted),
+            selection=self.selection + b" where " + np.packbits(mask).tobytes(),
+            pick=None,
+        )
+
 
 @dataclass(frozen=True)
 class Footage:
@@ -104,6 +116,11 @@ class Footage:
         numbers = np.searchsorted(firsts, rows, side="right") - 1
         places = zip(numbers.tolist(), (rows - firsts[numbers]).tolist(), strict=True)
         return Footage([self.clips[number].pick(row) for number, row in places])
+
+    def where(self, mask: np.ndarray) -> "Footage":
+        """Return the frames where `mask` is true. A clip with none of them is never opened."""
+        masks = np.split(mask, np.cumsum([clip.count for clip in self.clips])[:-1])
+        return Footage([clip.where(own) for clip, own in zip(self.clips, masks, strict=True) if own.any()])
 
 
 Observations = np.ndarray | Mapping[str, np.ndarray | Footage]
@@ -164,9 +181,14 @@ class Episodes:
     metadata: dict[str, Any]
     undecided: np.ndarray | None = None
     """For a source with `dones` alone: per episode, its length if it ends in one, or else 0."""
+    unflagged: np.ndarray | None = None
+    """Per episode, whether its end shows only in a stored successor that is not the following row."""
 
     def __len__(self) -> int:
         return int(self.ends[-1]) + 1
+
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.ends, prepend=-1)
 
     def spans(self) -> list[slice]:
         """Return each episode's rows."""

@@ -42,17 +42,17 @@ def join(pieces: Sequence[Episodes], source: str, warn: Callable[[str], None]) -
     for key in dict.fromkeys(key for piece in pieces for key in piece.columns):
         found = [piece.columns[key] for piece in pieces if key in piece.columns]
         if len(found) == len(pieces) and len({column.shape[1:] for column in found}) == 1:
-            columns[key] = _joined(found)
+            columns[key] = joined(found)
         else:
             warn(f"{source}: {key!r} is left out, because not all episodes have it in one shape")
     keys, firsts = list(pieces[0].observations), np.cumsum([0, *map(len, pieces)])
     has_finals = any(piece.finals for piece in pieces)
     return Episodes(
         source=source,
-        observations={key: _joined([piece.observations[key] for piece in pieces]) for key in keys},
+        observations={key: joined([piece.observations[key] for piece in pieces]) for key in keys},
         columns=columns,
         ends=np.concatenate([first + piece.ends for first, piece in zip(firsts, pieces, strict=False)]),
-        finals={key: _joined([_finals(piece, key) for piece in pieces]) for key in keys if has_finals},
+        finals={key: joined([_finals(piece, key) for piece in pieces]) for key in keys if has_finals},
         known=np.concatenate([piece.known for piece in pieces]),
         metadata=pieces[0].metadata,
     )
@@ -95,14 +95,15 @@ def build_table(episodes: Episodes, *, use_timeout_as_done: bool, image_size: Im
 
 
 def _finals(piece: Episodes, key: Key) -> np.ndarray | Footage:
-    if piece.finals:
-        return piece.finals[key]
-    part = piece.observations[key]
+    return piece.finals[key] if piece.finals else blank(piece.observations[key], len(piece.ends))
+
+
+def blank(part: np.ndarray | Footage, rows: int) -> np.ndarray:
     example = next(iter(part)).transpose(2, 0, 1) if isinstance(part, Footage) else part[0]
-    return np.zeros((len(piece.ends), *example.shape), example.dtype)
+    return np.zeros((rows, *example.shape), example.dtype)
 
 
-def _joined(parts: Sequence[Any]) -> Any:
+def joined(parts: Sequence[Any]) -> Any:
     if len(parts) == 1:
         return parts[0]
     if all(isinstance(part, np.ndarray) for part in parts) and len({part.shape[1:] for part in parts}) == 1:

@@ -1,24 +1,23 @@
 """Validate a recording, and bring its arrays to the dtypes and shapes of a row."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from rlpipe import schema
 from rlpipe.errors import DataError
-from rlpipe.schema import Footage, Recording
+from rlpipe.schema import Episodes, Footage, Recording
 
 
 def checked(recording: Recording) -> Recording:
     """Return the recording with float32 values, int64 discrete actions, rewards and flags of shape (N,), and arrays
-    of frames as (N, 3, H, W).
-
-    Successors are left for `require_finite`: all but each episode's last are equal to an observation checked here.
+    of frames as (N, 3, H, W). Non-finite values are left for `require_finite`.
     """
     source = recording.source
     conversions: dict[str, Callable[[np.ndarray, str], np.ndarray]] = {
-        "observations": _vectors,
+        "observations": _floats,
         "actions": _actions,
         "rewards": _rewards,
         "terminals": _flags,
@@ -74,24 +73,34 @@ def _unnamed(field: str, named: dict[str, Any]) -> Any:
     return named[field] if field in named else {name.removeprefix(f"{field}/"): part for name, part in named.items()}
 
 
-def require_finite(array: np.ndarray, name: str, row_numbers: np.ndarray | None = None) -> None:
-    with np.errstate(over="ignore", invalid="ignore"):
-        # One fast pass: the sum of squares is finite only if every value is.
-        suspect = not np.isfinite(np.vdot(array, array))
-    if suspect and (rows := np.flatnonzero(~np.isfinite(array).reshape(len(array), -1).all(axis=1))).size:
+def non_finite(piece: Episodes) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the name and the rows of each array that holds NaN or infinite values."""
+    arrays = {"/".join(["observations", *schema.parts(key)[1:]]): part for key, part in piece.observations.items()}
+    arrays |= {"actions": piece.columns[schema.ACTION], "rewards": piece.columns.get(schema.REWARD, np.empty(0))}
+    # All other successors are equal to an observation.
+    finals = {"/".join(["next_observations", *schema.parts(key)[1:]]): part for key, part in piece.finals.items()}
+    for name, array in (arrays | finals).items():
+        if isinstance(array, Footage) or array.dtype.kind != "f":
+            continue
+        with np.errstate(over="ignore", invalid="ignore"):
+            # One fast pass: the sum of squares is finite only if every value is.
+            suspect = not np.isfinite(np.vdot(array, array))
+        if suspect and (rows := np.flatnonzero(~np.isfinite(array).reshape(len(array), -1).all(axis=1))).size:
+            yield name, piece.ends[rows] if name in finals else rows
+
+
+def require_finite(piece: Episodes, row_numbers: np.ndarray | None = None, source: str | None = None) -> None:
+    for name, rows in non_finite(piece):
         first = rows[0] if row_numbers is None else row_numbers[rows[0]]
-        raise DataError(f"{name} has NaN or infinite values in {rows.size:,} of its rows, first in row {first}")
+        raise DataError(
+            f"{source or piece.source}: {name!r} has NaN or infinite values in {rows.size:,} of its rows, first in "
+            f"row {first}. python -m rlpipe.audit lists the episodes to leave out"
+        )
 
 
 def _floats(array: np.ndarray, name: str) -> np.ndarray:
     with np.errstate(over="ignore"):
         return np.ascontiguousarray(array[:, None] if array.ndim == 1 else array, dtype=np.float32)
-
-
-def _vectors(array: np.ndarray, name: str) -> np.ndarray:
-    array = _floats(array, name)
-    require_finite(array, name)
-    return array
 
 
 def _frames(array: np.ndarray, name: str) -> np.ndarray:
@@ -103,11 +112,11 @@ def _frames(array: np.ndarray, name: str) -> np.ndarray:
 def _actions(array: np.ndarray, name: str) -> np.ndarray:
     if array.dtype.kind != "f" and array.size == len(array):
         return array.reshape(-1).astype(np.int64, copy=False)
-    return _vectors(array, name)
+    return _floats(array, name)
 
 
 def _rewards(array: np.ndarray, name: str) -> np.ndarray:
-    return _vectors(_one_per_row(array, name), name)[:, 0]
+    return _floats(_one_per_row(array, name), name)[:, 0]
 
 
 def _flags(array: np.ndarray, name: str) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlpipe import schema
-from rlpipe.buffers.checks import checked, require_finite
+from rlpipe.buffers.checks import checked
 from rlpipe.images import choose_cameras
 from rlpipe.schema import Episodes, Key, Recording
 
@@ -25,7 +25,8 @@ def settle(recording: Recording, *, time_limit: int | None, cameras: Sequence[st
     terminal = next(flag for flag in (recording.terminals, recording.dones, nowhere) if flag is not None)
     timeout = nowhere if recording.timeouts is None else recording.timeouts
     resets = recording.terminal_resets or recording.dones is not None
-    last = _last_rows(recording, timeout | terminal if resets else timeout.copy(), time_limit)
+    marked = _marked_ends(recording, timeout | terminal if resets else timeout.copy(), time_limit)
+    last = marked | _broken(recording)
     ends = np.flatnonzero(last)
 
     columns: dict[Key, Any] = {
@@ -55,6 +56,7 @@ def settle(recording: Recording, *, time_limit: int | None, cameras: Sequence[st
         known=np.full(len(ends), recording.next_observations is not None),
         metadata=recording.metadata,
         undecided=None if recording.dones is None else np.where(terminal[ends], lengths, 0),
+        unflagged=~marked[ends],
     )
 
 
@@ -77,7 +79,7 @@ class DonesRule:
         """Without `time_limit`, the greatest length is taken for it if more than one episode ends there."""
         found, longest = [np.empty(0, np.int64)], 0
         for piece in pieces:
-            longest = max(longest, int(np.diff(piece.ends, prepend=-1).max()))
+            longest = max(longest, int(piece.lengths().max()))
             found += [] if piece.undecided is None else [piece.undecided[piece.undecided > 0]]
         if not len(lengths := np.concatenate(found)):
             return cls(time_limit, None)
@@ -99,16 +101,11 @@ class DonesRule:
             piece.columns[schema.TERMINAL][rows], piece.columns[schema.TIMEOUT][rows] = False, True
 
 
-def _last_rows(recording: Recording, last: np.ndarray, time_limit: int | None) -> np.ndarray:
-    """Add to the flagged ends in `last` those that have no flag."""
+def _marked_ends(recording: Recording, last: np.ndarray, time_limit: int | None) -> np.ndarray:
+    """Add to the flagged ends in `last` those that the source's layout or the time limit gives."""
     last[-1] = True
     if recording.episode_lengths is not None:
         last[np.cumsum(recording.episode_lengths) - 1] = True
-    if recording.next_observations is not None:
-        successors = schema.by_key(recording.next_observations)
-        for key, observations in schema.by_key(recording.observations).items():
-            if isinstance(observations, np.ndarray):
-                last[_breaks(observations, successors[key])] = True
     if time_limit is not None and not marks_time_limits(recording):
         last |= ids(np.flatnonzero(last))[1] % time_limit == time_limit - 1
     return last
@@ -118,21 +115,28 @@ def _finals(recording: Recording, keys: Iterable[Key], ends: np.ndarray) -> dict
     if recording.next_observations is None:
         return {}
     successors = schema.by_key(recording.next_observations)
-    finals = {key: successors[key][ends] for key in keys}
-    for key, values in finals.items():
-        if not schema.within(key, schema.IMAGES):
-            require_finite(values, f"{recording.source}: 'next_observations'", ends)
-    return finals
+    return {key: successors[key][ends] for key in keys}
+
+
+def _broken(recording: Recording) -> np.ndarray:
+    """Mark the rows whose stored successor is not the following row."""
+    broken = np.zeros(len(recording.actions), bool)
+    if recording.next_observations is not None:
+        successors = schema.by_key(recording.next_observations)
+        for key, observations in schema.by_key(recording.observations).items():
+            if isinstance(observations, np.ndarray):
+                broken[_breaks(observations, successors[key])] = True
+    return broken
 
 
 def _breaks(observations: np.ndarray, successors: np.ndarray) -> np.ndarray:
-    """Return the rows whose stored successor is not the following row."""
     following, stored, width = observations[1:], successors[:-1], observations[0].size
     rows = max(1, _BLOCK // width)
     found = [np.empty(0, np.int64)]
     for start in range(0, len(stored), rows):
         block = slice(start, start + rows)
         if (differing := np.flatnonzero(following[block] != stored[block])).size:
+            differing = differing[~np.isnan(following[block].take(differing))]  # it equals nothing, and is no break
             found.append(start + np.unique(differing // width))
     return np.concatenate(found)
 

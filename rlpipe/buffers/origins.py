@@ -14,7 +14,9 @@ import numpy as np
 
 from rlpipe import schema
 from rlpipe.buffers.assembly import Layout, build_table, join
+from rlpipe.buffers.checks import require_finite
 from rlpipe.buffers.episodes import DonesRule, marks_time_limits, settle
+from rlpipe.buffers.repairs import Repairs
 from rlpipe.buffers.table import Table
 from rlpipe.errors import DataError, unknown_name
 from rlpipe.formats import Request, Stored
@@ -30,7 +32,7 @@ Part = tuple[int, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(Repairs):
     """As in `rlpipe.load`."""
 
     use_timeout_as_done: bool = True
@@ -40,8 +42,11 @@ class Options:
     fps: float | None = None
     policy: str | None = None
     skip_damaged: bool = False
+    non_finite: bool = False
+    """Let NaN and infinite values through, for the audit."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if isinstance(self.cameras, str):
             raise ValueError(f"cameras must be a list of names, such as [{self.cameras!r}]")
         if (size := self.image_size) is not None:
@@ -59,7 +64,12 @@ class Origin:
 
     def __init__(self, source: Source, options: Options, task: Task | None = None) -> None:
         self.options = options
-        self.request = Request(cameras=options.cameras, policy=options.policy, skip_damaged=options.skip_damaged)
+        self.request = Request(
+            cameras=options.cameras,
+            policy=options.policy,
+            skip_damaged=options.skip_damaged,
+            non_finite=options.non_finite or options.by_number,  # the repairs count them, and then refuse what is left
+        )
         self.content: Recording | Stored
         # Copies, because the table would otherwise share the caller's arrays.
         if isinstance(source, Recording | Mapping):
@@ -90,7 +100,8 @@ class Origin:
         return list(self._decided(pieces, whole=None if parts else pieces))
 
     def stream(self) -> Iterator[Episodes]:
-        return self._decided(self._settled(self.recordings(streaming=True)), whole=None)
+        pieces = self._decided(self._settled(self.recordings(streaming=True)), whole=None)
+        return self.options.repaired(pieces, self.name)
 
     def warn(self, message: str) -> None:
         self.request.say(logging.WARNING, message)
@@ -113,6 +124,8 @@ class Origin:
             )
             with self.request.guard():
                 piece = settle(recording, time_limit=self.time_limit, cameras=self.options.cameras)
+                if not self.request.non_finite:
+                    require_finite(piece)
                 (layout := layout or Layout(piece)).require(piece)
                 if not marks_time_limits(recording):
                     self._tell_of_time_limits(recording)
@@ -189,6 +202,7 @@ class Origins:
         if len(self.each) > 1:
             episodes.metadata = _shared_scalars([piece.metadata for piece in pieces])
             episodes.metadata["sources"] = [piece.metadata for piece in pieces]
+        (episodes,) = self.options.repaired([episodes], self.name)
         if skipped := [reason for origin in self.each for reason in origin.request.skipped]:
             episodes.metadata = episodes.metadata | {"skipped": skipped}
         return build_table(

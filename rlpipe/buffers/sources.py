@@ -25,6 +25,9 @@ def load(
     fps: float | None = None,
     policy: str | None = None,
     skip_damaged: bool = False,
+    timeout_at: int | None = None,
+    cut_at: Sequence[int] | None = None,
+    exclude_episodes: Sequence[int] | None = None,
     sampler: Sampler | None = None,
     transform: Transform | None = None,
     prefetch: int | None = None,
@@ -47,6 +50,9 @@ def load(
         fps: The frame rate, in place of the source's.
         policy: In an RLlib log of several policies, the one to keep. By default, all.
         skip_damaged: Leave out damaged lines, episodes and files. `metadata["skipped"]` then names each.
+        timeout_at: Treat a terminal as a timeout where it ends an episode of exactly this many steps.
+        cut_at: Rows that end an episode, with no known successor.
+        exclude_episodes: Episodes to leave out. Like those rows, they are numbered as without any repair.
         sampler, transform, prefetch, pin_memory: As in TorchRL's `TensorDictReplayBuffer`.
 
     Raises:
@@ -60,6 +66,9 @@ def load(
         fps=fps,
         policy=policy,
         skip_damaged=skip_damaged,
+        timeout_at=timeout_at,
+        cut_at=cut_at,
+        exclude_episodes=exclude_episodes,
     )
     return OfflineBuffer(
         Origins(name_or_path, options).table(),

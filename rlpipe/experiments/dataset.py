@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
 
@@ -114,7 +114,11 @@ class Split(NamedTuple):
 def open_dataset(settings: Settings, buffer: TensorDictReplayBuffer | None, *, images: bool) -> Dataset:
     """Without `images`, no camera is decoded."""
     task, data = TASKS.get(settings.task), settings.data
+    given = data.model_dump(include={field.name for field in fields(Options)} - {"cameras"})
+    options = Options(cameras=data.cameras if images else [], **given)
     if buffer is not None:
+        if options.wants_repair:
+            raise RlpipeError("a buffer has its rows already. Give the repairs to rlpipe.load")
         if len(buffer.transform):
             raise RlpipeError("training reads the buffer's stored rows, so its transform would be ignored")
         if data.window:
@@ -127,19 +131,23 @@ def open_dataset(settings: Settings, buffer: TensorDictReplayBuffer | None, *, i
     if data.path is None and not (task and task.has_data):
         online = ". To learn online without data, set train.steps=0 online.steps=N and leave online.ratio at 1"
         raise RlpipeError(f"task={settings.task} needs data.path=FILE{online if settings.env.id else ''}")
-    given = data.model_dump(include={"time_limit", "image_size", "fps", "policy", "skip_damaged"})
-    options = Options(cameras=data.cameras if images else [], **given)
     origins = Origins(settings.task if data.path is None else data.path, options, task)
     first, *others = origins.each
-    official = bool(not others and first.task and first.path and is_official(first.task, first.path))
+    as_published = not (others or options.wants_repair)
+    official = bool(as_published and first.task and first.path and is_official(first.task, first.path))
     if data.qlearning_dataset:
-        if others or data.window:
-            raise RlpipeError("data.qlearning_dataset needs a single source, and no data.window")
+        if not as_published or data.window:
+            raise RlpipeError("data.qlearning_dataset needs a single source, no repairs and no data.window")
         origins = Origins(qlearning_recording(first, terminate_on_end=False), options, first.task)
     if data.window is None:
         return Dataset(table := origins.table(), official, _best_episodes(table, data))
     if data.best_fraction < 1:
         raise RlpipeError("data.best_fraction ranks all episodes at once, so it cannot be used with data.window")
+    if options.by_number:
+        raise RlpipeError(
+            "data.cut_at and data.exclude_episodes count through the whole source, so they cannot be used with "
+            "data.window. python -m rlpipe.convert takes them too, and writes a repaired copy"
+        )
     if data.holdout is None:
         data.holdout = _HOLDOUT
     rotation = Rotation(origins, size=data.window, holdout_share=data.holdout)

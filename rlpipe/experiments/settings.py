@@ -23,6 +23,7 @@ from rlpipe.envs.make import EnvSpec
 from rlpipe.errors import RlpipeError
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Number = Annotated[int, Field(ge=0, lt=2**63)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 _TYPES = ("bool", "float", "str")
@@ -46,6 +47,9 @@ class Data(Section):
     holdout: Annotated[float, Field(ge=0, lt=1)] | None
     policy: str | None = None
     skip_damaged: bool = False
+    timeout_at: PositiveInt | None = None
+    cut_at: list[Number] | None = None
+    exclude_episodes: list[Number] | None = None
     window: PositiveInt | None = None
     window_steps: PositiveInt | None = None
     qlearning_dataset: bool = False
