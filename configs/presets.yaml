@@ -5,7 +5,7 @@ act:
     train: {steps: 80000, batch_size: 8}
 
 act_small:
-  "*":
+  "*": &small
     data: {image_size: 96}
     train: {steps: 20000, batch_size: 32, schedule: cosine, warmup: 200}
     eval: {every: 2000}
@@ -18,11 +18,8 @@ diffusion:
 
 diffusion_small:
   "*":
-    data: {image_size: 96}
+    <<: *small
     train: {steps: 20000, batch_size: 128}
-    eval: {every: 2000}
-    log: {every: 250}
-    checkpoint: {every: 2000}
 
 bc_best:
   "*":
@@ -32,15 +29,15 @@ dt:
   "*":
     train: {steps: 100000, batch_size: 64}
   halfcheetah-*: &dt_locomotion
-    algo: {lr: 8.0e-4, reward_scale: 0.001, target_return: 12000.0}
+    algo: &dt_algo {lr: 8.0e-4, reward_scale: 0.001, target_return: 12000.0}
     train: {batch_size: 4096}
     eval: {episodes: 100, batch_size: 50}
   hopper-*:
     <<: *dt_locomotion
-    algo: {lr: 8.0e-4, reward_scale: 0.001, target_return: 3600.0}
+    algo: {<<: *dt_algo, target_return: 3600.0}
   walker2d-*-v?:
     <<: *dt_locomotion
-    algo: {lr: 8.0e-4, reward_scale: 0.001, target_return: 5000.0}
+    algo: {<<: *dt_algo, target_return: 5000.0}
   walker2d-demo:  # for a short run
     algo: {lr: 8.0e-4, warmup: 500}
   antmaze-*:
@@ -69,13 +66,13 @@ dqn:
 rebrac:
   "*":
     train: {batch_size: 1024}
-  halfcheetah-medium-v?: {algo: {actor_beta: 0.001, critic_beta: 0.01}}
-  halfcheetah-medium-replay-v?: {algo: {actor_beta: 0.01, critic_beta: 0.001}}
-  halfcheetah-medium-expert-v?: {algo: {actor_beta: 0.01, critic_beta: 0.1}}
+  halfcheetah-medium-v?: {algo: {actor_beta: 0.001}}
+  halfcheetah-medium-replay-v?: {algo: {critic_beta: 0.001}}
+  halfcheetah-medium-expert-v?: {algo: {critic_beta: 0.1}}
   hopper-medium-replay-v?: {algo: {actor_beta: 0.05, critic_beta: 0.5}}
-  hopper-medium-expert-v?: {algo: {actor_beta: 0.1, critic_beta: 0.01}}
+  hopper-medium-expert-v?: {algo: {actor_beta: 0.1}}
   walker2d-medium-v?: {algo: {actor_beta: 0.05, critic_beta: 0.1}}
-  walker2d-medium-replay-v?: {algo: {actor_beta: 0.05, critic_beta: 0.01}}
+  walker2d-medium-replay-v?: {algo: {actor_beta: 0.05}}
   antmaze-*:
     algo: {actor_lr: 3.0e-4, critic_lr: 5.0e-5, discount: 0.999, reward_scale: 100.0}
     train: {batch_size: 256}

@@ -1,1 +1,1 @@
-"""Making environments, and evaluating policies in them."""
+"""Making environments, collecting rows from them, and evaluating policies in them."""

@@ -7,6 +7,7 @@ import mujoco
 import numpy as np
 from gymnasium.spaces import Box
 
+from rlpipe.envs.renderer import require_renderer
 from rlpipe.envs.robot import Robot
 from rlpipe.errors import RlpipeError
 from rlpipe.schema import Size
@@ -30,7 +31,7 @@ class Aloha(Robot):
         return {"state": self.task.get_qpos(self.physics), "environment_state": self.task.get_env_state(self.physics)}
 
     def photograph(self, camera: str, size: Size, **options: Any) -> np.ndarray:
-        self.require_renderer()
+        require_renderer()
         buffer = self.physics.model.vis.global_
         if size[0] > buffer.offheight or size[1] > buffer.offwidth:
             raise RlpipeError(f"gym-aloha renders at most {buffer.offheight} by {buffer.offwidth} pixels, not {size}")

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 
 from rlpipe.envs.make import EnvSpec, make_env
-from rlpipe.envs.video import make_filmed_env
+from rlpipe.envs.video import make_filmed_env, require_frames
 from rlpipe.errors import RlpipeError, import_extra
 
 
@@ -27,12 +27,7 @@ def make_parallel_env(name: str, kwargs: Mapping[str, Any], *, filmed: bool) -> 
     if hasattr(env, "agent_iter") or not hasattr(env, "possible_agents"):
         raise RlpipeError(f"{name} must make a PettingZoo parallel environment, but made a {type(env).__name__}")
     if filmed:
-        env.reset(seed=0)
-        try:
-            if not isinstance(env.render(), np.ndarray):
-                raise NotImplementedError("it gives no frames")
-        except (ImportError, NotImplementedError) as error:
-            raise RlpipeError(f"{name} cannot render: {error}") from error
+        require_frames(env, name)
     return env
 
 

@@ -7,10 +7,7 @@ import subprocess
 import sys
 from typing import Any
 
-ADVICE = (
-    "MuJoCo found no working renderer. On Debian or Ubuntu: apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri "
-    "libgl1 (or libosmesa6), and leave MUJOCO_GL unset"
-)
+from rlpipe.errors import RlpipeError
 
 _PROBE = (
     "import mujoco; renderer = mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'), 8, 8); renderer.close()"
@@ -44,6 +41,14 @@ def choose_renderer() -> bool:
             return True
     os.environ["MUJOCO_GL"] = "disable"
     return False
+
+
+def require_renderer() -> None:
+    if not choose_renderer():
+        raise RlpipeError(
+            "MuJoCo found no working renderer. On Debian or Ubuntu: apt-get install libegl1 libegl-mesa0 "
+            "libgl1-mesa-dri libgl1 (or libosmesa6), and leave MUJOCO_GL unset"
+        )
 
 
 def focus(renderer: Any) -> None:

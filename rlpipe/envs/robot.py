@@ -7,8 +7,6 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict
 
-from rlpipe.envs.renderer import ADVICE, choose_renderer
-from rlpipe.errors import RlpipeError
 from rlpipe.schema import Size
 
 
@@ -35,10 +33,6 @@ class Robot(gymnasium.Wrapper):
     def photograph(self, camera: str, size: Size) -> np.ndarray:
         """Return a frame of shape (H, W, 3), as the simulator's own observations show it."""
         raise NotImplementedError
-
-    def require_renderer(self) -> None:
-        if self.uses_opengl and not choose_renderer():
-            raise RlpipeError(ADVICE)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         _, info = self.env.reset(seed=seed, options=options)

@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 
 from rlpipe.envs.make import EnvSpec, make_env
-from rlpipe.envs.renderer import ADVICE, choose_renderer, focus, release
+from rlpipe.envs.renderer import focus, release, require_renderer
 from rlpipe.errors import RlpipeError
 from rlpipe.files import atomic
 
@@ -36,8 +36,7 @@ def make_filmed_env(spec: EnvSpec, max_steps: int | None) -> gymnasium.Env:
     gc.collect()  # now, in case the caller has closed MuJoCo environments without `release`
     env = make_env(spec, max_steps=max_steps, render=True)
     if hasattr(env.unwrapped, "mujoco_renderer"):
-        if not choose_renderer():
-            raise RlpipeError(ADVICE)
+        require_renderer()
         model, renderer = env.unwrapped.model, env.unwrapped.mujoco_renderer  # type: ignore[attr-defined]
         cameras = [model.camera(number).name for number in range(model.ncam)]
         if "track" in cameras and renderer.camera_id == -1:  # the free camera stays behind as the robot walks off
@@ -50,13 +49,18 @@ def make_filmed_env(spec: EnvSpec, max_steps: int | None) -> gymnasium.Env:
         # Without a GPU, these effects take most of a frame's time.
         model.light_castshadow[:] = model.mat_reflectance[:] = model.vis.quality.offsamples = 0
         env = _Coexisting(env)
+    require_frames(env, spec.id)
+    return env
+
+
+def require_frames(env: Any, name: str) -> None:
+    """Render once, so that a fault shows before training. `env` may be PettingZoo's."""
     try:
         env.reset(seed=0)
         if not isinstance(env.render(), np.ndarray):
             raise NotImplementedError("it gives no frames")
     except (gymnasium.error.Error, ImportError, NotImplementedError) as error:
-        raise RlpipeError(f"{spec.id} cannot render: {error}") from error
-    return env
+        raise RlpipeError(f"{name} cannot render: {error}") from error
 
 
 class Camera:

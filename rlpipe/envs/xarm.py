@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
 
-from rlpipe.envs.renderer import focus, release
+from rlpipe.envs.renderer import focus, release, require_renderer
 from rlpipe.envs.robot import Robot
 from rlpipe.schema import Size
 
@@ -45,7 +45,7 @@ class XArm(Robot):
         return observation, total, False, timeout, info
 
     def photograph(self, camera: str, size: Size) -> np.ndarray:
-        self.require_renderer()
+        require_renderer()
         if size in self.renderers:
             focus(self.renderers[size])
         else:

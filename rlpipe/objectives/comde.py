@@ -76,19 +76,18 @@ class ComDe(Objective):
         self.policy = SkillPolicy(profile, self.actor, shortest_skill=shortest_skill, ask_every=ask_every)
         self.in_keys = [key for name, keys in _READS.items() if name in modules for key in keys]
         self.windows = {SKILL_DONE: range(widen + 1)} if "termination" in modules else {}
-        self.rates = policy_lr, termination_lr, planner_lr
+        self.policy_lr, self.termination_lr, self.planner_lr = policy_lr, termination_lr, planner_lr
         self.termination_clip = termination_clip
 
     def stages(self) -> list[Stage]:
-        modules = (self.actor.low_policy, self.actor.termination, self.actor.seq2seq)
-        objectives = (self.low_policy_loss, self.termination_loss, self.seq2seq_loss)
-        return [
-            Descend(loss, module, Adam(lr), clip=clip)
-            for loss, module, lr, clip in zip(
-                objectives, modules, self.rates, (None, self.termination_clip, None), strict=True
-            )
-            if module is not None
-        ]
+        termination, planner = self.actor.termination, self.actor.seq2seq
+        stages: list[Stage] = [Descend(self.low_policy_loss, self.actor.low_policy, Adam(self.policy_lr))]
+        if termination is not None:
+            adam = Adam(self.termination_lr)
+            stages.append(Descend(self.termination_loss, termination, adam, clip=self.termination_clip))
+        if planner is not None:
+            stages.append(Descend(self.seq2seq_loss, planner, Adam(self.planner_lr)))
+        return stages
 
     def low_policy_loss(self, batch: TensorDictBase) -> Tensor:
         state = self.policy.normalize(batch[OBSERVATION])

@@ -6,10 +6,12 @@ from itertools import product
 from pathlib import PurePosixPath
 
 from rlpipe.envs import lamps
+from rlpipe.envs.aloha import Aloha
 from rlpipe.envs.make import EnvSpec
+from rlpipe.envs.pusht import PushT
+from rlpipe.envs.xarm import XArm
 
 LOCOMOTION_STEP_LIMIT = 1000
-DEMO = "walker2d-demo"
 ALOHA_ENVS = {"transfer_cube": "gym_aloha/AlohaTransferCube-v0", "insertion": "gym_aloha/AlohaInsertion-v0"}
 
 _D4RL = "http://rail.eecs.berkeley.edu/datasets/offline_rl"
@@ -151,17 +153,17 @@ def _robots() -> Iterator[Task]:
         return Task(name=name, hub_id=f"lerobot/{name}", env=spec, step_limit=step_limit, algo=algo)
 
     for (job, env), author in product(ALOHA_ENVS.items(), ["human", "scripted"]):
-        # As long as the demonstrations. gym-aloha's own 300 steps end before an insertion succeeds.
-        yield task(f"aloha_sim_{job}_{author}", env, 500 if (job, author) == ("insertion", "human") else 400, "act")
+        limit = 500 if (job, author) == ("insertion", "human") else Aloha.time_limit  # as long as the demonstrations
+        yield task(f"aloha_sim_{job}_{author}", env, limit, "act")
     for job, quality in product(["lift", "push"], ["medium", "medium_replay"]):
-        # gym-xarm implements lifting alone. Each of these steps is two of its 300.
-        yield task(f"xarm_{job}_{quality}", "gym_xarm/XarmLift-v0" if job == "lift" else None, 150, "tdmpc")
-    yield task("pusht", "gym_pusht/PushT-v0", 300, "diffusion")
+        # gym-xarm implements lifting alone.
+        yield task(f"xarm_{job}_{quality}", "gym_xarm/XarmLift-v0" if job == "lift" else None, XArm.time_limit, "tdmpc")
+    yield task("pusht", "gym_pusht/PushT-v0", PushT.time_limit, "diffusion")
 
 
 _FAMILIES = (_locomotion, _adroit, _antmaze, _maze2d, _kitchen, _robots)
 TASKS = {task.name: task for family in _FAMILIES for task in family()}
-TASKS[DEMO] = replace(TASKS["walker2d-medium-v2"], name=DEMO, urls=(), recipe="demo")
+TASKS["walker2d-demo"] = replace(TASKS["walker2d-medium-v2"], name="walker2d-demo", urls=(), recipe="demo")
 TASKS["highway-multi"] = Task(name="highway-multi", algo="dqn")  # its environments are in configs/presets.yaml
 TASKS["cartpole-multi-agent"] = Task(name="cartpole-multi-agent", recipe="cartpole_logs", algo="bc")  # so is this one's
 TASKS["skills-demo"] = Task(
