@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
-import numpy as np
 
 from rlpipe.envs import highway, lamps
 from rlpipe.envs.aloha import Aloha
 from rlpipe.envs.pusht import PushT
 from rlpipe.envs.renderer import choose_renderer
 from rlpipe.envs.robot import Robot
-from rlpipe.envs.spaces import with_plain_spaces
+from rlpipe.envs.spaces import with_padding, with_plain_spaces
 from rlpipe.envs.xarm import XArm
 from rlpipe.errors import RlpipeError, import_extra
 
@@ -66,19 +65,14 @@ def make_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = Fals
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*is out of date")
             env = gymnasium.make(spec.id, **options)
-    except (gymnasium.error.Error, ImportError, TypeError, OSError) as error:
+    except Exception as error:  # it is someone else's code, and its arguments are the user's
         raise RlpipeError(f"cannot make the environment {spec.id!r}: {error}") from error
     if robot:
         return gymnasium.wrappers.TimeLimit(robot(env.unwrapped), max_steps or robot.time_limit)
     if type(env.unwrapped).__module__.startswith("highway_env."):
         env = highway.Highway(env)
     env = with_plain_spaces(env, one_hot=spec.one_hot)
-    if spec.pad_observation:
-        padding = np.zeros(spec.pad_observation)
-        width = gymnasium.spaces.flatdim(env.observation_space) + len(padding)
-        space = gymnasium.spaces.Box(-np.inf, np.inf, (width,), np.float64)
-        env = gymnasium.wrappers.TransformObservation(env, lambda values: np.concatenate([values, padding]), space)
-    return env
+    return with_padding(env, spec.pad_observation) if spec.pad_observation else env
 
 
 def simulator_versions(env: Any) -> dict[str, str]:

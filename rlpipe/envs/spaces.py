@@ -8,6 +8,8 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple, flatten, flatten_space
 from gymnasium.wrappers import TransformAction, TransformObservation
 
+from rlpipe.errors import RlpipeError
+
 MOST_CHOICES = 10_000
 
 
@@ -32,6 +34,14 @@ def with_plain_spaces(env: gymnasium.Env, *, one_hot: bool = True) -> gymnasium.
 
             return TransformAction(env, unravel, Discrete(choices))
     return env
+
+
+def with_padding(env: gymnasium.Env, zeros: int) -> gymnasium.Env:
+    space, padding = env.observation_space, np.zeros(zeros)
+    if not isinstance(space, Box) or len(space.shape) != 1:
+        raise RlpipeError(f"env.pad_observation needs observations that are one vector, not {space}")
+    padded = Box(-np.inf, np.inf, (space.shape[0] + zeros,), np.float64)
+    return TransformObservation(env, lambda values: np.concatenate([values, padding]), padded)
 
 
 def is_frame(part: Any) -> bool:
