@@ -105,6 +105,7 @@ def qlearning_rows(
         timeouts=timeouts[kept],
         successes=None,
         episode_lengths=None,
+        steps=None,
         next_observations=recording.observations[kept + 1],
         infos={name: array[kept] for name, array in infos.items()} if isinstance(infos, dict) else infos[kept],
     )
