@@ -71,7 +71,8 @@ class ACTNetwork(Planner):
         self.register_buffer("action_std", torch.ones(action_size))
 
     def forward(self, state: Tensor | None, images: list[Tensor]) -> Tensor:
-        latent = self.queries.new_zeros(len(images[0] if state is None else state), self.embed_latent.in_features)
+        count = (images[0] if state is None else state).shape[0]  # len() would fix an exported batch's size
+        latent = self.queries.new_zeros(count, self.embed_latent.in_features)
         return self.decode(state, images, latent) * self.action_std + self.action_mean
 
     def standardize(self, actions: Tensor) -> Tensor:
@@ -142,7 +143,7 @@ class _Layer(nn.Module):
         tokens = self.norms[0](tokens[:, wanted] + self.dropout(heard))
         if memory is not None and self.cross_attention:
             values, places = memory
-            tokens = tokens.expand(len(values), -1, -1)
+            tokens = tokens.expand(values.shape[0], -1, -1)
             heard = self.cross_attention(tokens + positions, values + places, values, need_weights=False)[0]
             tokens = self.norms[2](tokens + self.dropout(heard))
         return self.norms[1](tokens + self.dropout(self.feedforward(tokens)))

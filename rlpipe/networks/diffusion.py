@@ -47,6 +47,7 @@ class DiffusionNetwork(Planner):
         self.history, self.chunk = history, horizon - history + 1
         self.shape, self.step_size, self.crop_share = (horizon, action_size), step_size, crop_share
         self.scheduler = _scheduler(sampler, noise_steps, sampling_steps, prediction)
+        self.steps: list[int] = self.scheduler.timesteps.tolist()
 
         self.backbone = Backbone(blocks, imagenet=imagenet) if cameras else None
         self.keypoints = KeypointEncoder(self.backbone.channels, keypoints) if self.backbone else None
@@ -58,11 +59,11 @@ class DiffusionNetwork(Planner):
         )
         self.unet = UNet(action_size, sizes[-1] + step_size, widths, kernel)
 
-    def forward(self, state: Tensor | None, images: list[Tensor]) -> Tensor:
+    def forward(self, state: Tensor | None, images: list[Tensor], noise: Tensor | None = None) -> Tensor:
         condition = self.condition(state, images)
-        actions = torch.randn(len(condition), *self.shape, device=condition.device)
-        for step in self.scheduler.timesteps:
-            predicted = self.denoise(actions, step.to(actions.device).expand(len(actions)), condition)
+        actions = torch.randn(len(condition), *self.shape, device=condition.device) if noise is None else noise
+        for step in self.steps:
+            predicted = self.denoise(actions, torch.full(actions.shape[:1], step, device=actions.device), condition)
             actions = self.scheduler.step(predicted, step, actions).prev_sample
         return actions[:, self.history - 1 :]
 

@@ -39,7 +39,7 @@ class QNetwork(nn.Module):
         if head is None or self.heads == 1:
             outputs = outputs[0]
         else:
-            outputs = outputs.take_along_dim(head.long().reshape(1, -1, 1), 0)[0]
+            outputs = outputs.gather(0, head.long().reshape(1, -1, 1).expand_as(outputs[:1]))[0]
         if self.dueling:
             value, advantages = outputs[:, :1], outputs[:, 1:]
             outputs = value + advantages - advantages.mean(-1, keepdim=True)

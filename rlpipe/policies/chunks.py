@@ -59,9 +59,9 @@ class ChunkPolicy(CameraPolicy):
     def needs_images(self) -> bool:
         return self.memory is None or bool((-self.memory.age % self.execute < self.history).any())
 
-    def plan(self, observation: Tensor | TensorDictBase) -> Tensor:
-        """Return (B, chunk, ...) actions for windows of observations. It keeps nothing."""
-        return self.from_unit(self._unit_plan(observation))
+    def plan(self, observation: Tensor | TensorDictBase, **given: Tensor) -> Tensor:
+        """Return (B, chunk, ...) actions for windows of observations. It keeps nothing. `given` goes to the actor."""
+        return self.from_unit(self._unit_plan(observation, **given))
 
     @dispatch(auto_batch_size=False)
     @torch.no_grad()
@@ -76,8 +76,8 @@ class ChunkPolicy(CameraPolicy):
         memory.age = memory.age + 1
         return tensordict.set(schema.ACTION, self.from_unit(action.reshape(*batch, -1)))
 
-    def _unit_plan(self, observation: Tensor | TensorDictBase) -> Tensor:
-        return self.module.actor(*self.features(observation)).float().clamp(-1, 1)
+    def _unit_plan(self, observation: Tensor | TensorDictBase, **given: Tensor) -> Tensor:
+        return self.module.actor(*self.features(observation), **given).float().clamp(-1, 1)
 
     def _remember(self, inputs: dict[Key, Tensor], is_init: Tensor | None, count: int) -> _Memory:
         if self.memory is None or len(self.memory.age) != count:
