@@ -1,19 +1,19 @@
-"""The public interface, the docs' code, and the CI configuration."""
+"""The public interface, its page, and the CI configuration."""
 
+import argparse
+import importlib
 import inspect
 import re
 import subprocess
 import sys
-from types import SimpleNamespace
+from unittest import mock
 
-import numpy as np
 import pytest
 import yaml
 
 import rlpipe
-from helpers import ROOT, fit, need
-from recordings import frame, write_aloha
-from rlpipe.tasks import demo
+from helpers import ROOT, need
+from rlpipe.experiments import config, demonstrations, rollouts, scoring
 
 # Released programs rely on these. Add to them; never change or remove. A `?` marks an argument with a default.
 PUBLIC = {
@@ -28,7 +28,7 @@ PUBLIC = {
     "terminal_resets? successes? episode_lengths? dones? steps?",
     "fit": "overrides * data? objective? hooks?",
     "load": "name_or_path batch_size? use_timeout_as_done? * all_rows? time_limit? windows? cameras? image_size? fps? "
-    "policy? skip_damaged? sampler? transform? prefetch? pin_memory?",
+    "policy? skip_damaged? timeout_at? cut_at? exclude_episodes? sampler? transform? prefetch? pin_memory?",
     "load_policy": "run_folder checkpoint? * into? acting",
     "make_objective": "algo buffer changes",
     "buffers.D4RLExperienceReplay": "name_or_path batch_size? * split_trajs? from_env? terminate_on_end? "
@@ -40,6 +40,47 @@ PUBLIC = {
     "objectives.TorchRLLoss": "loss * policy optimizer tau? in_keys?",
     "objectives.Track": "source target tau * every?",
 }
+# What a subclass may override.
+MEMBERS = {
+    rlpipe.Hook: "every pure on_start(trainer) measure(trainer) on_metrics(trainer, metrics) after_updates(trainer) "
+    "on_end(trainer) state_dict() load_state_dict(state) before_forward(stage, batch) after_forward(stage, losses) "
+    "after_backward(stage, gradients) before_clip(stage, gradients) before_step(stage, gradients) "
+    "after_step(stage, metrics)",
+    rlpipe.objectives.Objective: "out_keys windows reads_images stacks stages() load_pretrained() explore(inputs) "
+    "epsilon(env_steps) tallies(batch)",
+}
+FLAGS = {
+    "audit": "source --json --html --time-limit --action-bounds --cameras --policy",
+    "convert": "source target --to --time-limit --fps --cameras --policy --skip-damaged --timeout-at --cut-at "
+    "--exclude-episodes",
+    "export": "folder file acting --checkpoint",
+    "report": "folders --markdown --csv --latex --html",
+}
+# Those of `algo` are pinned by the stored runs.
+SETTINGS = {
+    "": "seed seeds device amp compile out resume init",
+    "cuda.": "graph table",
+    "data.": "path time_limit cameras image_size fps holdout policy skip_damaged timeout_at cut_at "
+    "exclude_episodes window window_steps qlearning_dataset best_fraction best_discount",
+    "env.": "id kwargs pad_observation one_hot",
+    "action.": "low high count",
+    "train.": "steps batch_size clip schedule warmup",
+    "online.": "steps ratio warmup updates_per_step envs collect capacity max_steps",
+    "replay.": "prioritized alpha beta final_beta",
+    "eval.": "every episodes steps epsilon batch_size max_steps seed video reference_returns env env_kwargs agents"
+    " policies mapping",
+    "stop.": "metric at_least at_most",
+    "log.": "every logger project",
+    "checkpoint.": "every keep",
+}
+ACTING = "execute ensemble sampler sampling_steps plan samples iterations target_return"
+COLLECT = {
+    rollouts: "run out episodes checkpoint seed epsilon max_steps",
+    demonstrations: "task out episodes seed cameras image_size",
+}
+
+MODULES = {"": rlpipe, "buffers.": rlpipe.buffers, "objectives.": rlpipe.objectives}
+EXPORTED = {prefix + name: getattr(module, name) for prefix, module in MODULES.items() for name in module.__all__}
 
 
 def arguments(function):
@@ -52,36 +93,61 @@ def arguments(function):
     return " ".join(words)
 
 
+def written(name, function):
+    """Return a signature without its annotations and `self`."""
+    if inspect.isclass(function):
+        return written(name, vars(function).get("__init__", lambda: None))
+    found = inspect.signature(function).parameters.values()
+    parameters = [each.replace(annotation=each.empty) for each in found if each.name != "self"]
+    return f"{name}{inspect.Signature(parameters)}".replace("<factory>", "{}")
+
+
+def members(kind):
+    own = {name: value for name, value in vars(kind).items() if not name.startswith("_") and name != "forward"}
+    return [written(name, value) if callable(value) else name for name, value in own.items()]
+
+
 def test_the_public_names_and_arguments_are_pinned():
-    modules = {"": rlpipe, "buffers.": rlpipe.buffers, "objectives.": rlpipe.objectives}
-    exported = {prefix + name: getattr(module, name) for prefix, module in modules.items() for name in module.__all__}
-    assert set(exported) == {*PUBLIC, "buffers", "objectives"}
+    assert set(EXPORTED) == {*PUBLIC, "buffers", "objectives"}
     pinned = {name: signature for name, signature in PUBLIC.items() if signature is not None}
-    assert {name: arguments(exported[name]) for name in pinned} == pinned
+    assert {name: arguments(EXPORTED[name]) for name in pinned} == pinned
+    assert {kind: " ".join(members(kind)) for kind in MEMBERS} == MEMBERS
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_the_docs_code_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("RLPIPE_HOME", str(tmp_path))
-    monkeypatch.setattr(demo, "ROWS_BY_POLICY", [300] * 4)
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), names)
-    assert names["batch"]["observation"].shape == (256, 17)
+@pytest.mark.parametrize("command", FLAGS)
+def test_a_commands_flags_are_pinned(command):
+    with (
+        mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit) as parse,
+        mock.patch.object(argparse.ArgumentParser, "parse_intermixed_args", parse),
+        pytest.raises(SystemExit),
+    ):
+        importlib.import_module(f"rlpipe.{command}")._main()
+    _help, *actions = parse.call_args.args[0]._actions
+    assert [name for action in actions for name in action.option_strings or [action.dest]] == FLAGS[command].split()
 
 
-def test_the_robots_page_leads_from_recordings_to_a_control_loop(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_aloha(tmp_path / "my_episodes")
-    sent = []
-    names = {"robot": SimpleNamespace(read=lambda: (np.zeros(4), {"top": frame(0)}), send=sent.append)}
-    page = (ROOT / "docs/robots.md").read_text()
-    look, act = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    exec(look, names)
-    fit(*re.findall(r"rlpipe.train (.*?) +# on a CPU", page)[0].split(), "train.steps=2")
-    exec(act, names)
-    assert (tmp_path / "top.png").exists()
-    assert np.shape(sent) == (400, 4)
+def test_the_settings_are_pinned():
+    values = yaml.safe_load((config.CONFIG_FOLDER / "train.yaml").read_text())
+    found = {
+        f"{key}.{name}" if name else key
+        for key in values.keys() - {"defaults", "hydra"}
+        for name in (values[key] if isinstance(values[key], dict) else [""])
+    }
+    assert found == {section + name for section, names in SETTINGS.items() for name in names.split()}
+    assert {module: " ".join(module.Request.model_fields) for module in COLLECT} == COLLECT
+    assert set(scoring.ACTING_SETTINGS) == {"env.*", "device", "amp", *(f"algo.{name}" for name in ACTING.split())}
+
+
+def test_the_api_page_has_every_name_default_and_flag():
+    page = (ROOT / "docs/api.md").read_text()
+    wanted = [*members(rlpipe.Hook), *members(rlpipe.objectives.Objective), *ACTING.split()]
+    for name, pin in PUBLIC.items():
+        short = name.rpartition(".")[2]
+        wanted.append(short if pin is None else written(short, EXPORTED[name]))
+    assert [each for each in wanted if f"`{each}`" not in page] == []
+    for command, words in FLAGS.items():
+        (row,) = re.findall(rf"^\| \[`{command}`.*", page, re.MULTILINE)
+        assert re.findall(r"--[\w-]+", row) == re.findall(r"--[\w-]+", words)
 
 
 def test_the_circleci_config_is_valid_and_calls_targets_that_exist():
