@@ -30,7 +30,7 @@ def atomic(target: Path) -> Iterator[Path]:
     The path is always the same, so a write that was killed is cleared by the next one. Writers must take turns.
     """
     partial = target.with_name(f".{target.name}.part")
-    shutil.rmtree(partial, ignore_errors=True)
+    _remove(partial)  # also a link, which would lead the write elsewhere
     try:
         yield partial
         for path in filter(Path.is_file, partial.rglob("*")) if partial.is_dir() else [partial]:
@@ -38,8 +38,13 @@ def atomic(target: Path) -> Iterator[Path]:
                 os.fsync(file.fileno())
         partial.replace(target)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.unlink(missing_ok=True)
+        _remove(partial)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    if os.path.lexists(path):
+        path.unlink()
 
 
 @contextmanager
@@ -71,3 +76,12 @@ def turn(target: Path) -> AcquireReturnProxy:
 def write_text(target: Path, text: str) -> None:
     with atomic(target) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def write_output(target: Path, text: str) -> None:
+    """Write a file that a user has named, and the folders above it."""
+    try:
+        target.expanduser().parent.mkdir(parents=True, exist_ok=True)
+        write_text(target.expanduser(), text)
+    except (OSError, ValueError) as error:
+        raise RlpipeError(f"cannot write {target}: {error}") from error

@@ -28,8 +28,7 @@ __all__: list[str] = []
 log = logging.getLogger("rlpipe")
 
 
-@hydra.main(str(config.CONFIG_FOLDER), "train", version_base="1.3")
-def _job(composed: DictConfig) -> None:
+def _job(composed: DictConfig, swept: set[str]) -> None:
     job = HydraConfig.get()
     if job.mode != RunMode.MULTIRUN:
         with exit_on_mistake():  # before Hydra adds its own report
@@ -42,7 +41,7 @@ def _job(composed: DictConfig) -> None:
     try:
         settings = config.settings_of(composed, job.runtime.choices["algo"])
         with showing_messages():  # a launcher may have sent the job to another process
-            _report(run_job(settings, config.parse(typed), Path(job.sweep.dir)))
+            _report(run_job(settings, config.parse(typed), Path(job.sweep.dir), swept))
         return
     except (RlpipeError, OSError) as error:
         message = f"job {job.job.num} ({' '.join(typed)}): {error}"
@@ -87,8 +86,9 @@ def _main() -> None:
             return
         config.register()
         os.environ["HYDRA_FULL_ERROR"] = "1"  # have Hydra raise its errors, not print them
+        swept = config.swept(arguments) if sweep else set()
         try:
-            _job()
+            hydra.main(str(config.CONFIG_FOLDER), "train", version_base="1.3")(lambda composed: _job(composed, swept))()
         except (HydraException, OmegaConfBaseException) as error:
             raise config.explain(error, arguments) from error
 

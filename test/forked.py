@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import resource
 import runpy
 import socket
 import subprocess
@@ -13,8 +14,9 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["rlpipe"])
 
 
-def run(module, *arguments, cwd="."):
-    (result,) = _side_by_side([(_module, (module, list(map(str, arguments))), {})], cwd)
+def run(module, *arguments, cwd=".", meanwhile=None, largest_file=None):
+    """`meanwhile` is called with the running process. Past `largest_file` bytes, its writes fail as on a full disk."""
+    (result,) = _side_by_side([(_module, (module, list(map(str, arguments)), largest_file), {})], cwd, meanwhile)
     return result
 
 
@@ -32,15 +34,19 @@ def free_port():
         return server.getsockname()[1]
 
 
-def _side_by_side(calls, cwd):
+def _side_by_side(calls, cwd, meanwhile=None):
     with tempfile.TemporaryDirectory() as folder:
         started = []
         for number, (function, arguments, variables) in enumerate(calls):
             outputs = [Path(folder, f"{name}{number}") for name in ("stdout", "stderr")]
+            for path in outputs:
+                path.touch()
             process = _CONTEXT.Process(target=_main, args=(function, arguments, cwd, os.environ | variables, outputs))
             process.start()
             started.append((arguments, process, outputs))
         for _, process, _ in started:
+            if meanwhile:
+                meanwhile(process)
             process.join()
         return [
             subprocess.CompletedProcess(arguments, process.exitcode, *(path.read_text() for path in outputs))
@@ -53,10 +59,12 @@ def _main(function, arguments, cwd, variables, outputs):
     os.environ.clear()
     os.environ.update(variables)
     for descriptor, path in enumerate(outputs, start=1):
-        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
+        os.dup2(os.open(path, os.O_WRONLY), descriptor)
     function(*arguments)
 
 
-def _module(module, words):
+def _module(module, words, largest_file):
+    if largest_file:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
     sys.argv[1:] = words
     runpy.run_module(module, run_name="__main__", alter_sys=True)

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from pydantic import ConfigDict, validate_call
@@ -13,9 +14,13 @@ from rlpipe.experiments import config
 from rlpipe.experiments.profiling import profile_of
 from rlpipe.experiments.settings import explained
 from rlpipe.objectives import Objective
+from rlpipe.policies.allowance import Allowance
 from rlpipe.policies.profile import Profile
 
 TARGET = "_target_"
+
+_MOST_VALUES = 2 * 10**9
+_LONGEST_WINDOW = 100_000
 
 
 def make_objective(algo: str, buffer: TensorDictReplayBuffer, **changes: Any) -> Objective:
@@ -51,6 +56,9 @@ def build_objective(algo: Mapping[str, Any], profile: Profile) -> Objective:
     objective = kind.__new__(kind)
     constructor: Callable[..., None] = kind.__init__
     checks = validate_call(config=ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False))
-    with explained("algo."):
+    own = kind.__module__.startswith("rlpipe.")
+    with explained("algo."), Allowance(_MOST_VALUES, "the sizes in algo.*") if own else nullcontext():
         checks(constructor)(objective, profile, **{key: algo[key] for key in algo if key != TARGET})
+    if own and any(offsets[_LONGEST_WINDOW:] for offsets in objective.windows.values()):
+        raise RlpipeError(f"the sizes in algo.* ask for windows of more than {_LONGEST_WINDOW:,} steps")
     return objective

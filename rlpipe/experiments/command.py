@@ -2,9 +2,11 @@
 
 import logging
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from rlpipe.errors import RlpipeError
@@ -25,6 +27,7 @@ def showing_messages() -> Iterator[None]:
         logger.setLevel(logging.INFO if Ranks.of_launcher().leads else logging.ERROR)
         logger.propagate = False
         logger.handlers = [logging.StreamHandler(sys.stderr)]
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which is reported as leaked after SIGTERM
     with logging_redirect_tqdm(loggers):
         yield
 
@@ -35,5 +38,7 @@ def exit_on_mistake() -> Iterator[None]:
         yield
     except (RlpipeError, OSError) as error:
         sys.exit(f"error: {error}")
+    except MemoryError as error:
+        sys.exit(f"error: out of memory. {error}")
     except KeyboardInterrupt:
         sys.exit(130)

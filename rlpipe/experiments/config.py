@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from fnmatch import fnmatchcase
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,7 +21,7 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlpipe.errors import RlpipeError, unknown_name
+from rlpipe.errors import RlpipeError, import_extra, unknown_name
 from rlpipe.experiments.settings import Settings, validated
 from rlpipe.tasks import TASKS
 
@@ -122,6 +121,13 @@ def parse(overrides: Sequence[str]) -> dict[str, Any]:
         return {item.key_or_group: item.value() for item in OverridesParser.create().parse_overrides(list(overrides))}
 
 
+def swept(arguments: Sequence[str]) -> set[str]:
+    """Return the keys to which a command line gives several values."""
+    with _short_errors():
+        overrides = OverridesParser.create().parse_overrides([each for each in arguments if re.match(r"[^-].*=", each)])
+    return {override.key_or_group for override in overrides if override.is_sweep_override()}
+
+
 def compose(overrides: Sequence[str]) -> Settings:
     register()
     # The caller may be a Hydra application itself.
@@ -150,8 +156,8 @@ def explain(error: Exception, overrides: Sequence[str]) -> RlpipeError:
     if missing := re.search(r"Could not find '(task|algo)/(.*)'", text):
         known = ALGORITHMS if missing[1] == "algo" else [*TASKS, CUSTOM]
         return RlpipeError(unknown_name("algorithm" if missing[1] == "algo" else "task", missing[2], known))
-    if "submitit_" in text and find_spec("submitit") is None:
-        return RlpipeError("the launcher comes with the `slurm` extra: pip install '.[slurm]' in a clone")
+    if "submitit_" in text:
+        import_extra("hydra_plugins.hydra_submitit_launcher", "slurm")
     if missing := re.match(r"Could not override '([\w.]+)'", text):
         others = [override for override in overrides if override.startswith(("task=", "algo="))]
         known = list(dotted(compose(others).model_dump(exclude={"algo_name"})))

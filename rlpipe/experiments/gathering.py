@@ -4,7 +4,6 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,24 +14,12 @@ from rlpipe.analysis.tables import spelled, spelled_value
 from rlpipe.errors import RlpipeError
 from rlpipe.experiments import config
 from rlpipe.experiments.folder import RunFolder
-from rlpipe.experiments.settings import explained, validated
+from rlpipe.experiments.settings import NEUTRAL, explained, matches
 
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
-# These change no score, beyond rounding. Any other setting, also a future one, keeps runs apart.
-_NEUTRAL = (
-    "seed",
-    "device",
-    "compile",
-    "cuda.*",
-    "log.*",
-    "checkpoint.*",
-    "eval.every",
-    "eval.video",
-    "eval.batch_size",
-)
 # These say what the problem is, and so make a row. The rest say how it was solved, and make a column.
 _PROBLEM = (
     "task",
@@ -110,7 +97,7 @@ def _run_folders(folders: Sequence[Path]) -> Iterator[Path]:
 
 
 def _read(folder: RunFolder) -> Result:
-    settings = validated(folder.recorded() | {"out": None, "resume": None})
+    settings = folder.recorded()
     summary = folder.read_json(folder.summary) if folder.summary.exists() else None
     if summary is not None:
         with explained(f"{folder.summary.name}: "):
@@ -123,19 +110,15 @@ def _read(folder: RunFolder) -> Result:
     )
 
 
-def _matches(key: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(key, pattern) for pattern in patterns)
-
-
 def _problem(result: Result) -> dict[str, Any]:
-    return {key: value for key, value in result.settings.items() if _matches(key, _PROBLEM)}
+    return {key: value for key, value in result.settings.items() if matches(key, _PROBLEM)}
 
 
 def _method(result: Result) -> dict[str, Any]:
     method: dict[str, Any] = {
         key: int(value) if isinstance(value, float) and str(value).endswith(".0") else value  # 3.0 is 3
         for key, value in result.settings.items()
-        if not _matches(key, (*_NEUTRAL, *_PROBLEM))
+        if not matches(key, ("seed", *NEUTRAL, *_PROBLEM))
     }
     if method["eval.seed"] == result.seed:
         method["eval.seed"] = None

@@ -36,7 +36,8 @@ def train_on_ranks(
     with ExitStack() as exits:
         if not ranks.leads:
             trainer = make_trainer(settings, ground, objective, pool, hooks, exits)
-            starts.start(trainer, settings, ground.dataset)
+            starts.initialise(objective, settings, ground)
+            starts.resume(trainer, settings, ground)
             _require_agreement(trainer, settings, ground)
             trainer.run()
             if trainer.interrupted:
@@ -61,7 +62,8 @@ def _require_divisible(settings: Settings, ranks: Ranks) -> None:
 
 def _require_agreement(trainer: Trainer, settings: Settings, ground: Ground) -> None:
     own = dotted(settings.model_dump(exclude=_OWN))  # type: ignore[arg-type]
-    own |= {"the data's hash": ground.dataset and ground.dataset.fingerprint, "the checkpoint's step": trainer.step}
+    own |= {"the data's hash": ground.fingerprints.rows, "the checkpoint's step": trainer.step}
+    own |= {f"the hash of {name}": each for name, each in ground.fingerprints.infos.items()}
     leader, *others = ground.ranks.of_each(own)
     for rank, other in enumerate(others, start=1):
         for key in leader | other:

@@ -19,6 +19,7 @@ from rlpipe.experiments import config, phases
 from rlpipe.experiments.algorithms import build_objective, objective_class
 from rlpipe.experiments.dataset import Dataset, open_dataset, split, windows_for
 from rlpipe.experiments.ground import Ground
+from rlpipe.experiments.info_hashes import InfoHashes
 from rlpipe.experiments.profiling import profile_of_env, profile_of_tables, warn_if_out_of_bounds
 from rlpipe.experiments.recorded_env import adopt_env
 from rlpipe.experiments.settings import Settings
@@ -26,6 +27,7 @@ from rlpipe.hub import is_hub_id
 from rlpipe.objectives import Objective
 from rlpipe.policies.profile import Profile
 from rlpipe.tasks import TASKS, is_minari_id
+from rlpipe.training.checkpoints import Fingerprints
 from rlpipe.training.compiler import WORTH_COMPILING, has_compiler
 from rlpipe.training.precision import Precision, choose_device
 from rlpipe.training.ranks import Ranks
@@ -52,15 +54,20 @@ def prepare(
     """This fills in the settings that were left to depend on others, or on the data."""
     precision = Precision(choose_device(settings.device, None if ranks.alone else ranks.local), settings.amp)
     phases.settle(settings, data_given=data is not None or settings.data.path is not None)
-    settings.compile = _choose_compile(settings, capture=settings.cuda.graph and precision.device.type == "cuda")
-    dataset, profile = _open(settings, data, factory)
+    capture = settings.cuda.graph and precision.device.type == "cuda"
+    settings.compile = _choose_compile(settings, capture=capture)
+    infos = InfoHashes()
+    dataset, profile = _open(settings, data, factory, infos)
     objective = seeded_objective(settings, profile, factory)
-    recorded = split(dataset, windows_for(objective, profile, dataset.table), settings) if dataset else None
-    return Ground(precision, dataset, profile, recorded, ranks), objective
+    recorded, fingerprints = None, Fingerprints()
+    if dataset:
+        recorded = split(dataset, windows_for(objective, profile, dataset.table), settings)
+        fingerprints = Fingerprints(dataset.fingerprint, infos.of(recorded.windows.keys))
+    return Ground(precision, dataset, profile, recorded, ranks, capture, fingerprints), objective
 
 
 def _open(
-    settings: Settings, data: TensorDictReplayBuffer | None, factory: ObjectiveFactory | None
+    settings: Settings, data: TensorDictReplayBuffer | None, factory: ObjectiveFactory | None, infos: InfoHashes
 ) -> tuple[Dataset | None, Profile]:
     if factory is None and not settings.algo:
         raise RlpipeError("this run's objective was made in Python: resume it with rlpipe.fit(..., objective=...)")
@@ -78,8 +85,9 @@ def _open(
                 envs = [stack.enter_context(env)]
         phases.require_env(settings)
         if dataset:
+            tables = map(infos.add, dataset.tables())
             profile = profile_of_tables(
-                dataset.tables(), envs[0] if envs else None, **action.model_dump(), images=images, episodes=dataset.best
+                tables, envs[0] if envs else None, **action.model_dump(), images=images, episodes=dataset.best
             )
             if profile.action_low is not None and profile.action_high is not None:
                 table = dataset.table

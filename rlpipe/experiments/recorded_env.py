@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
-from pydantic import ValidationError
 
 from rlpipe.buffers.table import Table
 from rlpipe.envs.make import make_env
@@ -33,7 +32,7 @@ def adopt_env(settings: Settings, table: Table, *, images: bool) -> gymnasium.En
         wrappers = [
             each["name"] for each in spec.get("additional_wrappers") or () if each["name"] not in _UNSEEN_WRAPPERS
         ]
-    except (RlpipeError, ValidationError, ValueError, TypeError, KeyError, AttributeError, AssertionError) as error:
+    except (RlpipeError, ValueError, TypeError, KeyError, AttributeError, AssertionError, RecursionError) as error:
         log.warning("The environment that the data names is not used: %s. To choose one, give env.id", error)
         if env is not None:
             env.close()
@@ -48,7 +47,7 @@ def adopt_env(settings: Settings, table: Table, *, images: bool) -> gymnasium.En
 def _with_env(settings: Settings, spec: Mapping[str, Any], metadata: Mapping[str, Any]) -> Settings:
     """Only a registered id is taken from a file, never its entry point, and no argument that could name code."""
     kwargs = {name: value for name, value in (spec.get("kwargs") or {}).items() if name != "render_mode"}
-    if ":" in spec["id"] or not _is_plain(kwargs):
+    if ":" in str(spec["id"]) or not _is_plain(kwargs):
         raise RlpipeError(f"{spec['id']} with the arguments {kwargs} may name code or files")
     values = settings.model_dump()
     values["env"] |= {"id": spec["id"], "kwargs": kwargs | settings.env.kwargs, "one_hot": False}

@@ -44,7 +44,7 @@ def record(overrides: Mapping[str, Any]) -> tuple[Request, list[tuple[float, int
     target, folder = Path(request.out).expanduser(), RunFolder(request.run)
     if target.suffix not in (".hdf5", ".h5"):
         raise RlpipeError(f"out={target} must name a file that ends in .hdf5")
-    settings = folder.read_settings({"device": "auto"} | changes, ACTING_SETTINGS)
+    settings = folder.read_settings({"device": "auto"} | changes, ACTING_SETTINGS, builds=("env",))
     if settings.env.id is None:
         raise RlpipeError(f"{folder.path} was trained without an environment. Add env.id=NAME")
     policy, step, precision = load_for_acting(folder, settings, request.checkpoint, changes)

@@ -11,7 +11,7 @@ from typing import Any
 from rlpipe.analysis.curves import DrawCurves
 from rlpipe.buffers.batches import Pool
 from rlpipe.experiments import config, phases, starts
-from rlpipe.experiments.folder import RunFolder, locked
+from rlpipe.experiments.folder import RunFolder, noticing_a_full_disk
 from rlpipe.experiments.ground import Ground
 from rlpipe.experiments.scoring import make_evaluator, make_validation, why_no_score
 from rlpipe.experiments.settings import Settings
@@ -51,24 +51,20 @@ class Run:
     ) -> None:
         self.settings, self.dataset = settings, ground.dataset
         self.folder = folder = RunFolder(settings.out or new_folder(settings))
-        self.fingerprint = self.dataset.fingerprint if self.dataset else ""
         self.evaluate = self._evaluation(objective, exits)
         recorded = ground.recorded
         self.validate = recorded and make_validation(settings, folder, recorded, decides_best=self.evaluate is None)
         self.stop = StopAt(**settings.stop.model_dump()) if settings.stop.metric else None
-        self.trainer = make_trainer(settings, ground, objective, pool, self._hooks(hooks), exits)
-        if settings.resume:
-            exits.enter_context(locked(folder.path))
-        starts.start(self.trainer, settings, self.dataset)
-        if not settings.resume:
-            exits.enter_context(locked(folder.path))
-            folder.require_unused()  # again, now that no other run can slip in
+        self.trainer = make_trainer(settings, ground, objective, pool, self._hooks(hooks, ground), exits)
+        starts.initialise(objective, settings, ground)
+        exits.enter_context(folder.claimed(new=not settings.resume))
+        starts.resume(self.trainer, settings, ground)
 
     def begin(self) -> None:
-        """Record its settings, and that it is under way."""
-        self.folder.write_settings(self.settings)
+        """Record that it is under way, and its settings."""
         self.folder.summary.unlink(missing_ok=True)
         self.folder.failure.unlink(missing_ok=True)
+        self.folder.write_settings(self.settings)
         self.folder.videos.mkdir(exist_ok=True)
 
     def announce(self, subject: str, folder: Path) -> None:
@@ -83,13 +79,14 @@ class Run:
 
     def train(self, resumable: Path) -> Summary:
         """Train it alone. `resumable` is the folder to name if it is interrupted."""
-        self.begin()
-        try:
-            self.trainer.run()
-        except Diverged as error:
-            raise self.fail(error) from None
-        self.pass_on_signal(resumable)
-        return self.finish()
+        with noticing_a_full_disk(resumable):
+            self.begin()
+            try:
+                self.trainer.run()
+            except Diverged as error:
+                raise self.fail(error) from None
+            self.pass_on_signal(resumable)
+            return self.finish()
 
     def pass_on_signal(self, resumable: Path) -> None:
         if self.trainer.interrupted:
@@ -141,7 +138,7 @@ class Run:
             evaluator.require_fit(objective.policy)
         return Evaluate(evaluator, self.folder.checkpoints, self.folder.videos, every=wanted.every, video=wanted.video)
 
-    def _hooks(self, users: Sequence[Hook]) -> list[Hook]:
+    def _hooks(self, users: Sequence[Hook], ground: Ground) -> list[Hook]:
         settings, folder = self.settings, self.folder
         hooks: list[Hook] = [LogMetrics(folder.metrics, every=settings.log.every)]
         hooks += [*filter(None, [self.evaluate, self.validate, self.stop]), *users]
@@ -155,7 +152,7 @@ class Run:
         title = f"{settings.algo_name} on {sources or subject or 'its data'}"
         return [
             *hooks,
-            SaveCheckpoints(folder.checkpoints, every=every, keep=keep, fingerprint=self.fingerprint),
+            SaveCheckpoints(folder.checkpoints, every=every, keep=keep, fingerprints=ground.fingerprints),
             DrawCurves(folder.metrics, folder.curves, title=title, every=max(every, settings.eval.every, 1000)),
         ]
 
@@ -170,7 +167,7 @@ def make_trainer(
         seed=settings.seed,
         tuning=Tuning(settings.train.clip, settings.train.schedule, settings.train.warmup),
         compile=bool(settings.compile),
-        capture=settings.cuda.graph and ground.precision.device.type == "cuda",
+        capture=ground.capture,
         hooks=hooks,
         ranks=ground.ranks,
     )

@@ -77,7 +77,8 @@ def evaluate_run(overrides: Mapping[str, Any]) -> dict[str, Any]:
         raise RlpipeError("say which run to evaluate: run=FOLDER")
     folder = RunFolder(str(overrides.pop("run")))
     which = overrides.pop("eval.checkpoint", "last")
-    settings = folder.read_settings({"device": "auto"} | overrides, ("eval.*", "data.path", *ACTING_SETTINGS))
+    changeable = ("eval.*", "data.path", *ACTING_SETTINGS)
+    settings = folder.read_settings({"device": "auto"} | overrides, changeable, builds=("env", "eval"))
     if not settings.eval.episodes and "eval.episodes" not in overrides:  # the run itself was not evaluated
         settings.eval.episodes = config.compose([]).eval.episodes
     policy, step, precision = load_for_acting(folder, settings, which, overrides)

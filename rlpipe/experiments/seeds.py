@@ -10,7 +10,7 @@ from torchrl.data import TensorDictReplayBuffer
 
 from rlpipe.errors import RlpipeError
 from rlpipe.experiments import phases
-from rlpipe.experiments.folder import RunFolder, locked
+from rlpipe.experiments.folder import RunFolder, noticing_a_full_disk
 from rlpipe.experiments.ground import Ground
 from rlpipe.experiments.preparation import ObjectiveFactory, prepare, seeded_objective
 from rlpipe.experiments.run import Run, Summary
@@ -77,6 +77,8 @@ def _train(
     hooks: Sequence[Hook],
 ) -> Outcomes:
     ground, objective = prepare(cohort[0], data, factory)
+    if not any(settings.resume for settings in cohort):
+        RunFolder(group).require_unused(for_seeds=True)  # a lone run may have taken it while the data loaded
     if len(cohort) > 1 and not (obstacle := _obstacle(cohort[0], objective, hooks)):
         if ground.precision.name == "fp16":
             raise RlpipeError("seeds are not stacked in fp16. Use amp=bf16, or sweep them: -m seed=0,1,2")
@@ -112,7 +114,7 @@ def _stacked(
     hooks: Sequence[Hook],
 ) -> Outcomes:
     pool = phases.recorded_pool(cohort[0], objective, ground)
-    with ExitStack() as exits:
+    with noticing_a_full_disk(group), ExitStack() as exits:
         runs: dict[Member, Run] = {}
         for settings in _settled(cohort):
             run = Run(settings, ground, seeded_objective(settings, ground.profile, factory), pool, hooks, exits)
@@ -145,7 +147,7 @@ def _in_turn(
         settings = queue[number]
         objective = seeded_objective(settings, ground.profile, factory) if number else objective
         pool = phases.recorded_pool(settings, objective, ground)
-        with ExitStack() as exits:
+        with noticing_a_full_disk(group), ExitStack() as exits:
             run = Run(settings, ground, objective, pool, hooks, exits)
             if not number:
                 queue = _settled(cohort)
@@ -162,6 +164,6 @@ def _in_turn(
 def _reserve(settings: Settings) -> None:
     """Record a run that has yet to start, so that resuming the group finds it."""
     folder = RunFolder(str(settings.out))
-    with locked(folder.path):
+    with folder.claimed(new=True):
         folder.write_settings(settings)
     settings.resume = settings.out

@@ -3,8 +3,9 @@
 A default here is only for run folders that were written before the setting existed, and gives what those runs did.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -25,6 +26,12 @@ from rlpipe.errors import RlpipeError
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Number = Annotated[int, Field(ge=0, lt=2**63)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Size = Annotated[int, Field(gt=0, le=10**6)]
+Side = Annotated[int, Field(gt=0, le=10**4)]
+Copies = Annotated[int, Field(gt=0, le=10**4)]
+
+# These change no score, beyond rounding. Any other setting, also a future one, keeps runs apart.
+NEUTRAL = ("device", "compile", "cuda.*", "log.*", "checkpoint.*", "eval.every", "eval.video", "eval.batch_size")
 
 _TYPES = ("bool", "float", "str")
 
@@ -42,7 +49,7 @@ class Data(Section):
     path: str | Annotated[list[str], Field(min_length=1)] | None
     time_limit: PositiveInt | None
     cameras: list[str] | None
-    image_size: PositiveInt | Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None
+    image_size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None
     fps: PositiveFloat | None
     holdout: Annotated[float, Field(ge=0, lt=1)] | None
     policy: str | None = None
@@ -64,7 +71,7 @@ class Data(Section):
 class Env(Section):
     id: str | list[str] | None
     kwargs: dict[str, Any]
-    pad_observation: NonNegativeInt
+    pad_observation: Annotated[int, Field(ge=0, le=10**6)]
     one_hot: bool = True
 
     @field_validator("id")
@@ -86,12 +93,12 @@ class Env(Section):
 class Action(Section):
     low: float | list[float] | None
     high: float | list[float] | None
-    count: PositiveInt | None = None
+    count: Size | None = None
 
 
 class Train(Section):
     steps: NonNegativeInt
-    batch_size: PositiveInt
+    batch_size: Size
     clip: PositiveFloat | None
     schedule: Literal["constant", "cosine", "linear"] | None
     warmup: NonNegativeInt | None
@@ -102,7 +109,7 @@ class Online(Section):
     ratio: Share | None
     warmup: NonNegativeInt | None
     updates_per_step: PositiveFloat
-    envs: PositiveInt
+    envs: Copies
     collect: Literal["step", "episode"]
     capacity: PositiveInt
     max_steps: PositiveInt | None
@@ -117,10 +124,10 @@ class Replay(Section):
 
 class Eval(Section):
     every: NonNegativeInt
-    episodes: NonNegativeInt
+    episodes: Annotated[int, Field(ge=0, le=10**6)]
     steps: Annotated[int, Field(gt=0, le=10**7)] | None
     epsilon: Share
-    batch_size: PositiveInt
+    batch_size: Copies
     max_steps: PositiveInt | None
     seed: Seed | None
     video: bool | Literal["last"]
@@ -196,6 +203,16 @@ class Settings(Section):
     @property
     def has_simulator(self) -> bool:
         return self.env.id is not None or self.eval.env is not None
+
+    @property
+    def env_arguments(self) -> dict[str, Any]:
+        """Each environment's, by their keys on a command line."""
+        sections = {"env.kwargs": self.env.kwargs, "eval.env_kwargs": self.eval.env_kwargs}
+        return {f"{section}.{name}": value for section, own in sections.items() for name, value in own.items()}
+
+
+def matches(key: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 def validated(values: dict[str, Any]) -> Settings:

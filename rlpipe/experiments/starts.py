@@ -8,17 +8,16 @@ from typing import Any
 from torch import Tensor
 
 from rlpipe import schema
-from rlpipe.buffers.table import Table
 from rlpipe.errors import DataError, RlpipeError
-from rlpipe.experiments.algorithms import TARGET
 from rlpipe.experiments.config import dotted
-from rlpipe.experiments.dataset import Dataset
-from rlpipe.experiments.folder import RunFolder, require_consent
+from rlpipe.experiments.folder import RunFolder
+from rlpipe.experiments.ground import Ground
 from rlpipe.experiments.profiling import warn_if_out_of_bounds
 from rlpipe.experiments.settings import Settings
 from rlpipe.objectives import Objective, Track
 from rlpipe.policies.policy import Policy
 from rlpipe.policies.stored import describe
+from rlpipe.training.checkpoints import Fingerprints
 from rlpipe.training.online import OnlinePhase
 from rlpipe.training.trainer import Trainer
 
@@ -50,34 +49,34 @@ def resumed_settings(path: Path, overrides: Mapping[str, Any]) -> Settings:
     folder = RunFolder(path)
     changes = {key: value for key, value in overrides.items() if key not in ("resume", "out")}
     settings = folder.read_settings(changes, _CHANGEABLE)
-    if settings.algo and not str(settings.algo.get(TARGET)).startswith("rlpipe.objectives."):
-        require_consent(f"algo.{TARGET}", settings.algo.get(TARGET), overrides)
     settings.resume = str(folder.path)
     return settings
 
 
-def start(trainer: Trainer, settings: Settings, dataset: Dataset | None) -> None:
-    table, fingerprint = (dataset.table, dataset.fingerprint) if dataset else (None, "")
-    if settings.resume:
-        _resume(trainer, settings, RunFolder(settings.resume), table, fingerprint)
-    else:
-        _initialise(trainer.objective, settings, table)
+def initialise(objective: Objective, settings: Settings, ground: Ground) -> None:
+    """Give a new run the weights that it starts from."""
+    if not settings.resume:
+        _initialise(objective, settings, ground)
 
 
-def _resume(trainer: Trainer, settings: Settings, folder: RunFolder, table: Table | None, fingerprint: str) -> None:
+def resume(trainer: Trainer, settings: Settings, ground: Ground) -> None:
+    """Bring a resumed run to its newest whole checkpoint."""
+    if not settings.resume:
+        return
+    folder = RunFolder(settings.resume)
     checkpoint = folder.checkpoints.newest()
     if checkpoint is None:
         if folder.checkpoints.steps():
             raise RlpipeError(f"every checkpoint in {folder.checkpoints.folder} is damaged. Remove them to start over")
         log.info("The run has no checkpoint yet, so it starts from the beginning")
-        _initialise(trainer.objective, settings, table)
+        _initialise(trainer.objective, settings, ground)
         return
     if online := checkpoint["training"]["phases"].get(OnlinePhase.name):
         _require_same_course(settings, folder.recorded(), online["ring"]["written"])
-    if checkpoint["fingerprint"] != fingerprint:
+    if changed := ground.fingerprints.changed_since(Fingerprints.of(checkpoint)):
         raise DataError(
-            f"{table.source if table else 'no data'} differs from the data that the run was trained on. "
-            f"To go on with other data, start a new run with init={folder.path}"
+            f"{ground.dataset.table.source if ground.dataset else 'no data'} differs from the data that the run was "
+            f"trained on, in {', '.join(changed)}. To go on with other data, start a new run with init={folder.path}"
         )
     if checkpoint["step"] > settings.train.steps and not online:
         raise RlpipeError(
@@ -86,12 +85,12 @@ def _resume(trainer: Trainer, settings: Settings, folder: RunFolder, table: Tabl
     _require_same_shapes(trainer.objective.state_dict(), checkpoint["training"]["objective"], f"resume={folder.path}")
     trainer.load_state_dict(checkpoint["training"])
     log.info("Resuming from step %d", trainer.step)
-    if trainer.step and trainer.compile and not trainer.compiled and folder.recorded()["compile"]:
+    if trainer.step and trainer.compile and not trainer.compiled and folder.recorded().compile:
         log.info("Running eager instead, as the run did before")  # the two paths round differently
         trainer.compile = False
 
 
-def _initialise(objective: Objective, settings: Settings, table: Table | None) -> None:
+def _initialise(objective: Objective, settings: Settings, ground: Ground) -> None:
     """Load the policy of the run `init`, with its normaliser, and all else that the two objectives share.
 
     Pretrained weights are fetched unless that run has every weight.
@@ -123,16 +122,17 @@ def _initialise(objective: Objective, settings: Settings, table: Table | None) -
     if parts := dict.fromkeys(name.partition(".")[0] for name in fresh if fresh[name].requires_grad):
         log.info("That run lacks some or all weights of: %s. Those start afresh", ", ".join(parts))
     policy = objective.policy
-    if table is not None and isinstance(policy, Policy) and policy.action_count is None:
+    if ground.dataset and isinstance(policy, Policy) and policy.action_count is None:
+        table = ground.dataset.table
         low, high = policy.module.action_low.cpu(), policy.module.action_high.cpu()
         warn_if_out_of_bounds(table.columns[schema.ACTION], low, high, source=table.source)
 
 
-def _require_same_course(settings: Settings, recorded: Mapping[str, Any], collected: int) -> None:
+def _require_same_course(settings: Settings, recorded: Settings, collected: int) -> None:
     """Once a run has gone online, only its end may move."""
     if settings.online.steps < collected:
         raise RlpipeError(f"online.steps={settings.online.steps}, but the run has made {collected} steps already")
-    now, before = dotted(settings.model_dump()), dotted(dict(recorded))
+    now, before = dotted(settings.model_dump()), dotted(recorded.model_dump())
     for key in ("train.steps", *(key for key in now if key.startswith("online.") and key != "online.steps")):
         if now[key] != before[key]:
             raise RlpipeError(f"{key} cannot change once the run is online. It has {before[key]}")

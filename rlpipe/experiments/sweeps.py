@@ -4,8 +4,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from rlpipe.experiments import seeds, starts
 from rlpipe.experiments.config import dotted
 from rlpipe.experiments.folder import RunFolder
 from rlpipe.experiments.preparation import with_absolute_paths
-from rlpipe.experiments.settings import Settings
+from rlpipe.experiments.settings import NEUTRAL, Settings, matches
 from rlpipe.training.signals import Interrupted, under_submitit
 
 log = logging.getLogger(__name__)
@@ -24,11 +23,14 @@ _LONGEST_NAME = 100
 _COMPARED = ("task", "algo.*", "train.batch_size", "data.*", "replay.*", "env.id", "eval.env")
 
 
-def run_job(settings: Settings, overrides: Mapping[str, Any], root: Path) -> dict[str, Any]:
-    """Skip the job's finished runs, resume its broken ones and start the others. Return as `train_seeds` does."""
+def run_job(settings: Settings, overrides: Mapping[str, Any], root: Path, swept: Collection[str]) -> dict[str, Any]:
+    """Skip the job's finished runs, resume its broken ones and start the others. Return as `train_seeds` does.
+
+    `swept` holds the keys that differ among the sweep's jobs.
+    """
     while True:
         try:
-            return _attempt(settings, overrides, root)
+            return _attempt(settings, overrides, root, swept)
         except Interrupted:
             if not under_submitit():
                 raise
@@ -36,10 +38,10 @@ def run_job(settings: Settings, overrides: Mapping[str, Any], root: Path) -> dic
             log.info("Going on until the scheduler ends the job")
 
 
-def _attempt(settings: Settings, overrides: Mapping[str, Any], root: Path) -> dict[str, Any]:
+def _attempt(settings: Settings, overrides: Mapping[str, Any], root: Path, swept: Collection[str]) -> dict[str, Any]:
     settings = with_absolute_paths(settings)
     named_per_job = "${" in str(overrides.get("out"))
-    group = Path(str(settings.out)) if named_per_job else root / settings.task / settings.algo_name / _name(overrides)
+    group = Path(str(settings.out)) if named_per_job else _group(root, settings, overrides, swept)
     members = [seeds.member(settings, group.expanduser(), seed) for seed in settings.seeds or [settings.seed]]
     if named_per_job and not settings.seeds:
         members = [settings]
@@ -47,7 +49,7 @@ def _attempt(settings: Settings, overrides: Mapping[str, Any], root: Path) -> di
     for member in members:
         folder = RunFolder(str(member.out))
         if folder.config.exists():
-            member = starts.resumed_settings(folder.path, _compared(member))
+            member = starts.resumed_settings(folder.path, _carried_over(member, overrides))
         if folder.summary.exists():
             log.info("Skipping %s, which is finished", folder.path)
             finished.append(folder.read_json(folder.summary) | {"out": str(folder.path)})
@@ -55,6 +57,14 @@ def _attempt(settings: Settings, overrides: Mapping[str, Any], root: Path) -> di
             open_runs.append(member)
     result = seeds.train_seeds(open_runs, group)
     return result | {"runs": finished + result["runs"]}
+
+
+def _group(root: Path, settings: Settings, overrides: Mapping[str, Any], swept: Collection[str]) -> Path:
+    """A setting that changes no score names a folder only in a sweep that compares its values, or once did."""
+    parent = root / settings.task / settings.algo_name
+    if (spelled_out := parent / _name(overrides)).exists():
+        return spelled_out
+    return parent / _name({key: overrides[key] for key in overrides if key in swept or not matches(key, NEUTRAL)})
 
 
 def _name(overrides: Mapping[str, Any]) -> str:
@@ -72,8 +82,10 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
 
 
-def _compared(settings: Settings) -> dict[str, Any]:
-    values = dotted(settings.model_dump()).items()
-    return {
-        key: value for key, value in values if value is not None and any(fnmatchcase(key, own) for own in _COMPARED)
+def _carried_over(settings: Settings, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what to resume with: what the run must have, which also vouches for any code it names, or may take on."""
+    return settings.env_arguments | {
+        key: value
+        for key, value in dotted(settings.model_dump()).items()
+        if (value is not None and matches(key, _COMPARED)) or (key in overrides and matches(key, NEUTRAL))
     }

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rlpipe import schema
 from rlpipe.errors import RlpipeError
@@ -16,6 +16,7 @@ from rlpipe.networks.diffusion import DiffusionNetwork
 from rlpipe.networks.q import QNetwork
 from rlpipe.networks.skills import SkillNetwork
 from rlpipe.networks.world import WorldModel
+from rlpipe.policies.allowance import Allowance
 from rlpipe.policies.cameras import CameraPolicy
 from rlpipe.policies.chunks import ChunkPolicy
 from rlpipe.policies.heads import HeadPolicy
@@ -38,6 +39,10 @@ _ACTORS = {actor.__name__: actor for actor in _POLICIES}
 # The settings that change how a trained policy acts, and none of its weights.
 ACTING = ("execute", "ensemble", "sampler", "sampling_steps", "plan", "samples", "iterations", "target_return")
 
+_MOST_PARTS = 10_000
+_LARGEST_SIZE = 10**6
+_UNSTORED_VALUES = 10**7  # for schedules, codes of positions and the like
+
 
 def describe(policy: nn.Module) -> dict[str, Any] | None:
     """Return the plain values from which `rebuild` makes this policy, or None if it has classes of the user's."""
@@ -58,8 +63,33 @@ def describe(policy: nn.Module) -> dict[str, Any] | None:
     return description
 
 
-def rebuild(description: dict[str, Any], changes: Mapping[str, Any]) -> Policy:
-    """Make the described policy, ready for its weights and statistics to be loaded."""
+def rebuild(description: dict[str, Any], weights: Mapping[str, Any], changes: Mapping[str, Any]) -> Policy:
+    """Make the described policy, with its weights and statistics. It cannot be much larger than they are."""
+    _require_modest(description)
+    storages = (each.untyped_storage() for each in weights.values() if isinstance(each, Tensor))
+    stored_bytes = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    try:
+        # Loading a policy must not shift the caller's random numbers.
+        with torch.random.fork_rng([]), Allowance(stored_bytes + _UNSTORED_VALUES, "the checkpoint's description"):
+            policy = _blank_policy(description, changes)
+        policy.load_state_dict(weights)
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise RlpipeError(f"the checkpoint describes no policy that fits its weights: {error!s:.300}") from error
+    return policy
+
+
+def _require_modest(description: dict[str, Any]) -> None:
+    parts: list[Any] = [description]
+    for part in parts:
+        if isinstance(part, dict | list | tuple):
+            parts += [*part, *part.values()] if isinstance(part, dict) else part
+        if len(parts) > _MOST_PARTS or (isinstance(part, int) and abs(part) > _LARGEST_SIZE):
+            raise RlpipeError(
+                f"a checkpoint's description may have {_MOST_PARTS:,} parts, and sizes of up to {_LARGEST_SIZE:,}"
+            )
+
+
+def _blank_policy(description: dict[str, Any], changes: Mapping[str, Any]) -> Policy:
     if description["actor"] not in _ACTORS:
         raise RlpipeError(f"this version of rlpipe has no actor named {description['actor']!r}")
     settings, acting = dict(description["settings"]), dict(description.get("acting", {}))
@@ -68,8 +98,7 @@ def rebuild(description: dict[str, Any], changes: Mapping[str, Any]) -> Policy:
         if name not in changeable:
             raise RlpipeError(f"{name} cannot change in this policy. These can: {', '.join(changeable) or 'none'}")
         (acting if name in acting else settings)[name] = value
-    with torch.random.fork_rng([]):  # loading a policy must not shift the caller's random numbers
-        actor = _ACTORS[description["actor"]](**settings)
+    actor = _ACTORS[description["actor"]](**settings)
     return _POLICIES[type(actor)](_blank_profile(description), actor, **acting)
 
 

@@ -1,6 +1,5 @@
 """A run's checkpoints: tensors and plain values, written atomically and read without running code."""
 
-import contextlib
 import functools
 import logging
 import math
@@ -8,7 +7,7 @@ import os
 import pickle
 import re
 import zipfile
-import zlib
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,12 +25,30 @@ from rlpipe.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+_FOLDER_BIT = 0x10
 
 Checkpoint = dict[str, Any]
 
 
 class Damaged(RlpipeError):
     """A checkpoint that cannot be read."""
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    """Hashes of a run's data: of its rows, and of each info that the algorithm reads."""
+
+    rows: str = ""
+    infos: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Fingerprints":
+        return cls(checkpoint["fingerprint"], checkpoint.get("info_fingerprints", {}))  # earlier releases kept none
+
+    def changed_since(self, saved: "Fingerprints") -> list[str]:
+        if self.rows != saved.rows:
+            return ["its rows"]
+        return [name for name, own in self.infos.items() if saved.infos.get(name, own) != own]
 
 
 class Checkpoints:
@@ -52,19 +69,17 @@ class Checkpoints:
         policy = trainer.objective.policy
         saved = {"description": describe(policy), "weights": policy.state_dict()}
         self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            with atomic(path) as partial:
-                torch.save({"format": FORMAT, "step": trainer.step, "policy": saved, **extra}, partial)
-        except (OSError, RuntimeError) as error:
-            raise RlpipeError(
-                f"cannot write {path}; is the disk full? Earlier checkpoints are kept ({error})"
-            ) from error
+        with atomic(path) as partial, partial.open("wb") as file:
+            try:
+                torch.save({"format": FORMAT, "step": trainer.step, "policy": saved, **extra}, file)
+            except RuntimeError as error:  # closing the archive fails too, and hides why a write did
+                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
     def newest(self) -> Checkpoint | None:
         """Return the newest whole checkpoint, if there is one."""
         for step in reversed(self.steps()):
             try:
-                return read(self.path(step))
+                return self.read(step)
             except Damaged as error:
                 log.warning("Skipping %s", error)
         return None
@@ -83,39 +98,58 @@ class Checkpoints:
                 raise RlpipeError(
                     f"{self.folder.parent} has no best checkpoint, because the run was never evaluated or validated"
                 )
-            return read(self.best)
+            return _read(self.best)
         if not str(which).isdecimal() or int(which) not in self.steps():
             names = ["last", *(["best"] if self.best.exists() else []), *map(str, self.steps())]
             raise RlpipeError(f"{self.folder.parent} has no checkpoint {which!r}. It has: {', '.join(names)}")
-        return read(self.path(int(which)))
+        return self.read(int(which))
+
+    def read(self, step: int) -> Checkpoint:
+        match checkpoint := _read(self.path(step)):
+            case {"fingerprint": str(), "training": {"objective": dict(), "phases": dict()}}:
+                return checkpoint
+        raise Damaged(f"{self.path(step)}: holds a policy, but not what resuming needs")
 
 
-def read(path: Path) -> Checkpoint:
+def _read(path: Path) -> Checkpoint:
     try:
-        with zipfile.ZipFile(path) as archive:  # torch.load does not check the archive's checksums
-            if archive.testzip() is not None:
-                raise Damaged(f"{path}: damaged")
+        _verify(path)
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except (Damaged, PermissionError, MemoryError):
+        raise
     except pickle.UnpicklingError as error:
         raise Damaged(f"{path}: holds more than tensors and plain values, so it is not loaded") from error
-    except (zipfile.BadZipFile, zlib.error, OSError, RuntimeError, EOFError, ValueError) as error:
+    except Exception as error:  # a changed byte can raise nearly any
         raise Damaged(f"{path}: cut short or damaged") from error
-    if not isinstance(checkpoint, dict) or "format" not in checkpoint:
-        raise Damaged(f"{path}: not a checkpoint of rlpipe's")
-    if checkpoint["format"] != FORMAT:
-        raise RlpipeError(f"{path} has format {checkpoint['format']}, which needs a newer rlpipe")
-    return checkpoint
+    match checkpoint:
+        case {"format": int(version)} if version != FORMAT:
+            raise RlpipeError(f"{path} has format {version}, which needs a newer rlpipe")
+        case {"format": int(), "step": int(), "policy": {"description": dict() | None, "weights": dict()}}:
+            return checkpoint
+    raise Damaged(f"{path}: not a checkpoint of rlpipe's")
+
+
+def _verify(path: Path) -> None:
+    """torch.load checks none of this."""
+    if not path.is_file():
+        raise Damaged(f"{path}: not a file")
+    with zipfile.ZipFile(path) as archive:
+        if sum(entry.file_size for entry in archive.infolist()) > path.stat().st_size:
+            raise Damaged(f"{path}: declares more bytes than it has")  # a checkpoint is never compressed
+        # An entry that one bit marks as a folder would be loaded as whatever is in memory.
+        if any(entry.external_attr & _FOLDER_BIT for entry in archive.infolist()) or archive.testzip() is not None:
+            raise Damaged(f"{path}: damaged")
 
 
 def policy_of(checkpoint: Checkpoint, into: TensorDictModuleBase | None = None, **acting: Any) -> TensorDictModuleBase:
     if into is not None and acting:
         raise RlpipeError(f"{', '.join(acting)} cannot change in a policy that is already built")
-    description = checkpoint["policy"]["description"]
-    if into is None and description is None:
+    description, weights = checkpoint["policy"]["description"], checkpoint["policy"]["weights"]
+    if into is not None:
+        into.load_state_dict(weights)
+    elif description is None:
         raise RlpipeError("this policy has classes that are not rlpipe's. Build it, and call load_policy(..., into=it)")
-    policy = rebuild(description, acting) if into is None else into
-    policy.load_state_dict(checkpoint["policy"]["weights"])
-    return policy.eval().requires_grad_(False)
+    return (rebuild(description, weights, acting) if into is None else into).eval().requires_grad_(False)
 
 
 def load_policy(
@@ -152,26 +186,37 @@ class Best:
 
     @functools.cached_property
     def _highest(self) -> float:
-        with contextlib.suppress(Damaged, KeyError):  # also when there is none yet
-            return self.sign * read(self.checkpoints.best)[self.measure]
+        try:
+            if self.checkpoints.best.exists():
+                return self.sign * _read(self.checkpoints.best).get(self.measure, -self.sign * math.inf)
+        except Damaged as error:
+            log.warning("Replacing %s. The best policy is now chosen from here on", error)
         return -math.inf
 
 
 class SaveCheckpoints(ClosingHook):
     """Saves all that resuming needs, and keeps the newest `keep`."""
 
-    def __init__(self, checkpoints: Checkpoints, *, every: int, keep: int, fingerprint: str) -> None:
+    def __init__(self, checkpoints: Checkpoints, *, every: int, keep: int, fingerprints: Fingerprints) -> None:
         self.checkpoints = checkpoints
         self.every = every
         self.keep = keep
-        self.fingerprint = fingerprint
+        self.hashes = {"fingerprint": fingerprints.rows, "info_fingerprints": fingerprints.infos}
+        self.whole: list[int] = []
+
+    def on_start(self, trainer: Trainer) -> None:
+        # Later steps are damaged files, which a resume has skipped. They must not take a whole one's place.
+        self.whole = [step for step in self.checkpoints.steps() if step <= trainer.step]
+        for unfinished in self.checkpoints.folder.glob(".*.pt.part"):
+            unfinished.unlink()
 
     def after_updates(self, trainer: Trainer) -> None:
         for name, weight in trainer.objective.named_parameters():
             if not weight.isfinite().all():
                 raise Diverged(f"{name} became non-finite by step {trainer.step}")
         path = self.checkpoints.path(trainer.step)
-        self.checkpoints.save(path, trainer, training=trainer.state_dict(), fingerprint=self.fingerprint)
-        # Later steps can only be damaged files, which a resume has skipped. They must not count as the newest.
-        for step in [step for step in self.checkpoints.steps() if step <= trainer.step][: -self.keep]:
-            self.checkpoints.path(step).unlink()
+        self.checkpoints.save(path, trainer, training=trainer.state_dict(), **self.hashes)
+        self.whole = sorted({*self.whole, trainer.step})[-self.keep :]
+        for step in self.checkpoints.steps():
+            if step < trainer.step and step not in self.whole:
+                self.checkpoints.path(step).unlink()

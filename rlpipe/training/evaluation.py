@@ -27,6 +27,10 @@ class Evaluate(ClosingHook):
         self.step: int | None = None
         self.results: dict[str, Any] = {}
 
+    def on_start(self, trainer: Trainer) -> None:
+        if self.step == trainer.step:  # this replaces a damaged best.pt, also in a finished run
+            self.best.offer(self.results["return_mean"], trainer)
+
     def measure(self, trainer: Trainer) -> Mapping[str, float]:
         video = self.videos / f"step-{trainer.step:09d}.mp4"
         filmed = trainer.finished if self.video == "last" else self.video

@@ -19,9 +19,11 @@ from rlpipe.training.trainer import Trainer
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     """Return the whole lines of a metrics file. A run that was killed may have left half of one."""
     lines = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        with contextlib.suppress(ValueError):
-            lines.append(json.loads(line))
+    for text in path.read_bytes().splitlines() if path.is_file() else []:
+        with contextlib.suppress(ValueError, RecursionError):
+            match json.loads(text):
+                case {"step": int()} as line if all(isinstance(each, int | float | None) for each in line.values()):
+                    lines.append(line)
     return lines
 
 

@@ -38,6 +38,7 @@ _CPU_OPTIONS = _OPTIONS | {
     "aot_inductor.enable_line_tables": False,
 }
 _LIBRARY = "update.so"
+_CHECKSUM = "sha256"
 
 
 def lower(graph: GraphModule, inputs: list[Tensor]) -> Compiled:
@@ -54,7 +55,7 @@ def lower(graph: GraphModule, inputs: list[Tensor]) -> Compiled:
 def _library(graph: GraphModule, inputs: list[Tensor]) -> Any:
     entry = home() / "compiled" / getpass.getuser() / _digest(graph, inputs)
     with ExitStack() as exits:
-        if not entry.exists():
+        if not _is_whole(entry):
             scratch = Path(exits.enter_context(tempfile.TemporaryDirectory()))
             try:
                 entry.parent.mkdir(parents=True, exist_ok=True)
@@ -62,7 +63,10 @@ def _library(graph: GraphModule, inputs: list[Tensor]) -> Any:
             except OSError as error:
                 log.warning("The compiled update cannot be kept: %s", error)
                 entry = scratch / "entry"
-            if not entry.exists():  # another run may have had the lock first
+            if not _is_whole(entry):  # another run may have had the lock first
+                if entry.exists():
+                    log.warning("The compiled update in %s fails its checksum, so it is built again", entry)
+                    shutil.rmtree(entry)
                 _build(graph, inputs, scratch / "build", entry)
         return torch._C._aoti.AOTIModelContainerRunnerCpu(str(entry / _LIBRARY), 1)
 
@@ -79,6 +83,24 @@ def _build(graph: GraphModule, inputs: list[Tensor], scratch: Path, entry: Path)
         shutil.copy(scratch / _LIBRARY, partial)
         for operators in scratch.glob("*.wrapper.json"):  # those that it calls by name, if any
             shutil.copy(operators, (partial / _LIBRARY).with_suffix(".json"))
+        _seal(partial)
+
+
+def _seal(entry: Path) -> None:
+    (entry / _CHECKSUM).write_bytes(_checksum(entry))
+
+
+def _is_whole(entry: Path) -> bool:
+    """Loading a damaged library could crash the process, or compute something else."""
+    try:
+        return (entry / _CHECKSUM).read_bytes() == _checksum(entry)
+    except OSError:
+        return False
+
+
+def _checksum(entry: Path) -> bytes:
+    contents = (path.read_bytes() for path in sorted(entry.glob("update.*")))
+    return hashlib.sha256(b"".join(contents)).hexdigest().encode()
 
 
 def _digest(graph: GraphModule, inputs: list[Tensor]) -> str:

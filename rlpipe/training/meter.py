@@ -1,6 +1,7 @@
 """Averages the updates' metrics, and notices when one stops being finite."""
 
 from collections import defaultdict
+from typing import Any
 
 import torch
 
@@ -42,3 +43,10 @@ class Meter:
             means["seconds_per_update"] = self.seconds / self.updates
         self.totals, self.updates, self.seconds = {}, 0, 0.0
         return means
+
+    def state_dict(self) -> dict[str, Any]:
+        """A checkpoint may fall between two readings."""
+        return {"totals": dict(self.totals), "updates": self.updates, "seconds": self.seconds}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.totals, self.updates, self.seconds = dict(state["totals"]), state["updates"], state["seconds"]

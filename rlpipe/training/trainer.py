@@ -132,6 +132,7 @@ class Trainer:
             "compiled": self.compiled,
             "objective": self.objective.state_dict(),
             "updater": self.updater.state_dict(),
+            "meter": self.meter.state_dict(),
             "phases": {phase.name: phase.state_dict() for phase in self.phases if phase.begun},
             "rng": GlobalRNGState().state_dict(),
             "hooks": {name: hook.state_dict() for name, hook in self._named_hooks().items()},
@@ -141,6 +142,8 @@ class Trainer:
         self.step, self.seconds_updating, self.compiled = state["step"], state["seconds_updating"], state["compiled"]
         self.objective.load_state_dict(state["objective"])
         self.updater.load_state_dict(state["updater"])
+        if "meter" in state:  # earlier releases kept none
+            self.meter.load_state_dict(state["meter"])
         for phase in self.phases:
             if phase.name in state["phases"]:
                 phase.load_state_dict(state["phases"][phase.name])

@@ -108,6 +108,10 @@ class Validate(Hook):
         self.step: int | None = None
         self.results: dict[str, float] = {}
 
+    def on_start(self, trainer: Trainer) -> None:
+        if self.best and self.step == trainer.step:  # this replaces a damaged best.pt, also in a finished run
+            self.best.offer(self.results["loss"], trainer)
+
     def measure(self, trainer: Trainer) -> Mapping[str, float]:
         if trainer.interrupted or self.step == trainer.step:
             return {}

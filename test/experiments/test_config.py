@@ -1,6 +1,7 @@
 """Settings, presets, and mistakes that are caught before training."""
 
 import re
+import sys
 from fnmatch import filter as matching
 
 import numpy as np
@@ -10,7 +11,7 @@ import yaml
 
 import rlpipe
 from helpers import ALGORITHMS, ROOT, point_data, summary, write
-from rlpipe.experiments.config import CONFIG_FOLDER, compose, dotted
+from rlpipe.experiments.config import CONFIG_FOLDER, compose, dotted, explain
 from rlpipe.tasks import TASKS
 
 
@@ -104,3 +105,9 @@ def test_a_task_without_a_simulator_trains_and_says_so(train, real_files, caplog
     folder = train("task=antmaze-umaze-v0", f"data.path={real_files / 'antmaze-umaze-v0.hdf5'}")
     assert "no score: antmaze-umaze-v0 has no matching simulator" in caplog.text
     assert summary(folder)["eval"] == {"episodes": 0}
+
+
+def test_a_missing_launcher_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "hydra_plugins.hydra_submitit_launcher", None)
+    with pytest.raises(rlpipe.RlpipeError, match=r"pip install '\.\[slurm\]'"):
+        explain(Exception("In 'hydra/launcher/slurm': Could not load 'hydra/launcher/submitit_slurm'."), [])

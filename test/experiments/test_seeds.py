@@ -127,7 +127,8 @@ def test_each_seed_is_an_ordinary_run_folder(tmp_path, data, unbroken):
     fit(*NOISY, "seed=2", "train.steps=25", f"out={tmp_path / 'lone'}", data=data)
     assert rlpipe.fit(f"resume={folder}", "train.steps=25", data=data)["seed"] == 2
     torch.testing.assert_close(learned(folder), learned(tmp_path / "lone"))
-    assert RunFolder(folder).recorded() == RunFolder(tmp_path / "lone").recorded()
+    moved, lone = (RunFolder(each).recorded().model_dump(exclude={"out"}) for each in (folder, tmp_path / "lone"))
+    assert moved == lone
     assert evaluate_run({"run": folder, "env.id": "Point-v0", "eval.video": False})["step"] == 25
     for attempt in (lambda: rlpipe.load_policy(unbroken), lambda: evaluate_run({"run": unbroken})):
         with pytest.raises(rlpipe.RlpipeError, match=r"group of seeds. Name one of them, such as .*seed-0"):

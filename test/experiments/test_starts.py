@@ -11,8 +11,22 @@ import yaml
 
 import rlpipe
 from fixtures.make_runs import actions
-from helpers import ROOT, At, Crash, assert_identical, crash, learned, metrics, point_data, summary, write
+from helpers import (
+    ONE_PER_CLASS,
+    ROOT,
+    At,
+    Crash,
+    assert_identical,
+    crash,
+    learned,
+    metrics,
+    point_data,
+    summary,
+    write,
+)
+from rlpipe.experiments.folder import FORMAT as RUN_FORMAT
 from rlpipe.objectives.bc import BC
+from rlpipe.training import checkpoints
 from rlpipe.training.checkpoints import Checkpoints
 
 
@@ -48,17 +62,6 @@ def test_a_run_killed_before_its_summary_finishes_without_repeating_itself(train
     (folder / "summary.json").unlink()
     rlpipe.fit(f"resume={folder}")
     assert (summary(folder), metrics(folder)) == before
-
-
-@pytest.mark.parametrize("damage", [lambda data: data[:5000], lambda data: data[:20_000] + bytes(2000) + data[22_000:]])
-def test_a_damaged_checkpoint_is_skipped(train, caplog, damage):
-    folder = train("checkpoint.every=10")
-    expected, path = learned(folder), Checkpoints(folder).path(20)
-    path.write_bytes(damage(path.read_bytes()))
-    rlpipe.fit(f"resume={folder}")
-    assert "Skipping" in caplog.text
-    assert "Resuming from step 10" in caplog.text
-    assert_identical(learned(folder), expected)
 
 
 def test_extending_recomputes_the_schedule(train):
@@ -100,24 +103,16 @@ def test_resume_follows_moved_data_and_refuses_changed_data(train, tmp_path):
         rlpipe.fit(f"resume={folder}")
 
 
-def test_two_runs_cannot_share_a_folder(train, tmp_path):
-    with pytest.raises(rlpipe.RlpipeError, match="in use by another run"):
-        train(hooks=[At(2, lambda _: rlpipe.fit(f"resume={tmp_path / 'run'}"))])
-
-
-class Mine(BC):
-    pass
-
-
-@pytest.mark.parametrize(
-    ("section", "key", "value"), [("algo", "_target_", f"{__name__}.Mine"), ("env", "id", "helpers:Point-v0")]
-)
-def test_a_folder_imports_no_code_unless_the_command_repeats_it(train, section, key, value):
-    folder = train("algo=bc", "eval.episodes=0")
-    edit_config(folder, section, **{key: value})
-    with pytest.raises(rlpipe.RlpipeError, match="If you trust it"):
+@pytest.mark.parametrize("window", ["null", "1"])
+def test_resume_refuses_changed_infos_that_the_algorithm_reads(train, tmp_path, window):
+    data = point_data("comde") | {"infos/unread": np.zeros(2000)}
+    path = write(tmp_path / "skills.hdf5", data)
+    folder = train("algo=comde", f"data.path={path}", f"data.window={window}", "train.steps=2", "data.holdout=0")
+    write(path, data | {"infos/unread": np.ones(2000)})
+    assert rlpipe.fit(f"resume={folder}", "train.steps=3")["steps"] == 3
+    write(path, data | {"infos/skills_done": np.roll(data["timeouts"], 5)})
+    with pytest.raises(rlpipe.DataError, match="trained on, in info/skills_done"):
         rlpipe.fit(f"resume={folder}")
-    assert rlpipe.fit(f"resume={folder}", f"{section}.{key}={value}")["steps"] == 20
 
 
 def test_init_keeps_weights_and_normaliser_on_other_data(train, tmp_path):
@@ -182,6 +177,12 @@ def test_a_stored_run_opens_and_resumes(tmp_path, stored):
     data = [f"data.path={stored / settings['data']['path']}"] if settings["data"]["path"] else []
     assert rlpipe.fit(f"resume={folder}", *data, longer)["steps"] == 6
     assert [line["step"] for line in metrics(folder)] == [2, 4, 6]
+
+
+def test_every_format_so_far_has_stored_runs_of_every_algorithm():
+    assert checkpoints.FORMAT == RUN_FORMAT
+    assert {stored.parent.name for stored in STORED} == {f"run-format-{each}" for each in range(1, RUN_FORMAT + 1)}
+    assert {stored.name.removesuffix("_small") for stored in STORED} >= set(ONE_PER_CLASS)
 
 
 def test_newer_formats_are_refused_by_name(train):

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import ROOT, SMALL, assert_identical, command, learned, point_data, summary, write
+from helpers import ROOT, SMALL, assert_identical, command, learned, metrics, point_data, summary, write
 from rlpipe.analysis.published import published
 from rlpipe.experiments.sweeps import _name
 from rlpipe.training.checkpoints import Checkpoints
@@ -35,11 +35,12 @@ def test_a_repeated_sweep_skips_finished_runs_and_resumes_broken_ones(tmp_path):
     (broken / "summary.json").unlink()
     Checkpoints(broken).path(20).unlink()
 
-    second = command(*sweep[:-3], "algo.lr=0.01,0.1", "data.path=a b.hdf5", "out=all", cwd=tmp_path)
+    second = command(*sweep[:-3], "algo.lr=0.01,0.1", "data.path=a b.hdf5", "out=all", "log.every=5", cwd=tmp_path)
     assert second.returncode == 0, second.stderr
     assert (second.stderr.count("Skipping"), second.stderr.count("Resuming from step 10")) == (1, 1)
     assert (runs(tmp_path), (whole / "summary.json").stat().st_mtime_ns) == ([whole, broken], written)
     assert_identical(learned(broken), expected)
+    assert [line["step"] for line in metrics(broken)] == [15, 20]
     assert [path.name for path in sorted(tmp_path.iterdir())] == ["a b.hdf5", "all"]
 
 
@@ -49,6 +50,17 @@ def test_an_out_that_differs_by_job_is_taken_as_it_is_and_never_mistaken_for_ano
     assert command(*sweep, "seed=4", cwd=tmp_path).returncode == 0
     assert summary(tmp_path / "s4")["seed"] == 4
     assert "algo.lr cannot change here" in command(*sweep, "seed=4", "algo.lr=1", cwd=tmp_path).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.end_to_end
+def test_a_setting_that_changes_no_score_names_a_folder_only_where_it_was_swept(tmp_path):
+    write(tmp_path / "p.hdf5", point_data())
+    sweep = ("rlpipe.train", "-m", "task=custom", "algo=bc", "data.path=p.hdf5", "train.steps=1", "data.holdout=0")
+    assert command(*sweep, "log.every=1,2", cwd=tmp_path).returncode == 0
+    assert "Skipping" in command(*sweep, "log.every=2", cwd=tmp_path).stderr
+    names = [f"data.holdout=0,data.path=p.hdf5,log.every={every},train.steps=1" for every in (1, 2)]
+    assert [run.parent.name for run in runs(tmp_path)] == names
 
 
 VALUES = st.text("aA/.,=é 1", max_size=3) | st.integers(0, 2) | st.lists(st.integers(0, 2), max_size=2)

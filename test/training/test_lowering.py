@@ -1,6 +1,8 @@
 """The library that a CPU's update is compiled to, and the cache that keeps it."""
 
 import itertools
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -66,12 +68,42 @@ def test_a_library_finds_the_operators_that_it_calls_by_name():
     torch.testing.assert_close(found, torch.tensor([2.0, 4.0]).exp().diag())
 
 
+def test_a_damaged_library_is_built_again(monkeypatch, tmp_path, caplog):
+    def doubled():
+        values = [torch.arange(3.0)]
+        return lowering.lower(make_fx(lambda each: [2 * each])(*values), values)(values)[0].tolist()
+
+    def build(graph, inputs, options):
+        (library := Path(options["aot_inductor.output_path"])).parent.mkdir()
+        library.write_bytes(b"whole")
+
+    def load(path, _):
+        assert Path(path).read_bytes() == b"whole"
+        return SimpleNamespace(run=lambda tensors: [2 * tensors[0]])
+
+    monkeypatch.setenv("RLPIPE_HOME", str(tmp_path))
+    monkeypatch.setattr(torch._inductor, "aot_compile", build)
+    monkeypatch.setattr(torch._C._aoti, "AOTIModelContainerRunnerCpu", load)
+    assert doubled() == doubled() == [0, 2, 4]
+    (library,) = tmp_path.rglob("update.so")
+    for damage in (b"", b"who", b"whale", None):
+        library.unlink() if damage is None else library.write_bytes(damage)
+        assert doubled() == [0, 2, 4]
+    assert (caplog.text.count("Compiling"), caplog.text.count("is built again")) == (5, 4)
+
+
 @pytest.fixture
 def builds(monkeypatch, tmp_path):
     """Record where libraries would be built, without the compiler."""
     entries = []
+
+    def build(*arguments):
+        entries.append(entry := arguments[-1])
+        entry.mkdir()
+        lowering._seal(entry)
+
     monkeypatch.setenv("RLPIPE_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(lowering, "_build", lambda *args: entries.append(args[-1]) or args[-1].mkdir())
+    monkeypatch.setattr(lowering, "_build", build)
     monkeypatch.setattr(torch._C._aoti, "AOTIModelContainerRunnerCpu", lambda *_: Skipped())
     return entries
 
