@@ -1,7 +1,7 @@
 """`D4RLExperienceReplay`, with the options that TorchRL's class had in 2023."""
 
 import logging
-from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -95,19 +95,18 @@ def qlearning_rows(
     kept = np.flatnonzero(terminate_on_end | ~final[:-1])
     if not kept.size:
         raise DataError(f"{recording.source}: qlearning_dataset keeps none of its {len(final)} rows")
-    infos = recording.infos
-    return replace(
-        recording,
+    infos, rows_of = recording.infos, partial(np.take, indices=kept, axis=0)
+    return Recording(
+        source=recording.source,
         observations=recording.observations[kept],
         actions=recording.actions[kept],
         rewards=recording.rewards[kept],
         terminals=recording.terminals[kept],
         timeouts=timeouts[kept],
-        successes=None,
-        episode_lengths=None,
-        steps=None,
         next_observations=recording.observations[kept + 1],
-        infos={name: array[kept] for name, array in infos.items()} if isinstance(infos, dict) else infos[kept],
+        infos={name: rows_of(info) for name, info in infos.items()} if isinstance(infos, dict) else rows_of(infos),
+        metadata=recording.metadata,
+        terminal_resets=recording.terminal_resets,
     )
 
 

@@ -119,6 +119,24 @@ def test_from_env_false_keeps_d4rls_step_counter(d4rl, terminals, timeouts, limi
     assert_same_transitions(buffer[:], expected)
 
 
+def test_from_env_false_keeps_nothing_of_a_dropped_row():
+    """Row 2 is at the time limit, and row 5 is the last."""
+    recording = rlpipe.Recording(
+        source="two episodes",
+        **arrays([0, 1, 2, 100, 101, 102], terminals=[5], timeouts=[2]),
+        successes=np.arange(6) == 5,
+        episode_lengths=[3, 3],
+        steps=np.array([0, 1, 2, 0, 1, 2]),
+        infos={"row": list(range(6))},
+        metadata={"fps": 10},
+    )
+    buffer = D4RLExperienceReplay(recording, from_env=False)
+    rows = buffer[:]
+    assert (column(rows, "observation"), column(rows, "next", "observation")) == ([0, 1, 100, 101], [1, 2, 101, 102])
+    assert (column(rows, "episode"), column(rows, "step")) == ([0, 0, 1, 1], [0, 1, 0, 1])
+    assert (column(rows, "info", "row"), where(rows, "timeout"), buffer.metadata) == ([0, 1, 3, 4], [1, 3], {"fps": 10})
+
+
 @pytest.mark.parametrize("name", FILES)
 def test_the_two_modes_differ_only_in_the_last_row_and_at_episode_ends(real_files, name):
     options = {"use_timeout_as_done": False, "terminate_on_end": True}
