@@ -58,7 +58,9 @@ class Copies:
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], ...]:
         self.agents = list(self.envs)
-        seeds = np.random.SeedSequence(seed).generate_state(len(self.envs)).tolist()
+        count = len(self.envs)
+        # Without a seed, each copy goes on with its own stream.
+        seeds = [None] * count if seed is None else np.random.SeedSequence(seed).generate_state(count).tolist()
         return _by_field({agent: self.envs[agent].reset(seed=own) for agent, own in zip(self.envs, seeds, strict=True)})
 
     def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:

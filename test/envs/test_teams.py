@@ -99,9 +99,19 @@ def test_copies_pass_pettingzoos_own_test_and_start_apart():
     from pettingzoo.test import parallel_api_test
 
     env = Copies(EnvSpec("CartPole-v1"), 3)
-    env.max_cycles = 0
+    for number, agent in enumerate(env.possible_agents):
+        env.action_space(agent).seed(number)
     parallel_api_test(env, num_cycles=60)
     assert len({tuple(each) for each in env.reset(seed=0)[0].values()}) == 3
+
+
+def test_copies_that_reset_without_a_seed_follow_from_the_last_one():
+    def starts():
+        env = Copies(EnvSpec("CartPole-v1"), 2)
+        return [tuple(each) for seed in (0, None, None) for each in env.reset(seed=seed)[0].values()]
+
+    assert starts() == starts()
+    assert len(set(starts())) == 6
 
 
 def test_bc_on_rays_logs_stops_once_main_balances(real, tmp_path):
