@@ -53,7 +53,7 @@ class EnvSpec:
 
 
 def make_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = False) -> gymnasium.Env:
-    """Make an environment. `max_steps` replaces its own time limit."""
+    """Make an environment. `max_steps` replaces its own time limit, unless its `kwargs` give `max_episode_steps`."""
     robot = _ROBOTS.get(spec.id.partition("/")[0])
     if robot and robot.uses_opengl:
         choose_renderer()  # these packages settle on one as they are imported
@@ -68,7 +68,7 @@ def make_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = Fals
     except Exception as error:  # it is someone else's code, and its arguments are the user's
         raise RlpipeError(f"cannot make the environment {spec.id!r}: {error}") from error
     if robot:
-        return gymnasium.wrappers.TimeLimit(robot(env.unwrapped), max_steps or robot.time_limit)
+        return gymnasium.wrappers.TimeLimit(robot(env.unwrapped), options["max_episode_steps"] or robot.time_limit)
     if type(env.unwrapped).__module__.startswith("highway_env."):
         env = highway.Highway(env)
     env = with_plain_spaces(env, one_hot=spec.one_hot)

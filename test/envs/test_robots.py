@@ -11,7 +11,7 @@ import torch
 import rlpipe
 from helpers import ROOT, fit, need
 from rlpipe.envs.aloha import Aloha
-from rlpipe.envs.make import make_env
+from rlpipe.envs.make import EnvSpec, make_env
 from rlpipe.envs.observing import robot_in
 from rlpipe.envs.pusht import PushT
 from rlpipe.experiments.demonstrations import demonstrate
@@ -67,6 +67,13 @@ def test_lifting_xarms_cube_succeeds_and_pays_as_in_the_published_data(real):
     assert info["is_success"]
     beside_the_cube = [np.median([each for each in some if 1 < each < 1.2]) for some in (rewards, published.flatten())]
     assert beside_the_cube[0] == pytest.approx(beside_the_cube[1], abs=0.02)
+
+
+def test_a_time_limit_among_the_arguments_holds_for_a_robot_too():
+    need("gym_pusht")
+    with make_env(EnvSpec("gym_pusht/PushT-v0", {"max_episode_steps": 2}), max_steps=300) as env:
+        env.reset(seed=0)
+        assert [env.step(np.full(2, 200, np.float32))[3] for _ in range(2)] == [False, True]
 
 
 def test_pusht_is_the_packages_own_environment():
