@@ -11,6 +11,7 @@ from rlpipe import schema
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.networks.planner import Planner
 from rlpipe.policies.cameras import CameraPolicy
+from rlpipe.policies.policy import resets_in
 from rlpipe.policies.profile import Profile
 from rlpipe.schema import Key
 
@@ -67,7 +68,7 @@ class ChunkPolicy(CameraPolicy):
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         inputs, batch = self._read(tensordict)
-        memory = self._remember(inputs, tensordict.get(schema.IS_INIT, None), batch.numel())
+        memory = self._remember(inputs, resets_in(tensordict, batch.numel()).cpu())
         if len(due := (memory.age % self.execute == 0).nonzero()[:, 0]):
             seen = TensorDict({key: values[due] for key, values in memory.seen.items()})
             self._add(memory, due, self._unit_plan(seen[schema.OBSERVATION]))
@@ -79,7 +80,8 @@ class ChunkPolicy(CameraPolicy):
     def _unit_plan(self, observation: Tensor | TensorDictBase, **given: Tensor) -> Tensor:
         return self.module.actor(*self.features(observation), **given).float().clamp(-1, 1)
 
-    def _remember(self, inputs: dict[Key, Tensor], is_init: Tensor | None, count: int) -> _Memory:
+    def _remember(self, inputs: dict[Key, Tensor], resets: Tensor) -> _Memory:
+        count = len(resets)
         if self.memory is None or len(self.memory.age) != count:
             if missing := [key for key in self.inputs if key not in inputs]:
                 raise DataError(f"the policy needs {missing[0]!r} whenever the number of environments changes")
@@ -88,8 +90,7 @@ class ChunkPolicy(CameraPolicy):
             total = zeros.expand(-1, -1, self.module.action_low.numel())
             self.memory = _Memory(torch.zeros(count, dtype=torch.int64), seen, total, zeros, zeros)
         memory = self.memory
-        if is_init is not None:
-            memory.age = memory.age.masked_fill(is_init.cpu().bool().reshape(-1), 0)
+        memory.age = memory.age.masked_fill(resets, 0)
         for key, value in inputs.items():
             memory.seen[key] = torch.cat([memory.seen[key][:, 1:], value[:, None]], dim=1)
             memory.seen[key][memory.age == 0] = value[memory.age == 0, None]  # the first observation fills the history

@@ -10,6 +10,7 @@ from rlpipe.errors import RlpipeError
 from rlpipe.networks.actors import with_noise
 from rlpipe.networks.world import WorldModel, lower_of_two
 from rlpipe.policies.cameras import CameraPolicy
+from rlpipe.policies.policy import resets_in
 from rlpipe.policies.profile import Profile
 
 _SMALLEST_STD, _LARGEST_STD = 0.05, 2.0
@@ -63,17 +64,17 @@ class PlanningPolicy(CameraPolicy):
         inputs, batch = self._read(tensordict)
         latent = self.module.actor.encoder(*self.features(TensorDict(inputs)[schema.OBSERVATION]))
         if self.plans:
-            action, std = self._search(latent, self._first_guess(latent, tensordict.get(schema.IS_INIT, None)))
+            action, std = self._search(latent, self._first_guess(latent, resets_in(tensordict, len(latent))))
         else:
             action, std = self.module.actor(latent), torch.tensor(_SMALLEST_STD)
         return self.from_unit((with_noise(action, std) if explore else action).reshape(*batch, -1))
 
-    def _first_guess(self, latent: Tensor, is_init: Tensor | None) -> Tensor:
+    def _first_guess(self, latent: Tensor, resets: Tensor) -> Tensor:
         """Return (horizon, E, A) actions for E environments: their last plans one step on, or zeros."""
         if self.memory is None or self.memory.shape[1] != len(latent):
             return latent.new_zeros(self.horizon, len(latent), self.module.actor.action_size)
         guess = torch.nn.functional.pad(self.memory[1:], (0, 0, 0, 0, 0, 1))
-        return guess if is_init is None else guess.masked_fill(is_init.to(guess.device).bool().reshape(-1, 1), 0)
+        return guess.masked_fill(resets.to(guess.device)[:, None], 0)
 
     def _search(self, latent: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
         """Return each environment's next action, and the spread around it. Sequences are (horizon, E, N, A)."""

@@ -96,6 +96,16 @@ def require_input(tensordict: TensorDictBase, key: Key, *shapes: tuple[int, ...]
     return value
 
 
+def resets_in(tensordict: TensorDictBase, count: int) -> Tensor:
+    """Tell which of `count` environments start an episode in this call. One flag holds for all."""
+    is_init = tensordict.get(schema.IS_INIT, None)
+    if is_init is None:
+        return torch.zeros(count, dtype=torch.bool)
+    if is_init.numel() not in (1, count):
+        raise DataError(f"the policy needs one {schema.IS_INIT!r} per observation, but got {tuple(is_init.shape)}")
+    return is_init.bool().reshape(-1).expand(count)
+
+
 class _Controller(nn.Module):
     mean: Tensor
     std: Tensor

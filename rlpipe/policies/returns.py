@@ -11,7 +11,7 @@ from torch import Tensor
 from rlpipe import schema
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.networks.decision import DecisionNetwork
-from rlpipe.policies.policy import Policy
+from rlpipe.policies.policy import Policy, resets_in
 from rlpipe.policies.profile import Profile
 from rlpipe.schema import Key
 
@@ -56,7 +56,7 @@ class ReturnPolicy(Policy):
     @torch.no_grad()
     def _act(self, state: Tensor, tensordict: TensorDictBase) -> Tensor:
         batch, state = state.shape[:-1], state.reshape(-1, state.shape[-1])
-        memory = self._recall(state, tensordict.get(schema.IS_INIT, None))
+        memory = self._recall(state, resets_in(tensordict, len(state)))
         owed = memory.owed - self._reward(tensordict, memory.age)
         memory.owed = owed.masked_fill(memory.age == 0, self.acting["target_return"])
         rows, slot = torch.arange(len(state), device=state.device), memory.age % self.context
@@ -71,7 +71,7 @@ class ReturnPolicy(Policy):
         memory.age = memory.age + 1
         return action.reshape(*batch, -1)
 
-    def _recall(self, state: Tensor, is_init: Tensor | None) -> _History:
+    def _recall(self, state: Tensor, resets: Tensor) -> _History:
         count = len(state)
         if self.memory is None or len(self.memory.age) != count:
             sizes = (1, state.shape[-1], math.prod(self.action_shape))
@@ -80,8 +80,7 @@ class ReturnPolicy(Policy):
                 state.new_zeros(count, dtype=torch.float64),
                 *(state.new_zeros(count, self.context, size) for size in sizes),
             )
-        if is_init is not None:
-            self.memory.age = self.memory.age.masked_fill(is_init.to(state.device).bool().reshape(-1), 0)
+        self.memory.age = self.memory.age.masked_fill(resets.to(state.device), 0)
         return self.memory
 
     def _reward(self, tensordict: TensorDictBase, age: Tensor) -> Tensor | float:

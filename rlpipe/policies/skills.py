@@ -9,7 +9,7 @@ from torch import Tensor
 from rlpipe import schema
 from rlpipe.errors import DataError
 from rlpipe.networks.skills import SkillNetwork
-from rlpipe.policies.policy import Policy
+from rlpipe.policies.policy import Policy, resets_in
 from rlpipe.policies.profile import Profile
 from rlpipe.schema import NON_FUNCTIONALITY, PARAMETER, PARAMETERS, REQUIREMENT, SKILL, SOURCE_SKILLS, Key
 
@@ -53,7 +53,7 @@ class SkillPolicy(Policy):
         if guided:
             skill, parameter = told[SKILL][:, 0], told[PARAMETER][:, 0]
         else:
-            skill = self._advance(state, told, tensordict.get(schema.IS_INIT, None))
+            skill = self._advance(state, told, resets_in(tensordict, len(state)))
             if skill.max() >= told[PARAMETERS].shape[1]:
                 raise DataError(f"the policy needs {PARAMETERS!r} by skill id, and got none for skill {skill.max()}")
             parameter = told[PARAMETERS].gather(1, skill[:, None])[:, 0]
@@ -74,10 +74,9 @@ class SkillPolicy(Policy):
             )
         return told
 
-    def _advance(self, state: Tensor, told: dict[Key, Tensor], is_init: Tensor | None) -> Tensor:
+    def _advance(self, state: Tensor, told: dict[Key, Tensor], fresh: Tensor) -> Tensor:
         """Return the skill for this step. If this step is its last, the next call has the following one."""
         actor, memory = self.module.actor, self.memory
-        fresh = torch.zeros(len(state), dtype=torch.bool) if is_init is None else is_init.bool().reshape(-1)
         if memory is None or len(memory.plan) != len(state) or fresh.all():
             start = torch.zeros(len(state), dtype=torch.int64, device=state.device)
             memory = self.memory = _Progress(self._plan(told), start, start, state)

@@ -47,6 +47,21 @@ def test_called_on_a_batch_it_returns_losses_and_changes_nothing(algo):
     assert (batch == rows).all()
 
 
+@pytest.mark.parametrize("algo", ["act", "comde", "dt", "tdmpc"])
+def test_a_policy_with_a_memory_takes_one_reset_flag_for_all_or_one_each(algo):
+    policy = rlpipe.make_objective(algo, rlpipe.load(point_data(algo)), **tiny(algo)).policy
+    told = {("info", name): torch.tensor([value] * 3) for name, value in ONE_SKILL.items()}
+
+    def act(*is_init):
+        with evaluating(policy, torch.device("cpu"), seed=0):
+            inputs = {"observation": torch.ones(3, 2), "is_init": torch.tensor(is_init), **told}
+            return policy(TensorDict(inputs))["action"]
+
+    assert_identical(act(True, True, True), act(True))
+    with pytest.raises(rlpipe.DataError, match=r"needs one 'is_init' per observation, but got \(2,\)"):
+        act(True, False)
+
+
 @pytest.mark.amp
 @pytest.mark.parametrize("amp", ["false", "bf16", "fp16"])
 @every_algorithm
