@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rlpipe.errors import RlpipeError
 from rlpipe.networks.mlp import in_fp32
 from rlpipe.networks.planner import Planner, sinusoids
+from rlpipe.networks.settings import settings_from
 from rlpipe.networks.vision import Backbone
 
 
@@ -37,11 +38,10 @@ class ACTNetwork(Planner):
         imagenet: bool,
         distinct_queries: bool,
     ) -> None:
-        settings = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
+        self.settings = settings_from(locals())
         if width % heads or width % 2:
             raise RlpipeError(f"algo.width={width} must be even, and a multiple of algo.heads={heads}")
-        self.settings = settings | {"blocks": list(blocks)}
         self.history, self.chunk, self.width, self.distinct_queries = 1, chunk, width, distinct_queries
 
         def layers(count: int, *, cross: bool = False) -> nn.ModuleList:

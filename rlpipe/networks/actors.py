@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.networks.mlp import MLP
+from rlpipe.networks.settings import settings_from
 
 
 class _Actor(nn.Module):
     def __init__(self, *, inputs: int, hidden: Sequence[int], outputs: int) -> None:
         super().__init__()
-        self.settings = {"inputs": inputs, "hidden": list(hidden), "outputs": outputs}
+        self.settings = settings_from(locals())
         self.net = MLP(inputs, hidden, outputs)
 
 
@@ -31,6 +32,8 @@ class GaussianActor(DeterministicActor):
     Only the mean is squashed, so actions of exactly 1 and -1 have a finite likelihood.
     """
 
+    LOG_STD_RANGE = (-20, 2)
+
     def __init__(self, *, inputs: int, hidden: Sequence[int], outputs: int) -> None:
         super().__init__(inputs=inputs, hidden=hidden, outputs=outputs)
         self.log_std = nn.Parameter(torch.zeros(outputs))
@@ -39,11 +42,11 @@ class GaussianActor(DeterministicActor):
         return self(observation)
 
     def spread(self) -> Tensor:
-        return self.log_std.clamp(-20, 2).exp()
+        return self.log_std.clamp(*self.LOG_STD_RANGE).exp()
 
     def imitation_loss(self, observation: Tensor, action: Tensor) -> Tensor:
         """Return each row's negative log-likelihood, with shape (B, 1)."""
-        log_std = self.log_std.clamp(-20, 2)
+        log_std = self.log_std.clamp(*self.LOG_STD_RANGE)
         deviation = (action - self.mean(observation)) * (-log_std).exp()
         return (deviation.square() / 2 + log_std + math.log(2 * math.pi) / 2).sum(-1, keepdim=True)
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from rlpipe.errors import RlpipeError
 from rlpipe.networks.mlp import in_fp32
+from rlpipe.networks.settings import settings_from
 
 _ALL_TOKENS, _STATE_TOKENS = slice(None), slice(1, None, 3)
 
@@ -30,11 +31,9 @@ class DecisionNetwork(nn.Module):
         longest_episode: int,
     ) -> None:
         super().__init__()
+        self.settings = settings_from(locals())
         if width % heads:
             raise RlpipeError(f"algo.width={width} must be a multiple of algo.heads={heads}")
-        self.settings = {"inputs": inputs, "outputs": outputs, "context": context, "width": width, "dropout": dropout}
-        self.settings |= {"layers": layers, "heads": heads, "feedforward": feedforward}
-        self.settings |= {"longest_episode": longest_episode}
         self.context, self.dropout = context, dropout
         self.embeddings = nn.ModuleList(nn.Linear(size, width) for size in (1, inputs, outputs))
         self.step_embedding = nn.Embedding(longest_episode, width)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rlpipe.errors import RlpipeError
 from rlpipe.networks.planner import Planner, sinusoids
+from rlpipe.networks.settings import settings_from
 from rlpipe.networks.unet import GROUPS, UNet
 from rlpipe.networks.vision import Backbone, KeypointEncoder, crop
 
@@ -37,13 +38,12 @@ class DiffusionNetwork(Planner):
         sampler: str,
         sampling_steps: int,
     ) -> None:
-        settings = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
+        self.settings = settings_from(locals())
         if horizon % (factor := 2 ** (len(widths) - 1)) or horizon < history:
             raise RlpipeError(f"algo.horizon={horizon} must be a multiple of {factor}, and at least algo.history")
         if any(width % GROUPS for width in widths) or kernel % 2 == 0:
             raise RlpipeError(f"algo.widths must be multiples of {GROUPS}, and algo.kernel odd")
-        self.settings = settings | {name: list(settings[name]) for name in ("widths", "condition_hidden", "blocks")}
         self.history, self.chunk = history, horizon - history + 1
         self.shape, self.step_size, self.crop_share = (horizon, action_size), step_size, crop_share
         self.scheduler = _scheduler(sampler, noise_steps, sampling_steps, prediction)
@@ -76,7 +76,7 @@ class DiffusionNetwork(Planner):
         return self.mix(torch.cat(features, dim=-1).flatten(1))
 
     def denoise(self, noisy: Tensor, steps: Tensor, condition: Tensor) -> Tensor:
-        """Predict the noise, the clean actions or the velocity, as `prediction` says."""
+        """Predict the noise or the clean actions, as `prediction` says."""
         code = self.embed_step(sinusoids(steps, self.step_size))
         return self.unet(noisy, torch.cat([code.float(), condition.float()], dim=-1))
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.networks.mlp import MLP, start_orthogonal
+from rlpipe.networks.settings import settings_from
 
 
 class QNetwork(nn.Module):
@@ -23,8 +24,7 @@ class QNetwork(nn.Module):
         envs: Sequence[str],
     ) -> None:
         super().__init__()
-        self.settings = {"inputs": inputs, "hidden": list(hidden), "head_hidden": list(head_hidden)}
-        self.settings |= {"outputs": outputs, "dueling": dueling, "envs": list(envs)}
+        self.settings = settings_from(locals())
         self.envs = list(envs)
         self.heads = max(1, len(envs))
         self.dueling = dueling

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.networks.mlp import MLP, in_fp32
+from rlpipe.networks.settings import settings_from
 from rlpipe.schema import NON_FUNCTIONALITIES, REQUIREMENTS
 
 PHRASES = (*REQUIREMENTS, *NON_FUNCTIONALITIES)
@@ -35,17 +36,16 @@ class SkillNetwork(nn.Module):
         heads: int,
         dropout: float,
     ) -> None:
-        self.settings = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
+        self.settings = settings_from(locals())
         self.skills, self.longest = skills, longest
         self.register_buffer("table", torch.zeros(len(PHRASES) + skills + 1, vector_size))
         self.register_buffer("parameter_range", torch.zeros(2))
         self.low_policy = MLP(state_size + 2 * vector_size + _PARAMETER_COPIES, hidden, action_size)
         self.termination = MLP(2 * state_size + vector_size, hidden, 2) if "termination" in modules else None
-        planner = (
+        self.seq2seq = (
             _Planner(vector_size, skills, longest, planner_width, heads, dropout) if "seq2seq" in modules else None
         )
-        self.seq2seq = planner
 
     def forward(self, state: Tensor, skill: Tensor, non_functionality: Tensor, parameter: Tensor) -> Tensor:
         low, high = self.parameter_range[0], self.parameter_range[1]

@@ -1,12 +1,12 @@
 """TD-MPC's latent model: an encoder, dynamics, rewards, a policy and an ensemble of Q functions."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rlpipe.networks.mlp import StackedLayerNorm, StackedLinear, in_fp32, start_orthogonal
+from rlpipe.networks.settings import settings_from
 
 _KERNELS = (7, 5, 3, 3)
 
@@ -26,15 +26,7 @@ class WorldModel(nn.Module):
         critics: int,
     ) -> None:
         super().__init__()
-        self.settings: dict[str, Any] = {
-            "state_size": state_size,
-            "frame_sizes": [list(size) for size in frame_sizes],
-            "action_size": action_size,
-            "latent_size": latent_size,
-            "width": width,
-            "channels": channels,
-            "critics": critics,
-        }
+        self.settings = settings_from(locals())
         self.action_size = action_size
         self.encoder = Encoder(state_size, frame_sizes, latent_size, width=(width + 1) // 2, channels=channels)
         self.dynamics = nn.Sequential(*_mish_layers(latent_size + action_size, width), *_to_latent(width, latent_size))

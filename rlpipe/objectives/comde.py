@@ -61,13 +61,13 @@ class ComDe(Objective):
         replaced = ranges[REQUIREMENT][1, 1:].max() if REQUIREMENT in ranges else 0
         vectors = _vectors(table, skills=int(max(highest.max(), ranges[SKILL][1], replaced)) + 1)
         self.actor = SkillNetwork(
-            modules=list(modules),
+            modules=modules,
             state_size=profile.observation_size,
             action_size=profile.action_size,
             skills=len(vectors) - len(PHRASES),
             vector_size=vectors.shape[1],
             longest=int((highest >= 0).sum()),
-            hidden=list(hidden),
+            hidden=hidden,
             planner_width=planner_width,
             heads=heads,
             dropout=dropout,
