@@ -1,7 +1,6 @@
 """The `cartpole-multi-agent` data set: one scripted agent's episodes, saved as RLlib's JSON lines."""
 
 import json
-import logging
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +8,6 @@ import numpy as np
 from rlpipe.envs.make import EnvSpec, make_env
 from rlpipe.files import write_text
 from rlpipe.tasks.table import Task
-
-log = logging.getLogger(__name__)
 
 # Another recipe needs a new name, so that runs on the old file can still resume.
 FILE_NAME = "cartpole-demo-1.json"
@@ -21,7 +18,6 @@ _COLUMNS = ("obs", "actions", "new_obs", "rewards", "terminateds", "truncateds",
 
 
 def collect(task: Task, target: Path) -> None:
-    log.info("Collecting the demo data into %s", target)
     rng, lines = np.random.default_rng(0), []
     with make_env(EnvSpec("CartPole-v1"), max_steps=_STEP_LIMIT) as env:
         for episode in range(_EPISODES):

@@ -1,6 +1,5 @@
 """The `walker2d-demo` data set, collected by the small policies in `demo_policies.npz`."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, count
 from pathlib import Path
@@ -12,8 +11,6 @@ from rlpipe.envs.make import make_env
 from rlpipe.formats import d4rl
 from rlpipe.progress import progress_bar
 from rlpipe.tasks.table import Task
-
-log = logging.getLogger(__name__)
 
 # New policies or another recipe need a new name, so that runs on the old file can still resume.
 FILE_NAME = "walker2d-demo-1.hdf5"
@@ -27,7 +24,6 @@ def collect(task: Task, target: Path) -> None:
     assert task.env is not None
     with np.load(Path(__file__).with_name("demo_policies.npz")) as file:
         policies = [{name: file[name][number] for name in file} for number in range(len(file["mean"]))]
-    log.info("Collecting the demo data into %s", target)
     rng, seeds = np.random.default_rng(0), count()
     rows: list[tuple[object, ...]] = []
     total = sum(ROWS_BY_POLICY)

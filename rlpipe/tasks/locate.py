@@ -10,7 +10,6 @@ from rlpipe import hub
 from rlpipe.errors import DataError
 from rlpipe.files import home, turn
 from rlpipe.formats.minari import root as minari_root
-from rlpipe.hub import is_hub_id
 from rlpipe.tasks.checksums import CHECKSUMS
 from rlpipe.tasks.download import download
 from rlpipe.tasks.table import Task
@@ -41,6 +40,7 @@ def locate(task: Task) -> Path:
             if target.exists():  # another run got the lock first
                 pass
             elif recipe:
+                log.info("Collecting the demo data into %s", target)
                 recipe.collect(task, target)
             else:
                 download(task.urls, target, checksum)
@@ -55,7 +55,7 @@ def locate(task: Task) -> Path:
 def locate_source(source: str | os.PathLike[str]) -> Path:
     """Return the path that a user means: their own, a Minari id's, or a hub id's."""
     if not is_minari_id(source):
-        return locate_on_hub(str(source)) if is_hub_id(source) else Path(source).expanduser()
+        return locate_on_hub(str(source)) if hub.is_hub_id(source) else Path(source).expanduser()
     if not (minari_root() / source).is_dir():
         raise DataError(
             f"{source}: no such file, nor a Minari data set in {minari_root()} (MINARI_DATASETS_PATH). "

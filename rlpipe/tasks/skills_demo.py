@@ -1,6 +1,5 @@
 """The `skills-demo` data set: a noisy script lights lamps, and its trajectories are saved in ComDe's layout."""
 
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,6 @@ from rlpipe.formats import comde
 from rlpipe.progress import progress_bar
 from rlpipe.tasks.table import Task
 
-log = logging.getLogger(__name__)
-
 # Another recipe needs a new name, so that runs on the old files can still resume.
 FILE_NAME = "skills-demo-1"
 FILES = 2500
@@ -25,7 +22,6 @@ _LINGER = 3  # steps at a lit lamp, in which the termination model can see that 
 
 
 def collect(task: Task, target: Path) -> None:
-    log.info("Collecting the demo data into %s", target)
     with atomic(target) as partial:
         trajectories = successes()
         for number in progress_bar("Collecting", iterable=range(FILES), unit="file"):
