@@ -10,5 +10,5 @@ setup(
         "rlpipe.configs.hydra.launcher",
     ],
     package_dir={"rlpipe.configs": "configs"},
-    package_data={"": ["*.yaml", "*.tsv", "*.npz", "*.jinja", "*.cpp", "py.typed"]},
+    package_data={"": ["*.yaml", "*.tsv", "*.npz", "templates/*.jinja", "*.cpp", "py.typed"]},
 )

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from rlpipe.analysis.markup import as_csv, as_latex, as_markdown, as_text
 from rlpipe.analysis.page import as_html
-from rlpipe.errors import RlpipeError
 from rlpipe.experiments.command import as_command
 from rlpipe.experiments.gathering import gather
-from rlpipe.files import write_text
+from rlpipe.files import write_output
 
 __all__: list[str] = []
 
@@ -28,15 +27,7 @@ def _main() -> None:
         print(as_text(cells), end="")
         for name, writer in _WRITERS.items():
             if target := getattr(given, name):
-                _write(target.expanduser(), writer(cells))
-
-
-def _write(target: Path, text: str) -> None:
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        write_text(target, text)
-    except (OSError, ValueError) as error:
-        raise RlpipeError(f"cannot write {target}: {error}") from error
+                write_output(target, writer(cells))
 
 
 if __name__ == "__main__":

@@ -182,7 +182,7 @@ class Episodes:
     undecided: np.ndarray | None = None
     """For a source with `dones` alone: per episode, its length if it ends in one, or else 0."""
     unflagged: np.ndarray | None = None
-    """Per episode, whether its end shows only in a stored successor that is not the following row."""
+    """Per episode, whether it ends only because the rows do, or its stored successor is not the following row."""
 
     def __len__(self) -> int:
         return int(self.ends[-1]) + 1
@@ -193,6 +193,11 @@ class Episodes:
     def spans(self) -> list[slice]:
         """Return each episode's rows."""
         return [slice(*pair) for pair in pairwise([0, *(self.ends + 1).tolist()])]
+
+
+def clips_apart(frames: np.ndarray | Footage) -> list[np.ndarray] | list[Footage]:
+    """Split a camera's frames into the parts that can be damaged alone."""
+    return [Footage([clip]) for clip in frames.clips] if isinstance(frames, Footage) else [frames]
 
 
 def each_frame(frames: np.ndarray | Footage) -> Iterator[np.ndarray]:

@@ -1,9 +1,11 @@
 """Small data sets, environments and shortcuts that tests share."""
 
+import contextlib
 import functools
 import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -216,6 +218,26 @@ def command(module, *arguments, **options):
     return subprocess.run(
         [sys.executable, "-m", module, *map(str, arguments)], capture_output=True, text=True, **options
     )
+
+
+@contextlib.contextmanager
+def browse(path):
+    """Open a page at a phone's width. It must fit, ask for nothing and run nothing."""
+    need("playwright")
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)):
+        unavailable("neither chromium nor google-chrome is installed")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+        page, events = browser.new_page(viewport={"width": 400, "height": 800}), []
+        for event in ("console", "pageerror", "dialog", "request"):
+            page.on(event, lambda happening: events.append(getattr(happening, "url", happening)))
+        page.goto(path.as_uri())
+        yield page
+        assert page.evaluate("document.documentElement.scrollWidth") == 400
+        assert events == [path.as_uri()]
+        browser.close()
 
 
 def metrics(folder):

@@ -1,12 +1,9 @@
-"""A report as one web page, which needs no other file and runs no script."""
+"""A report as one web page."""
 
-import base64
-import io
 from collections.abc import Sequence
 from itertools import cycle, product
 from typing import Any
 
-import jinja2
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -14,15 +11,12 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from rlpipe.analysis.results import Cell
 from rlpipe.analysis.tables import document, spelled_value
+from rlpipe.analysis.web import embedded_figure, render
 
 _LONGEST_LABEL = 60
 
 
 def as_html(cells: Sequence[Cell]) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("rlpipe.analysis", "."), autoescape=True, trim_blocks=True
-    )
-    templates.filters["spelled"] = spelled_value
     # A column keeps its look in every chart.
     looks = cycle({"linestyle": dash, "color": f"C{color}"} for dash, color in product(["-", "--", "-."], range(10)))
     styles = dict(zip(sorted({cell.column for cell in cells}), looks, strict=False))
@@ -31,7 +25,7 @@ def as_html(cells: Sequence[Cell]) -> str:
         for row in dict.fromkeys(cell.row for cell in cells)
         if (own := [cell for cell in cells if cell.row == row and cell.measure])
     }
-    return templates.get_template("report.html.jinja").render(report=document(cells), charts=charts, cells=cells)
+    return render("report.html.jinja", report=document(cells), charts=charts, cells=cells, spelled=spelled_value)
 
 
 def band(cell: Cell) -> tuple[list[int], np.ndarray, np.ndarray]:
@@ -49,7 +43,6 @@ def band(cell: Cell) -> tuple[list[int], np.ndarray, np.ndarray]:
 
 
 def _chart(cells: Sequence[Cell], styles: dict[str, dict[str, Any]]) -> str:
-    """Return an SVG picture, in base64."""
     figure = Figure(figsize=(6.4, 3.6 + 0.22 * len(cells) / 2), layout="constrained")
     axes, lines, labels = figure.add_subplot(), [], []
     for cell in cells:
@@ -64,8 +57,7 @@ def _chart(cells: Sequence[Cell], styles: dict[str, dict[str, Any]]) -> str:
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
-    picture, columns = io.BytesIO(), max(1, 70 // (max(map(len, labels)) + 8))
-    with rc_context({"text.parse_math": False, "svg.hashsalt": "rlpipe"}):
+    columns = max(1, 70 // (max(map(len, labels)) + 8))
+    with rc_context({"text.parse_math": False}):
         figure.legend(lines, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize="small")
-        figure.savefig(picture, format="svg", metadata={"Date": None})
-    return base64.b64encode(picture.getvalue()).decode()
+        return embedded_figure(figure)

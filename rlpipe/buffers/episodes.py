@@ -27,6 +27,7 @@ def settle(recording: Recording, *, time_limit: int | None, cameras: Sequence[st
     resets = recording.terminal_resets or recording.dones is not None
     marked = _marked_ends(recording, timeout | terminal if resets else timeout.copy(), time_limit)
     last = marked | _broken(recording)
+    last[-1] = True
     ends = np.flatnonzero(last)
 
     columns: dict[Key, Any] = {
@@ -103,11 +104,10 @@ class DonesRule:
 
 def _marked_ends(recording: Recording, last: np.ndarray, time_limit: int | None) -> np.ndarray:
     """Add to the flagged ends in `last` those that the source's layout or the time limit gives."""
-    last[-1] = True
     if recording.episode_lengths is not None:
         last[np.cumsum(recording.episode_lengths) - 1] = True
     if time_limit is not None and not marks_time_limits(recording):
-        last |= ids(np.flatnonzero(last))[1] % time_limit == time_limit - 1
+        last |= ids(np.append(np.flatnonzero(last[:-1]), len(last) - 1))[1] % time_limit == time_limit - 1
     return last
 
 
@@ -136,7 +136,7 @@ def _breaks(observations: np.ndarray, successors: np.ndarray) -> np.ndarray:
     for start in range(0, len(stored), rows):
         block = slice(start, start + rows)
         if (differing := np.flatnonzero(following[block] != stored[block])).size:
-            differing = differing[~np.isnan(following[block].take(differing))]  # it equals nothing, and is no break
+            differing = differing[np.isfinite(following[block].take(differing))]  # those are faults, and no breaks
             found.append(start + np.unique(differing // width))
     return np.concatenate(found)
 

@@ -3,7 +3,6 @@
 import csv
 import itertools
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlpipe
-from helpers import ROOT, command, compose_once, need, unavailable
+from helpers import ROOT, browse, command, compose_once
 from rlpipe.analysis.markup import as_csv, as_latex, as_markdown, as_text
 from rlpipe.analysis.page import as_html, band
 from rlpipe.analysis.statistics import interquartile_mean, stratified_interval
@@ -175,28 +174,15 @@ def test_stored_runs_of_every_format_are_reported():
 
 @pytest.mark.end_to_end
 def test_the_page_in_a_browser(add, tmp_path):
-    need("playwright")
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)):
-        unavailable("neither chromium nor google-chrome is installed")
     add(f"{HOPPER} algo.beta=1", 10, 20)
     add(WALKER, 40, 50, None, name=HOSTILE)
     result = command("rlpipe.report", "runs", "--html", "new/page.html", cwd=tmp_path)
     assert "15.0 ± 7.1 (107.4)" in result.stdout, result.stderr
 
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
-        page, events = browser.new_page(viewport={"width": 400, "height": 800}), []
-        for event in ("console", "pageerror", "dialog", "request"):
-            page.on(event, lambda happening: events.append(getattr(happening, "url", happening)))
-        page.goto(address := (tmp_path / "new/page.html").as_uri())
+    with browse(tmp_path / "new/page.html") as page:
         assert page.locator("thead").first.locator("th").all_inner_texts() == ["Task", HOSTILE, "iql"]
         assert page.locator("tbody td").all_inner_texts()[:2] == ["", "15.0 ± 7.1 (107.4)"]
         assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True, True]
         assert not page.locator(".changed").first.is_visible()
         page.locator("summary").first.click()
         assert page.locator(".changed:visible").inner_text().split() == ["algo.beta", "1"]
-        assert page.evaluate("document.documentElement.scrollWidth") == 400
-        assert events == [address]
-        browser.close()

@@ -1,0 +1,88 @@
+"""Each key's shape and range, and the values that should not be there."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rlpipe import schema
+from rlpipe.analysis.audit import findings
+from rlpipe.analysis.audit.findings import Marks, counted
+from rlpipe.analysis.audit.walks import Walk
+from rlpipe.buffers.checks import non_finite
+from rlpipe.schema import Episodes, Key
+
+Bounds = tuple[Any, Any]
+"""The lowest and the highest action: numbers, or one per column."""
+
+_ROUNDING = 1e-4
+_SAMPLE = 10**5
+
+
+@dataclass
+class Range:
+    """Of finite values, by column."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    low: np.ndarray = field(default_factory=lambda: np.array(np.inf))
+    high: np.ndarray = field(default_factory=lambda: np.array(-np.inf))
+
+    def widen(self, low: Any, high: Any) -> None:
+        self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
+
+    def add(self, values: np.ndarray) -> None:
+        low, high = values.min(0), values.max(0)
+        if not np.isfinite([low, high]).all():
+            finite = np.isfinite(values)
+            low, high = values.min(0, where=finite, initial=np.inf), values.max(0, where=finite, initial=-np.inf)
+        self.widen(low, high)
+
+
+def name_of(key: Key) -> str:
+    return "/".join(schema.parts(key))
+
+
+def check_values(piece: Episodes, first: int, ranges: dict[Key, Range], marks: Marks) -> None:
+    for key, values in (piece.observations | piece.columns).items():
+        if isinstance(values, np.ndarray) and values.size and not schema.within(key, schema.IMAGES):
+            known = ranges.setdefault(key, Range(values.shape[1:], values.dtype.name))
+            if known.shape == values.shape[1:]:  # only infos can differ
+                known.add(values)
+    for name, rows in non_finite(piece):
+        marks.add(findings.NON_FINITE.about(name=name), first + rows)
+
+
+def check_constants(ranges: dict[Key, Range], marks: Marks) -> None:
+    for key, known in ranges.items():
+        read = key == schema.ACTION or (
+            schema.within(key, schema.OBSERVATION) and not schema.within(key, schema.IMAGES)
+        )
+        if read and len(columns := np.flatnonzero(known.low == known.high)):
+            marks.note(findings.CONSTANT.about(name=name_of(key), columns=counted(columns, "column")))
+
+
+def check_actions(walk: Walk, bounds: Bounds | None, marks: Marks) -> None:
+    if bounds is not None:
+        (low, high), words = bounds, f"the bounds of {_number(bounds[0])} to {_number(bounds[1])}"
+    elif walk.actions.dtype.kind != "f":
+        return
+    else:
+        values = walk.actions[:: walk.actions.size // _SAMPLE + 1]
+        sizes = np.abs(values)
+        beneath, beyond = (
+            np.count_nonzero((edge < sizes) & (sizes <= edge + 0.05)) for edge in (0.95 + _ROUNDING, 1.001)
+        )
+        if (sizes <= 1 + _ROUNDING).mean() > 0.8 and beneath > 3 + 10 * beyond:
+            low, high, words = -1, 1, "-1 to 1, where the others stop"
+        else:
+            low, high = np.quantile(values.astype(np.float64), [0.01, 0.99], method="nearest")
+            width = high - low or np.inf
+            low, high, words = low - width, high + width, "the range of the others, by more than its width"
+    outside = ((walk.actions < low - _ROUNDING) | (walk.actions > high + _ROUNDING)).any(1)
+    marks.add(findings.OUT_OF_BOUNDS.about(bounds=words), walk.first + np.flatnonzero(outside))
+
+
+def _number(bound: Any) -> str:
+    values = np.unique(bound)
+    return f"{values[0]:g}" if len(values) == 1 else f"[{', '.join(f'{value:g}' for value in np.ravel(bound))}]"
