@@ -5,6 +5,9 @@ A fault counts as found if a finding of its kind names a planted row that the un
 
 import argparse
 import logging
+import os
+import shutil
+import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -216,6 +219,15 @@ FAULTS: list[Callable[[Data, np.random.Generator, Audit], Planted]] = [
 ]
 
 
+def finds_missing_frames(path: Path, rng: np.random.Generator) -> bool:
+    """Cut a video short, in a copy of the data set."""
+    with tempfile.TemporaryDirectory() as folder:
+        videos = sorted(shutil.copytree(path, Path(folder, "copy"), copy_function=shutil.copyfile).rglob("*.mp4"))
+        video = videos[rng.integers(len(videos))]
+        os.truncate(video, int(video.stat().st_size * rng.uniform(0.1, 0.9)))
+        return bool(named(audit(Path(folder, "copy")), "missing_frames"))
+
+
 def named(report: Audit, kind: str) -> list[int]:
     found = [finding.rows for finding in report.findings if finding.fault.kind == kind]
     return [row for rows in found for row in rows.tolist()]
@@ -233,7 +245,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of real files that the tests read")
     parser.add_argument("--trials", type=int, default=10, help="per file and kind of fault")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--kinds", nargs="+", default=[fault.__name__ for fault in FAULTS])
+    parser.add_argument("--kinds", nargs="+", default=[*(fault.__name__ for fault in FAULTS), "missing_frames"])
     given = parser.parse_args()
     logging.getLogger("rlpipe").addHandler(logging.NullHandler())
     planted, missed = Counter(), defaultdict(Counter)
@@ -244,6 +256,10 @@ def main() -> None:
         for finding in untouched.findings:
             if finding.fault.severity != "info":
                 print(f"    {finding.fault.severity}: {finding.headline[:150]}", flush=True)
+        if "missing_frames" in given.kinds and any(path.rglob("*.mp4")):
+            found = [finds_missing_frames(path, np.random.default_rng([given.seed, number, n])) for n in range(3)]
+            planted["missing_frames"] += len(found)
+            missed["missing_frames"] += Counter({name: found.count(False)})
         clean = arrays_of(path, untouched)
         before = audit_of(clean)
         for index, fault in enumerate(FAULTS):

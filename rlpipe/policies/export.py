@@ -81,7 +81,8 @@ def _as_onnx(module: Standalone, metadata: Metadata) -> bytes:
         verbose=False,
     )
     assert program is not None
-    program.rename_axes({program.model.graph.inputs[0].shape[0]: "batch"})  # type: ignore[index]
+    shape: Any = program.model.graph.inputs[0].shape
+    program.rename_axes({shape[0]: "batch"})
     import_extra("onnxscript.ir.passes.common", "onnx").ClearMetadataAndDocStringPass()(program.model)
     program.model.metadata_props.update({name: json.dumps(value) for name, value in metadata.items()})
     return program.model_proto.SerializeToString()

@@ -78,6 +78,13 @@ def test_the_repair_of_any_lost_flag_gives_the_true_episodes(lengths, seed, succ
     assert where(rlpipe.load(data, **report(data)["repair"])[:], "timeout") == ends
 
 
+def test_a_doubtful_jump_is_an_error_just_at_the_time_limit():
+    data = walks(400, 400, width=12)
+    data["observations"][200:400, 0] += 5  # one sensor alone
+    assert found(data) == [("warning", "unflagged_reset", [199])]
+    assert found(data, time_limit=200)[0] == ("error", "unflagged_reset", [199])
+
+
 def test_a_timeout_at_step_40_of_1000_counts_as_cut_in_the_returns():
     got = report(walks(1000, 40, 1000))
     assert got["ends"] == {"terminal": 0, "timeout": 2, "cut": 1}

@@ -58,10 +58,15 @@ class Bookkeeper:
     def close(self, given_limit: int | None, recorded_limit: int | None) -> Ledger:
         """Lengths are judged as they would be with the resets that were found."""
         marks, lines = self.marks, np.frombuffer(self.lines, _LINE)
-        ends = np.union1d(lines["end"], marks.of(findings.RESET))
-        lengths, terminal = np.diff(ends, prepend=-1), np.isin(ends, lines["end"][lines["terminal"]])
+        ends, lengths, terminal = self._with_resets(lines)
         plausible = recorded_limit if recorded_limit and lengths.max(initial=0) <= recorded_limit else None
         limit = given_limit or plausible or _apparent_limit(lengths, terminal)
+        if limit:  # a jump just when the time is up leaves no doubt
+            jumps = marks.pop(findings.JUMP)
+            on_time = (jumps - np.r_[-1, ends][ends.searchsorted(jumps)]) % limit == 0
+            marks.add(findings.RESET, jumps[on_time])
+            marks.add(findings.JUMP, jumps[~on_time])
+            ends, lengths, terminal = self._with_resets(lines)
 
         cut = _cut(lines, lengths[ends.searchsorted(lines["end"])], limit, guessed=not (given_limit or plausible))
         marks.add(findings.CUT, lines["end"][cut])
@@ -75,6 +80,11 @@ class Bookkeeper:
         copies[np.unique(lines["digest"], return_index=True)[1]] = False
         marks.add(findings.DUPLICATE, lines["end"][np.flatnonzero(copies) - 1] + 1)
         return Ledger(lines["end"], lines["terminal"], cut, lines["return"] if self.has_rewards else None, limit)
+
+    def _with_resets(self, lines: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return each episode's last row, its length and whether it ends in a terminal."""
+        ends = np.union1d(lines["end"], self.marks.of(findings.RESET))
+        return ends, np.diff(ends, prepend=-1), np.isin(ends, lines["end"][lines["terminal"]])
 
     def _check_terminals_at(self, limit: int, ends: np.ndarray, lengths: np.ndarray, terminal: np.ndarray) -> None:
         """A task may end on its last step by chance, as often as on each of the steps before."""

@@ -252,6 +252,11 @@ class Marks:
         found = [rows for fault in faults for rows in self.rows.get(fault, ())]
         return np.unique(np.concatenate([np.empty(0, np.int64), *found]))
 
+    def pop(self, fault: Fault) -> np.ndarray:
+        rows = self.of(fault)
+        self.rows.pop(fault, None)
+        return rows
+
     def findings(self, ends: np.ndarray) -> list[Finding]:
         """The gravest come first. `ends` are the episodes' last rows."""
         return [
