@@ -1,18 +1,18 @@
 """Build an objective from its settings."""
 
 import importlib
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Annotated, Any
 
-from pydantic import ConfigDict, validate_call
+from pydantic import ConfigDict, Field, TypeAdapter, validate_call
 from torchrl.data import TensorDictReplayBuffer
 
 from rlpipe.buffers.buffer import table_behind
 from rlpipe.errors import RlpipeError
 from rlpipe.experiments import config
 from rlpipe.experiments.profiling import profile_of
-from rlpipe.experiments.settings import explained
+from rlpipe.experiments.settings import explained, matches
 from rlpipe.objectives import Objective
 from rlpipe.policies.allowance import Allowance
 from rlpipe.policies.profile import Profile
@@ -21,6 +21,9 @@ TARGET = "_target_"
 
 _MOST_VALUES = 2 * 10**9
 _LONGEST_WINDOW = 100_000
+# These size a loop or a batch, and no weight.
+_COUNTS = ("*samples", "iterations", "noise_steps", "sampling_steps")
+_COUNT: TypeAdapter[int | None] = TypeAdapter(Annotated[int, Field(le=10**6)] | None)
 
 
 def make_objective(algo: str, buffer: TensorDictReplayBuffer, **changes: Any) -> Objective:
@@ -57,8 +60,19 @@ def build_objective(algo: Mapping[str, Any], profile: Profile) -> Objective:
     constructor: Callable[..., None] = kind.__init__
     checks = validate_call(config=ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False))
     own = kind.__module__.startswith("rlpipe.")
-    with explained("algo."), Allowance(_MOST_VALUES, "the sizes in algo.*") if own else nullcontext():
+    with explained("algo."), _within_limits(algo, objective) if own else nullcontext():
         checks(constructor)(objective, profile, **{key: algo[key] for key in algo if key != TARGET})
-    if own and any(offsets[_LONGEST_WINDOW:] for offsets in objective.windows.values()):
-        raise RlpipeError(f"the sizes in algo.* ask for windows of more than {_LONGEST_WINDOW:,} steps")
     return objective
+
+
+@contextmanager
+def _within_limits(algo: Mapping[str, Any], objective: Objective) -> Iterator[None]:
+    """The sizes may come from someone else's run folder."""
+    for key in algo:
+        with explained(f"algo.{key}"):
+            if matches(key, _COUNTS):
+                _COUNT.validate_python(algo[key])
+    with Allowance(_MOST_VALUES, "the sizes in algo.*"):
+        yield
+    if any(offsets[_LONGEST_WINDOW:] for offsets in objective.windows.values()):
+        raise RlpipeError(f"the sizes in algo.* ask for windows of more than {_LONGEST_WINDOW:,} steps")

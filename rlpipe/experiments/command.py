@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -38,7 +39,10 @@ def exit_on_mistake() -> Iterator[None]:
         yield
     except (RlpipeError, OSError) as error:
         sys.exit(f"error: {error}")
-    except MemoryError as error:
+    except (MemoryError, RuntimeError) as error:
+        # On a CPU, PyTorch has no class for it.
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
         sys.exit(f"error: out of memory. {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -18,6 +18,7 @@ from rlpipe.experiments.settings import Settings
 from rlpipe.objectives import Objective
 from rlpipe.training.checkpoints import SaveCheckpoints
 from rlpipe.training.evaluation import Evaluate
+from rlpipe.training.garbage import CollectGarbage
 from rlpipe.training.hook import Hook
 from rlpipe.training.logs import ForwardMetrics, LogMetrics
 from rlpipe.training.meter import Diverged
@@ -150,10 +151,12 @@ class Run:
         subject = ", ".join(settings.env.ids) if settings.task == config.CUSTOM else settings.task
         sources = ", ".join(Path(each).name for each in settings.data.sources[:3])
         title = f"{settings.algo_name} on {sources or subject or 'its data'}"
+        seldom = max(every, settings.eval.every, 1000)
         return [
             *hooks,
             SaveCheckpoints(folder.checkpoints, every=every, keep=keep, fingerprints=ground.fingerprints),
-            DrawCurves(folder.metrics, folder.curves, title=title, every=max(every, settings.eval.every, 1000)),
+            DrawCurves(folder.metrics, folder.curves, title=title, every=seldom),
+            CollectGarbage(every=seldom),
         ]
 
 

@@ -17,7 +17,7 @@ def require_consent(settings: Settings, overrides: Mapping[str, Any], sections: 
     unasked = " ".join(
         shlex.quote(f"{key}={_typed(value)}")
         for key, value in _able_to_import(settings)
-        if key.partition(".")[0] in sections and key not in overrides
+        if key.partition(".")[0] in sections and not overrides.keys() & {key, ".".join(key.split(".")[:2])}
     )
     if unasked:
         raise RlpipeError(f"{settings.out} may import code that is not rlpipe's. If you trust it, add {unasked}")

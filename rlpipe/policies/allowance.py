@@ -8,8 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 from rlpipe.errors import RlpipeError
 
-_MAKERS = (torch.empty, torch.zeros, torch.ones, torch.full, torch.eye, torch.rand, torch.randn)
-_MAKERS += (torch.arange, torch.linspace)
+_MAKERS: tuple[Any, ...] = (torch.empty, torch.zeros, torch.ones, torch.full, torch.eye)
+_MAKERS += (torch.rand, torch.randn, torch.arange, torch.linspace)
 _MOST_TENSORS = 5000
 
 

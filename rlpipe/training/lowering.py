@@ -65,7 +65,7 @@ def _library(graph: GraphModule, inputs: list[Tensor]) -> Any:
                 entry = scratch / "entry"
             if not _is_whole(entry):  # another run may have had the lock first
                 if entry.exists():
-                    log.warning("The compiled update in %s fails its checksum, so it is built again", entry)
+                    log.warning("The compiled update in %s has no matching checksum, so it is built again", entry)
                     shutil.rmtree(entry)
                 _build(graph, inputs, scratch / "build", entry)
         return torch._C._aoti.AOTIModelContainerRunnerCpu(str(entry / _LIBRARY), 1)

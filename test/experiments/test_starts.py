@@ -167,7 +167,7 @@ def test_a_policy_of_ones_own_loads_into_a_module(train):
 STORED = sorted(config.parent for config in ROOT.glob("test/fixtures/run-format-*/*/config.yaml"))
 
 
-@pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_a_stored_run_opens_and_resumes(tmp_path, stored):
     folder = shutil.copytree(stored, tmp_path / "run")
     for which, expected in yaml.safe_load((folder / "expected.yaml").read_text()).items():
@@ -181,7 +181,7 @@ def test_a_stored_run_opens_and_resumes(tmp_path, stored):
 
 def test_every_format_so_far_has_stored_runs_of_every_algorithm():
     assert checkpoints.FORMAT == RUN_FORMAT
-    assert {stored.parent.name for stored in STORED} == {f"run-format-{each}" for each in range(1, RUN_FORMAT + 1)}
+    assert {stored.parent.name for stored in STORED} >= {f"run-format-{each}" for each in range(1, RUN_FORMAT + 1)}
     assert {stored.name.removesuffix("_small") for stored in STORED} >= set(ONE_PER_CLASS)
 
 

@@ -1,6 +1,7 @@
 """A run that is killed, runs out of disk or finds its files damaged still ends as an undisturbed one does."""
 
 import errno
+import gc
 import os
 import random
 import shutil
@@ -12,12 +13,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 import yaml
+from matplotlib.figure import Figure
 
 import forked
 import rlpipe
 from helpers import ROOT, At, Crash, assert_identical, crash, learned, losses, summary
 from rlpipe.experiments.algorithms import build_objective
+from rlpipe.experiments.command import exit_on_mistake
 from rlpipe.experiments.config import compose
 from rlpipe.training.checkpoints import Checkpoints, Damaged
 
@@ -174,6 +178,31 @@ def test_a_folder_taken_while_a_run_prepares_is_not_shared(tmp_path, late, quick
     with pytest.raises(rlpipe.RlpipeError, match="already holds a run"):
         rlpipe.fit(*new, late, objective=objective)
     assert [yaml.safe_load(path.read_text())["seed"] for path in tmp_path.rglob("config.yaml")] == [1]
+
+
+def test_running_out_of_memory_is_a_short_message_and_other_faults_keep_their_traceback():
+    with pytest.raises(SystemExit, match="error: out of memory"), exit_on_mistake():
+        torch.empty(2**60, dtype=torch.uint8)
+    with pytest.raises(RuntimeError), exit_on_mistake():
+        torch.empty(-1)
+
+
+@pytest.mark.curves
+def test_the_figures_of_a_long_run_do_not_pile_up(train):
+    def figures(*_):
+        counts.append(sum(type(each) is Figure for each in gc.get_objects()))
+
+    counts = []
+    gc.collect()
+    gc.disable()
+    try:
+        figures()
+        options = ("train.steps=1001", "eval.every=0", "checkpoint.every=0", "data.holdout=0", "algo.hidden=[]")
+        train("algo=bc", *options, hooks=[At(1001, figures)])
+        figures()
+    finally:
+        gc.enable()
+    assert [count - counts[0] for count in counts] == [0, 0, 1]  # it ends without a collection
 
 
 def flipped(data, place, bit=0):

@@ -118,12 +118,14 @@ def test_the_refusal_can_be_pasted_into_a_shell(folder, stranger, changes):
     assert resume(folder, *words)["steps"] == 4  # it would refuse any value but the recorded one
 
 
-def test_arguments_that_name_no_module_need_no_consent():
+def test_arguments_that_name_no_module_or_are_the_callers_need_no_consent():
     presets = yaml.safe_load((CONFIG_FOLDER / "presets.yaml").read_text())["*"]
     for task in {name for name, task in TASKS.items() if name in presets or (task.env and task.env.kwargs)}:
         require_consent(compose([f"task={task}"]), {}, ("algo", "env", "eval"))
     paths = "+env.kwargs={a:/models/ant.xml,b:./ant.xml,c:models/v1.2/ant.xml,d:[4x4,0.5,null]}"
     require_consent(compose([paths]), {}, ("env",))
+    typed = ["+env.kwargs={kind:mine.Kind}"]
+    require_consent(compose(typed), parse(typed), ("env",))
 
 
 def test_what_needs_only_weights_or_scores_imports_nothing(folder, stranger, tmp_path):
@@ -224,6 +226,8 @@ def test_a_long_list_of_files_opens_and_an_endless_one_does_not(folder):
         ("bc", "algo.hidden", [10**30], "more than 2,000,000,000 values"),
         ("dt", "algo.layers", 10**9, "or 5,000 tensors"),
         ("dt", "algo.context", 10**30, "windows of more than 100,000 steps"),
+        ("cql", "algo.action_samples", 10**11, "action_samples=100000000000: input should be less than"),
+        ("diffusion_small", "algo.noise_steps", "100000000000", "less than or equal to 1000000"),
         ("bc", "train.batch_size", 10**12, "less than or equal to 1000000"),
         ("bc", "eval.episodes", 10**12, "less than or equal to 1000000"),
         ("bc", "online.envs", 10**6, "less than or equal to 10000"),
