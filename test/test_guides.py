@@ -19,7 +19,7 @@ import torch
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 import rlpipe
-from helpers import ROOT, fit, summary
+from helpers import ROOT, command, fit, summary
 from recordings import frame, write_aloha
 from rlpipe import formats
 from rlpipe.experiments import config, starts
@@ -66,13 +66,19 @@ def new_user(tmp_path, home, monkeypatch):
 
 
 def test_every_page_with_python_has_its_test():
-    here = {"README", "architecture", "extending", "formats", "migrating", "python", "robots"}
+    here = {"README", "architecture", "audit", "extending", "formats", "migrating", "python", "robots"}
     assert {page for page in PAGES if blocks(page, "python")} == {*here, "export"}  # policies/test_export.py
 
 
 @pytest.mark.parametrize("page", ["README", "python", "migrating"])
 def test_a_pages_python_runs(page):
     assert run_python(page)["batch"]["observation"].shape == (256, 17)
+
+
+def test_the_audit_page_loads_data_with_its_repairs():
+    rows = len(rlpipe.load("walker2d-demo"))
+    with mock.patch("subprocess.run", lambda words, **_: command(*words[2:])):  # forked, to spare PyTorch's import
+        assert len(run_python("audit")["buffer"]) == rows
 
 
 def test_the_formats_page_has_the_shapes_of_its_windows(tmp_path):
