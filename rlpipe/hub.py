@@ -18,6 +18,14 @@ def is_hub_id(name: object) -> bool:
     return bool(shaped) and not str(name).endswith(_FILE_ENDINGS) and not Path(str(name)).exists()
 
 
+def blob_folders(folder: Path) -> list[Path]:
+    """Return where the cache keeps the files that `folder` links to, if it lies in a snapshot."""
+    for snapshots in folder.parents:
+        if snapshots.name == "snapshots" and snapshots.parent.name.startswith(("datasets--", "models--")):
+            return [snapshots.parent / "blobs", snapshots.parent.parent / "blobs"]  # its own, and the shared ones
+    return []
+
+
 def fetch(repo: str, kind: str, patterns: list[str] | None = None) -> Path:
     """Return the folder with a "dataset" or a "model". If it cannot be completed, return what there is."""
     from huggingface_hub import snapshot_download

@@ -59,7 +59,9 @@ class _Entry:
     def __init__(self, camera: str, footage: Footage, image_size: ImageSize) -> None:
         self.camera = camera
         self.clips = footage.clips
-        height, width, _ = next(self.clips[0].decode()).shape
+        if (first := next(self.clips[0].decode(), None)) is None or not first.size:
+            raise DataError(f"{self.clips[0].source}: its first frame is missing or empty")
+        height, width, _ = first.shape
         self.recorded_size = height, width
         self.size = target_size(self.recorded_size, image_size)
         self.shape = (len(footage), 3, *self.size)
@@ -122,6 +124,8 @@ class _Entry:
                         f"{clip.source}: frame {written} has shape {frame.shape}, "
                         f"but the camera's first has {(*self.recorded_size, 3)}"
                     )
+                if frame.dtype != np.uint8:
+                    raise DataError(f"{clip.source}: frame {written} holds {frame.dtype}, not uint8")
                 pixels = frame.transpose(2, 0, 1)
                 if self.size != self.recorded_size:
                     pixels = resize(torch.from_numpy(frame.copy()).permute(2, 0, 1), self.size).numpy()

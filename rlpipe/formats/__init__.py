@@ -1,7 +1,8 @@
 """One module per format. Each has `NAME`, `matches(path)`, which looks at the content, and `read(path, request)`.
 
 `read` yields recordings of whole episodes. A format whose files or episodes can be read alone lists them in
-`parts(path, request)`, and one that can be written has `export(target, pieces, note)`.
+`parts(path, request)`, and one that can be written has `export(target, pieces, note)`. One that reads files beside a
+file that was named gives their folder as `extent(path)`.
 """
 
 import functools
@@ -9,11 +10,14 @@ import importlib
 import pkgutil
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rlpipe.errors import DataError
+from rlpipe.formats._limits import Allowance
+from rlpipe.formats._paths import inside
 from rlpipe.formats._request import Request
 from rlpipe.formats._shared import listing, reading
 from rlpipe.schema import Recording
@@ -32,21 +36,38 @@ class Stored:
     """A file or a folder, with the first reader that recognises it."""
 
     def __init__(self, path: Path) -> None:
-        if not path.exists():
-            raise DataError(f"{path}: no such file")
-        with reading(path, zipfile.BadZipFile):
-            if (reader := next((module for module in modules().values() if module.matches(path)), None)) is None:
-                known = "; ".join(sorted(module.NAME for module in modules().values()))
-                raise DataError(f"{path}: {_describe(path)}. rlpipe reads: {known}")
-        self.path, self.reader = path, reader
+        with reading(path):
+            if not path.exists():
+                raise DataError(f"{path}: no such file")
+            inside(path, path)
+            self.path, self.reader = path, _reader_of(path)
 
     def parts(self, request: Request) -> list[Any]:
         with reading(self.path):
-            return self.reader.parts(self.path, request) if hasattr(self.reader, "parts") else [self.path]
+            return self.reader.parts(self.path, self._own(request)) if hasattr(self.reader, "parts") else [self.path]
 
     def read(self, request: Request) -> Iterator[Recording]:
         with reading(self.path):
-            yield from self.reader.read(self.path, request)
+            yield from self.reader.read(self.path, self._own(request))
+
+    def _own(self, request: Request) -> Request:
+        root = self.reader.extent(self.path) if hasattr(self.reader, "extent") else None
+        return replace(request, allowance=Allowance(self.path, root))
+
+
+def _reader_of(path: Path) -> ModuleType:
+    """A stray file that one reader cannot open must not keep the right reader from a folder."""
+    faults = []
+    for module in modules().values():
+        try:
+            if module.matches(path):
+                return module
+        except DataError as error:
+            if not path.is_dir():
+                raise
+            faults.append(error)
+    known = "; ".join(sorted(module.NAME for module in modules().values()))
+    raise faults[0] if faults else DataError(f"{path}: {_describe(path)}. rlpipe reads: {known}")
 
 
 def _describe(path: Path) -> str:

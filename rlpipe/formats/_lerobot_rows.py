@@ -11,8 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from rlpipe.errors import DataError
-from rlpipe.formats._arrow import DAMAGE, numbers
-from rlpipe.formats._lerobot_versions import Catalogue, Episode, inside, is_present, read_catalogue, read_table
+from rlpipe.formats._arrow import numbers, read_table
+from rlpipe.formats._lerobot_versions import Catalogue, Episode, is_present, read_catalogue
+from rlpipe.formats._limits import Allowance
+from rlpipe.formats._paths import beneath
 from rlpipe.formats._request import Request
 from rlpipe.formats._shared import decode_image, join, listing, missing_keys, reading
 from rlpipe.formats._videos import frames_at
@@ -40,11 +42,11 @@ class _Found:
 
 
 def read(root: Path, request: Request) -> Iterator[Recording]:
-    catalogue = read_catalogue(root)
+    catalogue = read_catalogue(root, request.allowance)
     features = {_camera_name(feature): feature for feature in catalogue.cameras}
     cameras = {name: features[name] for name in choose_cameras(features, request.cameras, root)}
     texts: dict[str, list[str]] = {}
-    with reading(root, *DAMAGE):
+    with reading(root):
         episodes = _whole_episodes(root, catalogue, list(cameras.values()), request)
         for _, group in groupby(episodes, lambda each: request.streaming and each.episode.tables):
             found = list(group)
@@ -85,13 +87,13 @@ def _whole_episodes(root: Path, catalogue: Catalogue, cameras: list[str], reques
     found = []
     absent: dict[Path, None] = {}
     for files, episodes in groupby(request.parts or catalogue.episodes, lambda episode: episode.tables):
-        if gone := [file for file in files if not is_present(file)]:
+        if gone := [file for file in files if not is_present(file, request.allowance)]:
             absent |= dict.fromkeys(gone)
             continue
         with request.guard():
             for each in _find(root, files, list(episodes), catalogue, request):
                 videos = [each.episode.videos[name][0] for name in cameras if name in each.episode.videos]
-                if gone := [file for file in videos if not is_present(file)]:
+                if gone := [file for file in videos if not is_present(file, request.allowance)]:
                     absent |= dict.fromkeys(gone)
                 else:
                     found.append(each.episode.index)
@@ -122,7 +124,7 @@ def _find(
     version_1 = catalogue.info["codebase_version"] == "v1"
     # Embedded frames are left on disk. In v1, the same columns name the videos.
     without = () if version_1 and catalogue.info.get("video") else tuple(catalogue.cameras)
-    table = pa.concat_tables([read_table(file, without=without) for file in files])
+    table = pa.concat_tables([read_table(file, request.allowance, without=without) for file in files])
     if missing := [name for name in ("episode_index", "frame_index", "timestamp") if name not in table.column_names]:
         raise missing_keys(files[0], missing, table.column_names)
     indices, steps = (numbers(table[name].combine_chunks()).reshape(-1) for name in ("episode_index", "frame_index"))
@@ -146,7 +148,7 @@ def _find(
                 request.require_finite(values[column][rows], f"{name}: {column!r}")
             if version_1 and not without:
                 first = {name: table[name][int(rows[0])].as_py() for name in catalogue.cameras}
-                videos = {name: (inside(root, frame["path"]), frame["timestamp"]) for name, frame in first.items()}
+                videos = {name: (beneath(root, frame["path"]), frame["timestamp"]) for name, frame in first.items()}
                 episode = replace(episode, videos=videos)
             yield _Found(episode, table, rows)
 
@@ -186,8 +188,8 @@ def _clips(found: list[_Found], feature: str) -> Iterator[Clip]:
 
 
 def _embedded_frames(files: Sequence[Path], feature: str, rows: np.ndarray) -> Iterator[np.ndarray]:
-    with reading(files[0], *DAMAGE):
-        column = pa.concat_tables([read_table(file, only=feature) for file in files])[feature]
+    with reading(files[0]):
+        column = pa.concat_tables([read_table(file, Allowance(file), only=feature) for file in files])[feature]
         for row in rows.tolist():
             source = f"{files[0]}, {feature!r}, row {row}"
             if not (data := (column[row].as_py() or {}).get("bytes")):

@@ -1,19 +1,23 @@
 """Where each version of LeRobot's layout keeps an episode's rows and videos."""
 
-import json
+import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
-from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from rlpipe.errors import DataError
-from rlpipe.formats._arrow import DAMAGE
-from rlpipe.formats._shared import reading
+from rlpipe.formats._arrow import read_table, schema_of
+from rlpipe.formats._limits import RECORD_BYTES, Allowance, require_episodes
+from rlpipe.formats._paths import beneath
+from rlpipe.formats._shared import parse_metadata, read_text, reading
+
+# Python's own templates could also reach into attributes, and pad a number to any width.
+_TEMPLATE = re.compile(r"(?:[^{}]|\{\w+(?::0?\d?\d?[ds]?)?\}){1,255}")
 
 
 @dataclass(frozen=True)
@@ -38,11 +42,12 @@ class Catalogue:
     """Some of the tables that all episodes share are absent."""
 
 
-def read_catalogue(root: Path) -> Catalogue:
+def read_catalogue(root: Path, allowance: Allowance) -> Catalogue:
     if not (root / "meta/info.json").is_file():
-        return _version_1(root)
-    with reading(root / "meta/info.json", *DAMAGE):
-        info = json.loads((root / "meta/info.json").read_bytes())
+        return _version_1(root, allowance)
+    with reading(file := root / "meta/info.json"):
+        info = parse_metadata(read_text(file, allowance), file)
+        require_episodes(file, int(info.get("total_episodes", 0)))
         version = str(info["codebase_version"])
         kinds = {
             name: feature["dtype"]
@@ -52,86 +57,82 @@ def read_catalogue(root: Path) -> Catalogue:
     if not version.startswith(("v2.", "v3.")):
         raise DataError(f"{root}: LeRobot's {version} is not supported. These are: v1, v2.0, v2.1 and v3.0")
     videos = [name for name, kind in kinds.items() if kind == "video"]
-    with reading(root / "meta", *DAMAGE):
-        episodes, tasks = (_version_2 if version.startswith("v2.") else _version_3)(root, info, videos)
-    return Catalogue(info, list(kinds), sorted(episodes, key=lambda episode: episode.index), tasks)
+    with reading(root / "meta"):
+        for name in ("data_path", "video_path")[: 1 + bool(videos)]:
+            if not _TEMPLATE.fullmatch(info[name]):
+                raise DataError(f"{file}: {name!r} is past the limit of 255 characters and fields such as {{name:06d}}")
+        episodes, tasks = (_version_2 if version.startswith("v2.") else _version_3)(root, info, videos, allowance)
+        latest = {episode.index: episode for episode in episodes}  # a resumed recording may list one again
+        return Catalogue(info, list(kinds), [latest[index] for index in sorted(latest)], tasks)
 
 
-def read_table(path: Path, *, only: str | None = None, without: tuple[str, ...] = ()) -> pa.Table:
-    with reading(path, *DAMAGE):
-        names = schema_of(path).names
-        columns = [name for name in names if name not in without and only in (None, name)]
-        if path.suffix == ".arrow":
-            return pa.ipc.open_stream(pa.memory_map(str(path))).read_all().select(columns)
-        return pq.ParquetFile(path).read(columns).select(columns)
-
-
-def schema_of(path: Path) -> pa.Schema:
-    with reading(path, *DAMAGE):
-        return pa.ipc.open_stream(pa.memory_map(str(path))).schema if path.suffix == ".arrow" else pq.read_schema(path)
-
-
-def is_present(path: Path) -> bool:
+def is_present(path: Path, allowance: Allowance) -> bool:
     """A clone made without Git LFS has small pointers in place of the files."""
     if not path.is_file():
         return False
+    allowance.admit(path)
     with path.open("rb") as file:
         return not file.read(32).startswith(b"version https://git-lfs")
 
 
-def inside(root: Path, relative: str) -> Path:
-    if PurePosixPath(relative).is_absolute() or ".." in PurePosixPath(relative).parts:
-        raise DataError(f"{root}: the path {relative!r} leads outside the data set")
-    return root / relative
-
-
-def _version_1(root: Path) -> Catalogue:
-    with reading(root / "meta_data", SafetensorError, *DAMAGE):
-        info = {"codebase_version": "v1", **json.loads((root / "meta_data/info.json").read_bytes())}
-        bounds = load_file(root / "meta_data/episode_data_index.safetensors")
+def _version_1(root: Path, allowance: Allowance) -> Catalogue:
+    with reading(file := root / "meta_data/info.json"):
+        info = {"codebase_version": "v1", **parse_metadata(read_text(file, allowance), file)}
+    with reading(file := root / "meta_data/episode_data_index.safetensors"):
+        allowance.admit(file)
+        bounds = {name: array.reshape(-1) for name, array in load_file(file).items()}
+        require_episodes(file, len(bounds["to"]))
         lengths = (bounds["to"] - bounds["from"]).tolist()
     found = sorted(root.glob("train/data-*.arrow")) or sorted(root.glob("data/train-*.parquet"))
-    if not (tables := tuple(filter(is_present, found))):
+    if not (tables := tuple(file for file in found if is_present(file, allowance))):
         raise DataError(f"{root}: its rows are missing: there is no train/data-*.arrow")
-    cameras = [column.name for column in schema_of(tables[0]) if pa.types.is_struct(column.type)]
+    cameras = [column.name for column in schema_of(tables[0], allowance) if pa.types.is_struct(column.type)]
     lacks_shards = f"-of-{len(tables):05d}" not in tables[0].name
     return Catalogue(info, cameras, [Episode(*pair, tables) for pair in enumerate(lengths)], {}, lacks_shards)
 
 
-def _version_2(root: Path, info: dict[str, Any], videos: list[str]) -> tuple[list[Episode], dict[int, str]]:
+def _version_2(
+    root: Path, info: dict[str, Any], videos: list[str], allowance: Allowance
+) -> tuple[list[Episode], dict[int, str]]:
     episodes = []
-    for line in _json_lines(root / "meta/episodes.jsonl"):
+    for line in _json_lines(root / "meta/episodes.jsonl", allowance):
         index = int(line["episode_index"])
         place = {"episode_index": index, "episode_chunk": index // info["chunks_size"]}
-        files = {name: (inside(root, info["video_path"].format(video_key=name, **place)), 0.0) for name in videos}
-        episodes.append(Episode(index, line["length"], (inside(root, info["data_path"].format(**place)),), files))
+        files = {name: (beneath(root, info["video_path"].format(video_key=name, **place)), 0.0) for name in videos}
+        episodes.append(Episode(index, int(line["length"]), (beneath(root, info["data_path"].format(**place)),), files))
     tasks = root / "meta/tasks.jsonl"
-    return episodes, {line["task_index"]: line["task"] for line in (_json_lines(tasks) if tasks.exists() else ())}
+    lines = _json_lines(tasks, allowance) if tasks.exists() else ()
+    return episodes, {line["task_index"]: line["task"] for line in lines}
 
 
-def _version_3(root: Path, info: dict[str, Any], videos: list[str]) -> tuple[list[Episode], dict[int, str]]:
+def _version_3(
+    root: Path, info: dict[str, Any], videos: list[str], allowance: Allowance
+) -> tuple[list[Episode], dict[int, str]]:
     def path(template: str, row: dict[str, Any], prefix: str, **more: str) -> Path:
         place = {name: int(row[f"{prefix}/{name}"]) for name in ("chunk_index", "file_index")}
-        return inside(root, info[template].format(**place, **more))
+        return beneath(root, info[template].format(**place, **more))
 
     episodes = []
-    for file in filter(is_present, sorted(root.glob("meta/episodes/*/[!.]*.parquet"))):
-        statistics = tuple(name for name in schema_of(file).names if name.startswith("stats/"))
-        for row in read_table(file, without=statistics).to_pylist():
+    for file in sorted(root.glob("meta/episodes/[!.]*/[!.]*.parquet")):
+        if not is_present(file, allowance):
+            continue
+        statistics = tuple(name for name in schema_of(file, allowance).names if name.startswith("stats/"))
+        for row in read_table(file, allowance, without=statistics, row_bytes=RECORD_BYTES).to_pylist():
             files = {
                 name: (path("video_path", row, f"videos/{name}", video_key=name), row[f"videos/{name}/from_timestamp"])
                 for name in videos
             }
-            episodes.append(Episode(row["episode_index"], row["length"], (path("data_path", row, "data"),), files))
-    if not is_present(root / "meta/tasks.parquet"):
+            episodes.append(
+                Episode(int(row["episode_index"]), int(row["length"]), (path("data_path", row, "data"),), files)
+            )
+    if not is_present(root / "meta/tasks.parquet", allowance):
         return episodes, {}
-    tasks = read_table(root / "meta/tasks.parquet").to_pydict()
+    tasks = read_table(root / "meta/tasks.parquet", allowance, row_bytes=RECORD_BYTES).to_pydict()
     texts = tasks["task"] if "task" in tasks else tasks["__index_level_0__"]  # pandas' name for an unnamed index
     return episodes, dict(zip(tasks["task_index"], texts, strict=True))
 
 
-def _json_lines(path: Path) -> Iterator[Any]:
-    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
+def _json_lines(path: Path, allowance: Allowance) -> Iterator[Any]:
+    for number, line in enumerate(read_text(path, allowance).removeprefix(BOM_UTF8).splitlines(), start=1):
         if line.strip():
-            with reading(f"{path}, line {number}", ValueError):
-                yield json.loads(line)
+            yield parse_metadata(line, f"{path}, line {number}")

@@ -25,7 +25,7 @@ TERMINAL_RESETS = "rlpipe_terminal_resets"
 
 def parse(arrays: Mapping[str, Any], source: str) -> Recording:
     """Sort the arrays into a recording. Those under other names become infos or metadata."""
-    arrays = flatten(arrays)
+    arrays = flatten(arrays, source)
     found = {name.split("/")[0] for name in arrays}
     if "episode_terminals" in found:
         raise DataError(

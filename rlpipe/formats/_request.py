@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from rlpipe.errors import DataError
+from rlpipe.formats._limits import Allowance, NoMemory
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,8 @@ class Request:
     skipped: dict[str, None] = field(default_factory=dict)
     """Why each part was skipped. Copies of a request share it, so reading twice reports once."""
     said: set[str] = field(default_factory=set)
+    allowance: Allowance = field(default_factory=lambda: Allowance(Path()))
+    """Admits each file and each size. `Stored` opens a new one for every reading."""
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -50,7 +54,7 @@ class Request:
         try:
             yield
         except DataError as error:
-            if not (self.skip_damaged or (self.parts and isinstance(error, NoSteps))):
+            if isinstance(error, NoMemory) or not (self.skip_damaged or (self.parts and isinstance(error, NoSteps))):
                 raise
             self.skipped[str(error)] = None
             if len(self.skipped) <= _MOST_WARNINGS:

@@ -5,22 +5,23 @@ import io
 import json
 import logging
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise
-from typing import Any
+from itertools import count, groupby, pairwise
+from typing import IO, Any
 
 import msgpack
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from rlpipe.errors import DataError
-from rlpipe.formats import _arrow
-from rlpipe.formats._pickles import load_arrays
+from rlpipe.formats import _arrow, _limits
+from rlpipe.formats._limits import Allowance
+from rlpipe.formats._pickles import Cells, load_arrays
 from rlpipe.formats._request import Request
-from rlpipe.formats._shared import flatten, missing_keys, plain, reading
-from rlpipe.formats.rllib import File
+from rlpipe.formats._shared import flatten, missing_keys, plain, reading, require_text
+from rlpipe.formats.rllib import File, open_log
 
 IDS = ("eps_id", "agent_id", "agent_index", "module_id")
 FLAGS = ("dones", "terminateds", "truncateds")
@@ -28,9 +29,8 @@ NEEDED = ("obs", "new_obs", "actions", "rewards", *FLAGS)
 """A fault in one of these is damage. Any other column is left out if it does not hold numbers."""
 
 _PACKED = "BCJNG"  # how an LZ4 frame starts in base64
-_LARGEST_UNPACKED = 2**31
+_PIECE = 2**24
 _ROWS_AT_ONCE = 512
-_DAMAGE = (*_arrow.DAMAGE, RecursionError, msgpack.UnpackException)
 
 Record = tuple[str, dict[str, Any]]
 """A line or a table's row, after the words that name it."""
@@ -50,15 +50,16 @@ def blocks(file: File, request: Request) -> Iterator[Block]:
                 request.require_finite(column, f"{block.source}: {name!r}")
         return block
 
-    with request.guard(), reading(file, *_DAMAGE), file.open("rb") as opened:
+    cells = Cells(request.allowance)
+    with request.guard(), reading(file), open_log(file, request.allowance) as opened:
         is_table = opened.read(4) == b"PAR1" or file.suffix.lower() == ".parquet"
         opened.seek(0)
-        records = _rows(opened, file) if is_table else _lines(opened, file, request)
+        records = _rows(opened, file, request.allowance) if is_table else _lines(opened, file, request)
         for are_steps, group in groupby(records, lambda record: _is_step(record[1])):
             if are_steps:
-                yield from request.in_groups(group, _ROWS_AT_ONCE, lambda steps: finite(_step_block(steps)))
+                yield from request.in_groups(group, _ROWS_AT_ONCE, lambda steps: finite(_step_block(steps, cells)))
             else:
-                for found in request.each(group, lambda batch: list(map(finite, _batch_blocks(batch)))):
+                for found in request.each(group, lambda batch: list(map(finite, _batch_blocks(batch, cells)))):
                     yield from found
 
 
@@ -68,7 +69,7 @@ def without_repeats(files: Sequence[File], request: Request) -> list[File]:
     repeated = set()
     for earlier, later in pairwise(runs):
         same_worker = (worker := re.fullmatch(r"(.*run-\d+-)\d+", earlier)) and later.startswith(worker[1])
-        if same_worker and _starts_with(runs[later], runs[earlier]):
+        if same_worker and _starts_with(runs[later], runs[earlier], request.allowance):
             repeated.add(earlier)
     if repeated:
         message = f"{len(repeated):,} of RLlib's folders, such as {min(repeated)}, stand whole in the next: read once"
@@ -76,35 +77,52 @@ def without_repeats(files: Sequence[File], request: Request) -> list[File]:
     return [file for folder, group in runs.items() if folder not in repeated for file in group]
 
 
-def _starts_with(later: Sequence[File], earlier: Sequence[File]) -> bool:
+def _starts_with(later: Sequence[File], earlier: Sequence[File], allowance: Allowance) -> bool:
     def rows(files: Sequence[File]) -> Iterator[str]:
         for file in files:
-            with file.open("rb") as opened:
-                yield from (json.dumps(row, default=lambda cell: bytes(cell).hex()) for _, row in _rows(opened, file))
+            with reading(file), open_log(file, allowance) as opened:
+                for _, row in _rows(opened, file, allowance):
+                    yield json.dumps(row, default=lambda cell: bytes(cell).hex())
 
     try:
         following = rows(later)
         return all(row == next(following, None) for row in rows(earlier))
-    except (DataError, OSError, *_DAMAGE):  # damage is named when the file is read
+    except DataError:  # damage is named when the file is read
         return False
 
 
-def _lines(opened: Any, file: File, request: Request) -> Iterator[Record]:
-    for number, line in enumerate(opened, start=1):
-        if line.strip():
-            with request.guard(), reading(source := f"{file}, line {number}", ValueError, RecursionError):
+def _lines(opened: IO[bytes], file: File, request: Request) -> Iterator[Record]:
+    name = str(file)
+    for number in count(1):
+        if not (line := _line(opened, source := f"{name}, line {number}", request.allowance)):
+            return
+        if line.removeprefix(BOM_UTF8).strip():
+            with request.guard(), reading(source):
                 if not isinstance(record := json.loads(line), dict):
                     raise DataError(f"{source}: holds a {type(record).__name__}, not an object with columns")
                 yield source, record
 
 
-def _rows(opened: Any, file: File) -> Iterator[Record]:
-    table = pq.ParquetFile(opened)
+def _line(opened: IO[bytes], source: str, allowance: Allowance) -> bytes:
+    """Read in pieces, so that a line with no end is refused before it fills the memory."""
+    allowance.declare(source, _limits.RECORD_BYTES)
+    pieces = [opened.readline(_PIECE)]
+    while len(pieces[-1]) == _PIECE and not pieces[-1].endswith(b"\n"):
+        require_text(source, len(pieces) * _PIECE, allowance)
+        pieces.append(opened.readline(_PIECE))
+    allowance.hold(source, len(pieces[-1]))
+    return b"".join(pieces)
+
+
+def _rows(opened: IO[bytes], file: File, allowance: Allowance) -> Iterator[Record]:
+    table, size = _arrow.open_parquet(opened, file, allowance, _limits.RECORD_BYTES)
+    share = min(1, _ROWS_AT_ONCE / max(1, table.metadata.num_rows))
+    allowance.hold(file, int(5 * size * share))  # Python's lists take five times the room
     notes = {field.name: field.metadata or {} for field in table.schema_arrow}
     kinds = {name: note.get(b"ARROW:extension:name", b"") for name, note in notes.items()}
     # Ray flattens a tensor, and notes its shape beside the column.
     shapes = {
-        name: _noted_shape(notes[name][b"ARROW:extension:metadata"], file)
+        name: _noted_shape(notes[name][b"ARROW:extension:metadata"], file, allowance)
         for name, kind in kinds.items()
         if kind.startswith(b"ray.data.arrow_tensor")
     }
@@ -115,35 +133,51 @@ def _rows(opened: Any, file: File) -> Iterator[Record]:
         yield f"{file}, row {number}", row
 
 
-def _noted_shape(note: bytes, file: File) -> Any:
-    return json.loads(note) if note.startswith(b"[") else load_arrays(io.BytesIO(note), file)
+def _noted_shape(note: bytes, file: File, allowance: Allowance) -> Any:
+    return json.loads(note) if note.startswith(b"[") else load_arrays(io.BytesIO(note), file, allowance)
 
 
 def _is_step(record: Mapping[str, Any]) -> bool:
     if record.get("type") or record.get("policy_batches") or isinstance(record.get("item"), bytes):
         return False
+    if isinstance(episode := record.get("eps_id"), int | str) and not str(episode).startswith(_PACKED):
+        return True  # even if its flags have a trailing axis
     return not any(isinstance(record.get(name), list | np.ndarray) for name in ("eps_id", *FLAGS))
 
 
-def _step_block(steps: Sequence[Record]) -> Block:
+def _step_block(steps: Sequence[Record], cells: Cells) -> Block:
     source = steps[0][0]
-    with reading(source, *_DAMAGE):
+    with reading(source):
         names = dict.fromkeys(name for _, step in steps for name in step)
-        return _block(source, {name: [step.get(name) for _, step in steps] for name in names})
+        return _block(source, {name: [step.get(name) for _, step in steps] for name in names}, cells)
 
 
-def _batch_blocks(record: Record) -> list[Block]:
+def _batch_blocks(record: Record, cells: Cells) -> list[Block]:
     source, batch = record
-    with reading(source, *_DAMAGE):
+    with reading(source):
         if isinstance(batch.get("item"), bytes):
-            return _chunk_blocks(source, msgpack.unpackb(batch["item"], object_hook=_array, strict_map_key=False))
+            return _chunk_blocks(source, _state(batch["item"], source, cells.allowance), cells)
         if batch.get("policy_batches") is None:
-            return [_block(source, batch)]
+            return [_block(source, batch, cells)]
         policies = {name: columns for name, columns in batch["policy_batches"].items() if columns is not None}
-        return [_block(f"{source}, policy {name!r}", columns, module_id=name) for name, columns in policies.items()]
+        return [
+            _block(f"{source}, policy {name!r}", columns, cells, module_id=name) for name, columns in policies.items()
+        ]
 
 
-def _chunk_blocks(source: str, state: Mapping[str, Any]) -> list[Block]:
+def _state(packed: bytes, source: str, allowance: Allowance) -> Any:
+    def array(packed: dict[Any, Any]) -> Any:
+        if isinstance(value := _array(packed), np.ndarray) and not value.size:
+            allowance.declare(source, _limits.array_bytes(value.shape, value.dtype))
+        return value
+
+    try:
+        return msgpack.unpackb(packed, object_hook=array, strict_map_key=False)
+    except msgpack.StackError:
+        raise _limits.too_deep(source) from None
+
+
+def _chunk_blocks(source: str, state: Mapping[str, Any], cells: Cells) -> list[Block]:
     """Read the state of an episode, or of a chunk of one."""
 
     def items(sequence: Any) -> Any:
@@ -167,7 +201,9 @@ def _chunk_blocks(source: str, state: Mapping[str, Any]) -> list[Block]:
         "t": state.get("t_started", 0) + np.arange(steps),
     }
     return [
-        _block(source, columns, eps_id=state["id_"], **{name: state.get(name) for name in ("agent_id", "module_id")})
+        _block(
+            source, columns, cells, eps_id=state["id_"], **{name: state.get(name) for name in ("agent_id", "module_id")}
+        )
     ]
 
 
@@ -184,15 +220,16 @@ def _array(packed: dict[Any, Any]) -> Any:
     return np.frombuffer(packed[b"data"], dtype).reshape(packed[b"shape"] if packed[b"nd"] else ())
 
 
-def _block(source: str, stored: Mapping[str, Any], **constants: Any) -> Block:
+def _block(source: str, stored: Mapping[str, Any], cells: Cells, **constants: Any) -> Block:
     if missing := [name for name in ("obs", "actions") if name not in stored]:
         raise missing_keys(source, missing, stored)
     columns: dict[str, np.ndarray] = {}
     for name, values in stored.items():
         try:
-            columns |= _column(name, values, source)
-        except (DataError, *_DAMAGE):
-            if name in (*NEEDED, *IDS):
+            with reading(source):
+                columns |= _column(name, values, source, cells)
+        except DataError as error:
+            if name in (*NEEDED, *IDS) or isinstance(error, _limits.NoMemory):
                 raise
     if not any(name.partition("/")[0] == "obs" for name in columns) or not any(
         n.startswith("actions") for n in columns
@@ -208,39 +245,42 @@ def _block(source: str, stored: Mapping[str, Any], **constants: Any) -> Block:
     )
 
 
-def _column(name: str, values: Any, source: str) -> dict[str, np.ndarray]:
+def _column(name: str, values: Any, source: str, cells: Cells) -> dict[str, np.ndarray]:
     """Return the arrays that a column holds: none if it is null, and several if its cells are dicts or tuples."""
-    values = _unpacked(values, f"{source}, {name!r}")
+    if name.count("/") >= _limits.DEEPEST:
+        raise _limits.too_deep(source)
+    values = _unpacked(values, f"{source}, {name!r}", cells)
     if isinstance(values, list):
         if all(cell is None for cell in values) and values:
             return {}
         if values and isinstance(values[0], str | bytes):
-            values = [_unpacked(cell, f"{source}, {name!r}") for cell in values]
+            values = [_unpacked(cell, f"{source}, {name!r}", cells) for cell in values]
         if values and isinstance(values[0], Mapping):
             values = {part: [cell[part] for cell in values] for part in values[0]}
     if isinstance(values, tuple):
         values = dict(enumerate(values))
     if isinstance(values, Mapping):
-        parts = flatten(values, f"{name}/")
-        return {path: array for part in parts for path, array in _column(part, parts[part], source).items()}
+        parts = flatten(values, source, f"{name}/")
+        return {path: array for part in parts for path, array in _column(part, parts[part], source, cells).items()}
     if values is None:
         return {}
     try:
         array = np.asarray(values)
     except ValueError:
+        _limits.expanded_bytes(values, source)  # NumPy fails in the same way on lists that nest too deep
         raise DataError(f"{source}: the rows of {name!r} differ in shape") from None
     if not array.ndim or array.dtype.kind not in ("biufUS" if name in IDS else "biuf"):
         raise DataError(f"{source}: {name!r} must hold numbers for every step")
     return {name: array}
 
 
-def _unpacked(value: Any, source: str) -> Any:
+def _unpacked(value: Any, source: str, cells: Cells) -> Any:
     if not isinstance(value, str | bytes) or plain(value[: len(_PACKED)]) != _PACKED:
         return value
-    with reading(source, ValueError, pa.ArrowException):
+    with reading(source):
         stream, data = pa.input_stream(pa.py_buffer(base64.b64decode(value)), compression="lz4"), io.BytesIO()
-        while data.write(stream.read(2**16)):
-            if data.tell() > _LARGEST_UNPACKED:
-                raise DataError(f"{source}: unpacks to more than {_LARGEST_UNPACKED:,} bytes")
-    data.seek(0)
-    return load_arrays(data, source)
+        while size := data.write(stream.read(2**16)):
+            cells.allowance.spend(source, size)
+            if data.tell() > _limits.LARGEST_RECORD:
+                raise _limits.too_long(source)
+    return cells.load(data.getvalue(), source)

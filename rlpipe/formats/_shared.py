@@ -1,97 +1,69 @@
 """What readers share: opening files, and the wording of their errors."""
 
 import io
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
-from PIL import Image
+from PIL import JpegImagePlugin, PngImagePlugin
 
-from rlpipe.errors import DataError
+from rlpipe.errors import DataError, RlpipeError
+from rlpipe.formats import _limits
+from rlpipe.formats._limits import Allowance
 from rlpipe.schema import Clip, Footage
 
-HDF5_DAMAGE = (RuntimeError, KeyError, ValueError, TypeError, IndexError, AttributeError)
-
-_DEEPEST = 12
-_FILES_TO_TRY = 8
+_JSON_GROWTH = 10  # from text to Python's objects
 
 
 @contextmanager
-def reading(source: object, *damage: type[Exception]) -> Iterator[None]:
-    """Name `source` in an error of the system's, or in one of those by which a library reports `damage`."""
-    causes: tuple[type[Exception], ...] = (OSError, *damage)
+def reading(source: object) -> Iterator[None]:
+    """Name `source` in any error. Over damaged input, a parser can raise nearly anything."""
     try:
         yield
-    except DataError:
+    except (RlpipeError, ImportError):
         raise
-    except causes as error:
-        raise DataError(f"{source}: cannot be read; it may be cut short or damaged ({error})") from error
+    except RecursionError:
+        raise _limits.too_deep(source) from None
+    except MemoryError as error:
+        raise DataError(f"{source} asks for memory past the limit of this process; it may be damaged") from error
+    except PermissionError as error:
+        raise DataError(f"{source}: cannot be read ({error})") from error
+    except Exception as error:
+        cause = str(error)[:300] or type(error).__name__
+        raise DataError(f"{source}: cannot be read; it may be cut short or damaged ({cause})") from error
 
 
-@contextmanager
-def open_hdf5(path: Path, *, small_arrays: bool = False) -> Iterator[h5py.File]:
-    """`small_arrays` shrinks the chunk cache's table, which takes longer to set up than such an array to read."""
-    cache = {"rdcc_nslots": 1} if small_arrays else {}
-    with reading(path, *HDF5_DAMAGE), h5py.File(path, "r", locking=False, **cache) as file:
-        yield file
+def read_text(path: Path, allowance: Allowance) -> bytes:
+    """Return a file of JSON."""
+    with reading(path):
+        allowance.admit(path)
+        require_text(path, path.stat().st_size, allowance)
+        return path.read_bytes()
 
 
-def root_names(path: Path) -> set[str]:
-    """Return the names at the root of an HDF5 file, and none for anything else."""
-    if not h5py.is_hdf5(path):
-        return set()
-    with open_hdf5(path) as file:
-        return set(file)
+def require_text(source: object, size: int, allowance: Allowance) -> None:
+    if size > _limits.LARGEST_RECORD:
+        raise _limits.too_long(source)
+    allowance.hold(source, _JSON_GROWTH * size)
 
 
-def first_whole(files: Sequence[Path], test: Callable[[h5py.File], bool]) -> bool:
-    """Tell a folder's format by its first HDF5 file that opens, since a damaged one may be skipped later."""
-    faults = []
-    for path in islice(filter(h5py.is_hdf5, files), _FILES_TO_TRY):
-        try:
-            with open_hdf5(path) as file:
-                return test(file)
-        except DataError as error:
-            faults.append(error)
-    if faults:
-        raise faults[0]
-    return False
+def parse_metadata(text: str | bytes, source: object) -> Any:
+    with reading(source):
+        _limits.expanded_bytes(value := json.loads(text), source)
+    return value
 
 
-def read_arrays(group: h5py.Group, unread: Callable[[str], bool] = lambda _: False) -> dict[str, Any]:
-    """Return all arrays beneath a group by their paths, or their data sets where `unread` says so.
-
-    For small arrays, h5py's own objects take several times as long as the reading.
-    """
-    arrays: dict[str, Any] = {}
-    waiting = [("", group.id)]
-    for prefix, parent in waiting:
-        if prefix.count("/") > _DEEPEST:
-            raise ValueError(f"its groups nest more than {_DEEPEST} deep")
-        members: list[bytes] = []
-        parent.links.iterate(members.append)
-        for stored in members:
-            name, item = prefix + stored.decode(), h5py.h5o.open(parent, stored)
-            if isinstance(item, h5py.h5g.GroupID):
-                waiting.append((f"{name}/", item))
-            elif unread(name):
-                arrays[name] = h5py.Dataset(item)
-            else:
-                arrays[name] = array = np.empty(item.shape, item.dtype)
-                item.read(h5py.h5s.ALL, h5py.h5s.ALL, array)
-    return arrays
-
-
-def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(tree: Mapping[Any, Any], source: object, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in tree.items():
-        flat |= flatten(value, f"{prefix}{name}/") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+        if (path := f"{prefix}{name}").count("/") >= _limits.DEEPEST:
+            raise _limits.too_deep(source)
+        flat |= flatten(value, source, f"{path}/") if isinstance(value, Mapping) else {path: value}
     return flat
 
 
@@ -131,31 +103,18 @@ def footage(decode: Callable[[range], Iterator[np.ndarray]], rows: range, *, fil
     return Footage([clip(rows)])
 
 
-def hdf5_frames(path: Path, name: str, rows: range) -> Iterator[np.ndarray]:
-    """Yield raw frames, or those that are stored as rows of bytes."""
-    with open_hdf5(path) as file:
-        frames = file[name]
-        for row in rows:
-            frame = frames[row]
-            yield decode_image(frame.tobytes(), f"{path}, {name!r}, frame {row}") if frame.ndim == 1 else as_rgb(frame)
-
-
-def as_rgb(frame: np.ndarray) -> np.ndarray:
+def as_rgb(frame: np.ndarray, source: str) -> np.ndarray:
     """Return a grey or a channels-first frame with shape (H, W, 3)."""
     if frame.ndim == 2:
         return np.repeat(frame[..., None], 3, axis=2)
+    if frame.ndim != 3 or 3 not in (frame.shape[0], frame.shape[2]):
+        raise DataError(f"{source} has the shape {frame.shape}, and is neither grey nor RGB")
     return frame if frame.shape[2] == 3 else frame.transpose(1, 2, 0)
 
 
 def by_number(name: object) -> tuple[str, str]:
     """Sort names so that 2 comes before 10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(name)), str(name)
-
-
-def hdf5_files(folder: Path, pattern: str = "*") -> list[Path]:
-    """Return files in the order of their numbers. Hidden files are a system's own, or half written."""
-    found = (file for file in folder.glob(pattern) if file.suffix.lower() in (".hdf5", ".h5") and file.name[0] != ".")
-    return sorted(found, key=by_number)
 
 
 def plain(value: Any) -> Any:
@@ -167,8 +126,11 @@ def plain(value: Any) -> Any:
 
 def decode_image(data: bytes, source: str) -> np.ndarray:
     """Return a JPEG's or a PNG's pixels, with shape (H, W, 3)."""
-    with reading(source, SyntaxError, Image.DecompressionBombError):
-        image = Image.open(io.BytesIO(data), formats=["JPEG", "PNG"])
+    with reading(source):
+        # `Image.open` would apply a size limit of its own first, with a warning.
+        kind = PngImagePlugin.PngImageFile if data.startswith(b"\x89PNG") else JpegImagePlugin.JpegImageFile
+        image = kind(io.BytesIO(data))
+        _limits.require_frame(source, image.height, image.width)
         return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 

@@ -7,14 +7,20 @@ import av
 import numpy as np
 
 from rlpipe.errors import DataError
+from rlpipe.formats._limits import MOST_PIXELS, require_frame
 from rlpipe.formats._shared import reading
 
 
 def frames_at(path: Path, seconds: np.ndarray) -> Iterator[np.ndarray]:
     """Yield the frame within half a period of each of the rising times, so that rounding cannot shift a row."""
     # Naming the container keeps a playlist in disguise from opening other files or addresses.
-    with reading(path, av.FFmpegError, IndexError), av.open(path, format="mp4") as container:
+    # A relative path with a colon would pass for an address, too.
+    limit = {"max_pixels": str(MOST_PIXELS)}
+    with reading(path), av.open(path.absolute(), format="mp4", options=limit, metadata_errors="replace") as container:
         stream = container.streams.video[0]
+        if stream.height and stream.width:
+            require_frame(path, stream.height, stream.width)
+        stream.codec_context.options = limit
         half = 0.5 / float(stream.guessed_rate or stream.average_rate or 1)
         container.seek(int(max(seconds[0] - half, 0) / (stream.time_base or 1)), stream=stream)
         decoded = container.decode(stream)

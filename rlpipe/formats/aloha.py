@@ -10,8 +10,9 @@ import numpy as np
 
 from rlpipe.errors import DataError
 from rlpipe.files import atomic
+from rlpipe.formats._hdf5 import Array, Group, first_whole, hdf5_files, open_hdf5, stored_rows
 from rlpipe.formats._request import NoSteps, Request
-from rlpipe.formats._shared import decode_image, first_whole, hdf5_files, join, listing, missing_keys, open_hdf5
+from rlpipe.formats._shared import decode_image, join, listing, missing_keys
 from rlpipe.images import choose_cameras
 from rlpipe.schema import Clip, Footage, Recording
 
@@ -25,7 +26,7 @@ _END_OF_JPEG = b"\xff\xd9"
 
 def matches(path: Path) -> bool:
     return first_whole(
-        parts(path, Request()), lambda file: isinstance(file.get("observations"), h5py.Group) and "actions" not in file
+        path, parts(path, Request()), lambda file: "actions" not in file and isinstance(file.get("observations"), Group)
     )
 
 
@@ -86,20 +87,22 @@ class _Episode:
     arrays: dict[str, np.ndarray]
     compressed: dict[str, bool]
     """By camera."""
+    places: dict[str, tuple[Path, str]]
+    """By camera: the file and the path of its frames, past any links."""
 
     @classmethod
     def read(cls, path: Path, request: Request) -> "_Episode":
-        with open_hdf5(path) as file:
+        with open_hdf5(path, request.allowance) as file:
             datasets = {
                 name: item
-                for name in (*file, *(f"observations/{name}" for name in file.get("observations", ())))
-                if isinstance(item := file[name], h5py.Dataset) and item.ndim and name != "compress_len"
+                for name in (*file, *(f"observations/{name}" for name in file.get("observations") or ()))
+                if isinstance(item := file.get(name), Array) and item.ndim and name != "compress_len"
             }
             if missing := [name for name in ("action", "observations/qpos") if name not in datasets]:
                 raise missing_keys(path, missing, datasets)
             if not (length := len(datasets["action"])):
                 raise NoSteps(path)
-            names = [name for name in file.get(_IMAGES, ()) if "depth" not in name.lower()]
+            names = [name for name in file.get(_IMAGES) or () if "depth" not in name.lower()]
             cameras = {name: file[_IMAGES][name] for name in choose_cameras(names, request.cameras, path)}
             needed = [datasets[name] for name in (*_OBSERVED, "base_action") if name in datasets]
             for item in (*needed, *cameras.values()):
@@ -115,19 +118,24 @@ class _Episode:
                     request.require_finite(arrays[name], f"{path}: {name!r}")
                 elif name in datasets:
                     raise DataError(f"{path}: {name!r} must hold one vector of numbers per step")
-            return cls(path, length, arrays, {name: _is_compressed(item, path) for name, item in cameras.items()})
+            compressed = {name: _is_compressed(item, path) for name, item in cameras.items()}
+            for item in cameras.values():
+                item.declare_frames()
+            return cls(
+                path, length, arrays, compressed, {name: (item.file, item.name) for name, item in cameras.items()}
+            )
 
     def clip(self, camera: str) -> Clip:
-        decode = partial(_decode, self.file, camera)
-        source = f"{self.file}, camera {camera!r}"
-        return Clip(source=source, count=self.length, decode=decode, files=[self.file], selection=camera.encode())
+        (file, name), source = self.places[camera], f"{self.file}, camera {camera!r}"
+        decode = partial(_decode, file, name, self.length, source)
+        return Clip(source=source, count=self.length, decode=decode, files=[file], selection=camera.encode())
 
 
-def _is_compressed(frames: h5py.Dataset, path: Path) -> bool:
+def _is_compressed(frames: Array, path: Path) -> bool:
     """Only the rank tells: folders' names and the attributes `sim` and `compress` are often wrong or absent."""
-    if getattr(frames, "ndim", 0) in (1, 2):
+    if frames.ndim in (1, 2):
         return True
-    if getattr(frames, "ndim", 0) == 4 and frames.shape[3] == 3 and frames.dtype == np.uint8:
+    if frames.ndim == 4 and frames.shape[3] == 3 and frames.dtype == np.uint8:
         return False
     raise DataError(
         f"{path}: {frames.name[1:]!r} holds neither JPEG rows nor uint8 frames of shape (steps, height, width, 3). "
@@ -150,16 +158,14 @@ def _require_alike(folder: Path, episodes: Sequence[_Episode]) -> None:
             raise DataError(f"{folder}: only one of {first.file.name} and {episode.file.name} has a 'base_action'")
 
 
-def _decode(path: Path, camera: str) -> Iterator[np.ndarray]:
-    with open_hdf5(path) as file:
-        frames = file[_IMAGES][camera]
-        for step in range(len(frames)):
-            if frames.ndim == 4:
-                yield frames[step]
-                continue
-            # `compress_len` is no help: its rows follow an order of cameras that is not saved.
-            data, source = bytes(frames[step]).rstrip(b"\0"), f"{path}, camera {camera!r}, frame {step}"
-            if _END_OF_JPEG not in data[-16:]:
-                raise DataError(f"{source}: not a whole JPEG")
-            # The recorders hand RGB frames to OpenCV, which takes them for BGR.
-            yield decode_image(data, source)[..., ::-1]
+def _decode(path: Path, name: str, length: int, camera: str) -> Iterator[np.ndarray]:
+    for step, row in enumerate(stored_rows(path, name, range(length))):
+        if np.ndim(row) == 3:
+            yield row
+            continue
+        # `compress_len` is no help: its rows follow an order of cameras that is not saved.
+        data, source = np.asarray(row).tobytes().rstrip(b"\0"), f"{camera}, frame {step}"
+        if _END_OF_JPEG not in data[-16:]:
+            raise DataError(f"{source}: not a whole JPEG")
+        # The recorders hand RGB frames to OpenCV, which takes them for BGR.
+        yield decode_image(data, source)[..., ::-1]

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ import numpy as np
 from rlpipe import schema
 from rlpipe.errors import DataError
 from rlpipe.formats import _shared
+from rlpipe.formats._hdf5 import Group, first_whole, hdf5_files, open_hdf5
 from rlpipe.formats._request import NoSteps, Request
-from rlpipe.formats._shared import open_hdf5, plain
+from rlpipe.formats._shared import plain
 from rlpipe.schema import LONGEST_TASK, NON_FUNCTIONALITIES, REQUIREMENTS, Recording
 
 NAME = "ComDe HDF5 (a file or a folder)"
@@ -25,21 +27,21 @@ _LONGEST_PARAMETER = 2**17
 
 
 def matches(path: Path) -> bool:
-    def has_skills(file: h5py.File) -> bool:
+    def has_skills(file: Group) -> bool:
         return ("skills_idxs" in file or "target_skills" in file) and "terminals" not in file
 
-    return _shared.first_whole(parts(path, Request()), has_skills)
+    return first_whole(path, parts(path, Request()), has_skills)
 
 
 def parts(path: Path, request: Request) -> list[Path]:
     if not path.is_dir():
         return [path]
-    files = _shared.hdf5_files(path, "[0-9]*/*") or _shared.hdf5_files(path)
+    files = hdf5_files(path, "[0-9]*/*") or hdf5_files(path)
     return [file for file in files if "_mapping" not in file.name]
 
 
 def read(path: Path, request: Request) -> Iterator[Recording]:
-    return request.each(request.parts or parts(path, request), _trajectory)
+    return request.each(request.parts or parts(path, request), partial(_trajectory, request=request))
 
 
 def write(path: Path, values: Mapping[str, Any]) -> None:
@@ -47,11 +49,12 @@ def write(path: Path, values: Mapping[str, Any]) -> None:
         file.update(values)
 
 
-def _trajectory(path: Path) -> Recording:
-    with open_hdf5(path) as file:
-        stored = _shared.read_arrays(
-            file, lambda name: name.partition("/")[0] not in (*_PER_STEP, *_PER_TASK, "rewards")
-        )
+def _trajectory(path: Path, request: Request) -> Recording:
+    with open_hdf5(path, request.allowance) as file:
+        stored: dict[str, Any] = {
+            name: np.asarray(item[()]) if name.partition("/")[0] in (*_PER_STEP, *_PER_TASK, "rewards") else item
+            for name, item in file.arrays().items()
+        }
         found = {name.partition("/")[0] for name in stored}
         if missing := [name for name in (*_PER_STEP, *_PER_TASK) if name not in found]:
             raise _shared.missing_keys(path, missing, found)

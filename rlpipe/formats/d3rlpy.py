@@ -6,13 +6,14 @@ from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
 
-import h5py
 import numpy as np
 
 from rlpipe.errors import DataError
 from rlpipe.formats import d4rl
+from rlpipe.formats._hdf5 import Group, open_hdf5, root_names
+from rlpipe.formats._limits import require_episodes
 from rlpipe.formats._request import NoSteps, Request
-from rlpipe.formats._shared import HDF5_DAMAGE, as_observations, missing_keys, open_hdf5, reading, root_names
+from rlpipe.formats._shared import as_observations, missing_keys, reading
 from rlpipe.schema import Recording
 
 NAME = "d3rlpy 1.x and 2.x"
@@ -25,30 +26,31 @@ def matches(path: Path) -> bool:
 
 
 def parts(path: Path, request: Request) -> list[int]:
-    with open_hdf5(path) as file:
+    with open_hdf5(path, request.allowance) as file:
         if "num_episodes" not in file:
             return [0]
-        if not 0 <= (episodes := int(file["num_episodes"][()])) <= len(file):
-            raise DataError(f"{path}: 'num_episodes' is {episodes:,}, but the file has {len(file):,} arrays")
+        episodes, arrays = require_episodes(path, int(file["num_episodes"][()])), len(list(file))
+        if not 0 <= episodes <= arrays:
+            raise DataError(f"{path}: 'num_episodes' is {episodes:,}, but the file has {arrays:,} arrays")
         return list(range(episodes))
 
 
 def read(path: Path, request: Request) -> Iterator[Recording]:
-    with open_hdf5(path) as file:
+    with open_hdf5(path, request.allowance) as file:
         if "num_episodes" in file:
             yield from request.each(request.parts or parts(path, request), partial(_episode, path, file))
         else:
             yield from _flat(path, file, request)
 
 
-def _episode(path: Path, file: h5py.File, number: int) -> Recording:
+def _episode(path: Path, file: Group, number: int) -> Recording:
     source = f"{path}, episode {number}"
     members = takewhile(file.__contains__, (f"observations_{number}_{member}" for member in count()))
     observed = {str(member): name for member, name in enumerate(members)} or {"": f"observations_{number}"}
     others = [f"{name}_{number}" for name in ("actions", "rewards", "terminated")]
     if missing := [name for name in (*observed.values(), *others) if name not in file]:
         raise DataError(f"{source}: missing key {', '.join(map(repr, missing))}")
-    with reading(source, *HDF5_DAMAGE):
+    with reading(source):
         actions, rewards, terminated = (file[name][()] for name in others)
         if not len(actions):
             raise NoSteps(source)
@@ -62,10 +64,12 @@ def _episode(path: Path, file: h5py.File, number: int) -> Recording:
         )
 
 
-def _flat(path: Path, file: h5py.File, request: Request) -> Iterator[Recording]:
+def _flat(path: Path, file: Group, request: Request) -> Iterator[Recording]:
     if missing := [name for name in _FLAT if name not in file]:
         raise missing_keys(path, missing, file)
     observations, actions, rewards = arrays = [file[name] for name in _FLAT[:3]]
+    for array in arrays:
+        array.declare()
     terminals, ends = (file[name][()].reshape(-1) for name in _FLAT[3:])
     if len(ends) != len(terminals) or not np.isin(ends, (0, 1)).all():
         raise DataError(f"{path}: 'episode_terminals' must hold a 0 or a 1 for each of the {len(terminals):,} rows")

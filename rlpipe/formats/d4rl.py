@@ -13,9 +13,9 @@ from rlpipe import schema
 from rlpipe.errors import DataError
 from rlpipe.files import atomic
 from rlpipe.formats import _written
+from rlpipe.formats._hdf5 import Array, open_hdf5
 from rlpipe.formats._named import NAMES, TERMINAL_RESETS, parse
 from rlpipe.formats._request import Request
-from rlpipe.formats._shared import open_hdf5
 from rlpipe.schema import Episodes, Key, Recording
 
 NAME = "D4RL HDF5"
@@ -38,17 +38,13 @@ def matches(path: Path) -> bool:
 
 
 def read(path: Path, request: Request) -> Iterator[Recording]:
-    items: dict[str, h5py.Dataset] = {}
-
-    def keep(name: str, item: h5py.HLObject) -> None:
-        if isinstance(item, h5py.Dataset):
-            items[name] = item
-
-    with open_hdf5(path) as file:
-        file.visititems(keep)
-        # The visit passes over links, and over the second of two names for one array.
+    with open_hdf5(path, request.allowance) as file:
+        items = file.distinct_arrays()
         for name in set(NAMES).intersection(file).difference(items):
-            keep(name, file[name])
+            if isinstance(item := file[name], Array):
+                items[name] = item
+        for item in items.values():
+            item.declare()
         attributes = {f"metadata/{name}": np.asarray(value) for name, value in file.attrs.items()}
         yield from recordings(items | attributes, path, request)
 
@@ -56,6 +52,7 @@ def read(path: Path, request: Request) -> Iterator[Recording]:
 def recordings(items: Mapping[str, Any], path: Path, request: Request) -> Iterator[Recording]:
     """Read flat arrays under D4RL's names or Gymnasium's. Each has `shape` and `nbytes`, and is read by indexing."""
     per_row, ends = _cuttable(items) if request.streaming else ({}, np.ones(1, bool))
+    request.allowance.hold(path, sum(item.nbytes for name, item in items.items() if name not in per_row))
     constants = {name: item[()] for name, item in items.items() if name not in per_row}
     for source, rows in pieces(path, ends, per_row.values(), request):
         yield parse({name: item[rows] for name, item in per_row.items()} | constants, source)

@@ -21,7 +21,7 @@ def matches(path: Path) -> bool:
 def parts(path: Path, request: Request) -> list[Any]:
     from rlpipe.formats._lerobot_versions import read_catalogue
 
-    return read_catalogue(path).episodes
+    return read_catalogue(path, request.allowance).episodes
 
 
 def read(path: Path, request: Request) -> Iterator[Recording]:

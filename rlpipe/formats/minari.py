@@ -1,10 +1,9 @@
 """Minari's layouts: one HDF5 group, or one folder with an Arrow or Parquet table, per episode."""
 
-import json
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,8 +14,10 @@ import numpy as np
 
 from rlpipe.errors import DataError
 from rlpipe.formats import _shared, _written
+from rlpipe.formats._hdf5 import Array, Group, open_hdf5, root_names
+from rlpipe.formats._limits import Allowance, require_episodes, require_frame
 from rlpipe.formats._request import NoSteps, Request
-from rlpipe.formats._shared import HDF5_DAMAGE, open_hdf5, plain, reading, take_group
+from rlpipe.formats._shared import parse_metadata, plain, read_text, reading, take_group
 from rlpipe.schema import Episodes, Footage, Recording
 
 NAME = "Minari (HDF5, Arrow and Parquet)"
@@ -34,22 +35,29 @@ def root() -> Path:
 
 def matches(path: Path) -> bool:
     if not path.is_dir():
-        return "episode_0" in _shared.root_names(path)
-    folder = _data_folder(path)
-    return (folder / MAIN_FILE).is_file() or (
-        (folder / "metadata.json").is_file() and b'"total_steps"' in (folder / "metadata.json").read_bytes()
-    )
+        return "episode_0" in root_names(path)
+    described = _data_folder(path) / "metadata.json"
+    try:
+        return described.with_name(MAIN_FILE).is_file() or (
+            described.is_file() and b'"total_steps"' in read_text(described, Allowance(path))
+        )
+    except DataError:
+        return True  # reading names the cause; otherwise the tables would pass for RLlib's
+
+
+def extent(path: Path) -> Path:
+    return path.parent if path.name == MAIN_FILE and path.is_file() else path
 
 
 def parts(path: Path, request: Request) -> list[int]:
     """Return the episodes' ids."""
-    catalogue = _Catalogue.of(path)
+    catalogue = _Catalogue.of(path, request.allowance)
     if catalogue.main_file:
-        names = [name.removeprefix("episode_") for name in _shared.root_names(catalogue.main_file)]
+        names = [name.removeprefix("episode_") for name in root_names(catalogue.main_file)]
     else:
         names = [entry.name for entry in catalogue.folder.iterdir()]
     ids = sorted(int(name) for name in names if name.isdecimal())
-    with request.guard(), reading(path, TypeError):
+    with request.guard(), reading(path):
         if len(ids) < (listed := catalogue.metadata.get("total_episodes", 0)):
             first = min(set(range(len(ids) + 1)).difference(ids))
             raise DataError(
@@ -59,10 +67,10 @@ def parts(path: Path, request: Request) -> list[int]:
 
 
 def read(path: Path, request: Request) -> Iterator[Recording]:
-    catalogue, ids = _Catalogue.of(path), request.parts or parts(path, request)
+    catalogue, ids = _Catalogue.of(path, request.allowance), request.parts or parts(path, request)
     size = 1 if catalogue.cameras else catalogue.episodes_at_once
     if catalogue.main_file:
-        with open_hdf5(catalogue.main_file, small_arrays=True) as file:
+        with open_hdf5(catalogue.main_file, request.allowance, small_arrays=True) as file:
             yield from request.in_groups(ids, size, partial(_from_hdf5, catalogue, file, request))
     else:
         yield from request.in_groups(ids, size, partial(_from_tables, catalogue, request))
@@ -90,24 +98,28 @@ class _Catalogue:
     episodes_at_once: int
 
     @classmethod
-    def of(cls, path: Path) -> "_Catalogue":
+    def of(cls, path: Path, allowance: Allowance) -> "_Catalogue":
         folder = _data_folder(path) if path.is_dir() else path.parent
         file, described = folder / MAIN_FILE if path.is_dir() else path, folder / "metadata.json"
-        with reading(described, *HDF5_DAMAGE):
+        with reading(described):
             if file.name == MAIN_FILE and described.is_file():
-                metadata = dict(json.loads(described.read_bytes()))
+                metadata = dict(parse_metadata(read_text(described, allowance), described))
             else:
-                with open_hdf5(file) as opened:  # as early releases kept it
+                with open_hdf5(file, allowance) as opened:  # as early releases kept it
                     metadata = {name: plain(value) for name, value in opened.attrs.items()}
             spaces: dict[str, dict[str, Any]] = {}
             for kind in ("observation", "action"):
                 if f"{kind}_space" in metadata:
-                    spaces |= _leaves(json.loads(metadata[f"{kind}_space"]), f"{kind}s")
+                    spaces |= _leaves(parse_metadata(metadata[f"{kind}_space"], described), f"{kind}s")
             cameras = {name for name, space in spaces.items() if _is_camera(name, space)}
-            length = metadata.get("total_steps", _VALUES_AT_ONCE) / max(1, metadata.get("total_episodes", 1))
-            values = max(1, length * sum(math.prod(space.get("shape", ())) for space in spaces.values()))
+            for name in cameras:
+                require_frame(f"{described}: {name!r}", *map(int, spaces[name]["shape"][:2]))
+            episodes = require_episodes(path, metadata.get("total_episodes", 1))
+            length = metadata.get("total_steps", _VALUES_AT_ONCE) / max(1, episodes)
+            values = max(1, length * sum(math.prod(map(int, space.get("shape", ()))) for space in spaces.values()))
         if (in_hdf5 := metadata.get("data_format", "hdf5") == "hdf5") and not h5py.is_hdf5(file):
             raise DataError(f"{file} is {'not an HDF5 file' if file.exists() else 'missing'}")
+        allowance.admit(file if in_hdf5 else folder)
         _written.is_ours(metadata, path)
         return cls(
             path,
@@ -136,11 +148,17 @@ def _is_camera(name: str, space: dict[str, Any]) -> bool:
     )
 
 
-def _from_hdf5(catalogue: _Catalogue, file: h5py.File, request: Request, ids: Sequence[int]) -> Recording:
-    source, path = _named(catalogue, ids), Path(file.filename)
-    with reading(source, *HDF5_DAMAGE):
+def _from_hdf5(catalogue: _Catalogue, file: Group, request: Request, ids: Sequence[int]) -> Recording:
+    source = _named(catalogue, ids)
+    with reading(source):
         groups = [file[f"episode_{number}"] for number in ids]
-        episodes = [_shared.read_arrays(group, lambda name: _path(name) in catalogue.cameras) for group in groups]
+        episodes = [
+            {
+                name: item if _path(name) in catalogue.cameras else np.asarray(item[()])
+                for name, item in group.arrays().items()
+            }
+            for group in groups
+        ]
         steps = [len(episode.get("rewards", ())) for episode in episodes]
         layouts = {
             (UNKNOWN_FINAL in group.attrs, *((name, len(item) - own) for name, item in episode.items() if item.shape))
@@ -150,8 +168,8 @@ def _from_hdf5(catalogue: _Catalogue, file: h5py.File, request: Request, ids: Se
             raise DataError(f"{source} differ in their layouts")
         arrays: dict[str, Any] = {}
         for name, item in episodes[0].items():
-            if isinstance(item, h5py.Dataset):
-                arrays[_path(name)] = _Frames(len(item), partial(_shared.hdf5_frames, path, item.name), path, item.name)
+            if isinstance(item, Array):
+                arrays[_path(name)] = _Frames(len(item), item.footage)
             elif item.shape:
                 arrays[_path(name)] = np.concatenate([episode[name] for episode in episodes])
         return _recording(catalogue, request, source, arrays, steps, known=UNKNOWN_FINAL not in groups[0].attrs)
@@ -170,19 +188,19 @@ def _from_tables(catalogue: _Catalogue, request: Request, ids: Sequence[int]) ->
     from rlpipe.formats import _arrow  # the HDF5 layout should not wait for Arrow's import
 
     source, suffix, files = _named(catalogue, ids), f".{catalogue.metadata['data_format']}", []
-    with reading(source, *_arrow.DAMAGE):
+    with reading(source):
         for folder in (f"{catalogue.folder}/{number}" for number in ids):
             found = [entry.path for entry in os.scandir(folder) if entry.name.endswith(suffix) and entry.name[0] != "."]
             if len(found) != 1:
                 raise DataError(f"{source}: its folder must hold one {suffix} file, but holds {len(found)}")
             files += found
-        table, lengths = _arrow.read_tables(files)
+        table, lengths = _arrow.read_tables(files, request.allowance)
         arrays: dict[str, Any] = {}
         for name, (column, shape) in _arrow.leaves(table).items():
             shape = catalogue.spaces.get(name, {}).get("shape", shape)
             if name in catalogue.cameras:
                 decode = partial(_arrow.frames, files[0], name, shape or ())
-                arrays[name] = _Frames(len(column), decode, Path(files[0]), name)
+                arrays[name] = _Frames(len(column), partial(_shared.footage, decode, file=Path(files[0]), name=name))
                 continue
             array = _arrow.numbers(column)
             if not name.startswith(("observations", "infos")):
@@ -194,16 +212,14 @@ def _from_tables(catalogue: _Catalogue, request: Request, ids: Sequence[int]) ->
 @dataclass(frozen=True)
 class _Frames:
     count: int
-    decode: Any
-    file: Path
-    name: str
+    footage: Callable[[range], Footage]
 
     def __len__(self) -> int:
         return self.count
 
     def take(self, rows: np.ndarray, axis: int) -> Footage:
         """`rows` follow one another."""
-        return _shared.footage(self.decode, range(rows[0], rows[-1] + 1), file=self.file, name=self.name)
+        return self.footage(range(rows[0], rows[-1] + 1))
 
 
 def _recording(

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from rlpipe.errors import DataError, import_extra
 from rlpipe.formats import d4rl
+from rlpipe.formats._limits import require_frame
 from rlpipe.formats._request import Request
 from rlpipe.formats._shared import missing_keys, reading
+from rlpipe.formats._zarr import Array
 from rlpipe.schema import Clip, Footage, Recording
 
 NAME = "PushT zarr"
@@ -21,9 +22,6 @@ _SUCCESS = 0.95
 # The corners of the T's bar and stem, in the order of gym-pusht's keypoints.
 _CORNERS = np.array([(-60, 0), (60, 0), (60, 30), (-60, 30), (-15, 30), (15, 30), (15, 120), (-15, 120)])
 _OUTLINE = [0, 1, 2, 5, 6, 7, 4, 3]
-_DAMAGE = (RuntimeError, ValueError, KeyError, TypeError)
-# Other codecs can unpickle.
-_CODECS = {"blosc", "zstd", "zlib", "gzip", "lz4", "bz2", "lzma"}
 
 
 def matches(path: Path) -> bool:
@@ -32,13 +30,18 @@ def matches(path: Path) -> bool:
 
 def read(path: Path, request: Request) -> Iterator[Recording]:
     path = _store(path) or path
+    request.allowance.admit(path)
     names = [f"{file.parent.parent.name}/{file.parent.name}" for file in path.glob("*/*/.zarray")]
     if missing := [name for name in ("data/state", "data/action", "meta/episode_ends") if name not in names]:
         raise missing_keys(path, missing, names)
-    arrays = {name: _open(path / name) for name in sorted(names) if name.startswith("data/")}
+    arrays = {name: Array(path / name, request.allowance) for name in sorted(names) if name.startswith("data/")}
+    for name, array in arrays.items():
+        array.declare(whole=name in ("data/state", "data/action", "data/img"))
     frames = arrays.pop("data/img", None)
-    with reading(path, *_DAMAGE):
-        ends, (rows, *width) = _open(path / "meta/episode_ends")[:].astype(np.int64), arrays["data/state"].shape
+    with reading(path):
+        (stored_ends := Array(path / "meta/episode_ends", request.allowance)).declare(whole=False)
+        ends = stored_ends[:].astype(np.int64).reshape(-1)
+        rows, *width = arrays["data/state"].shape
         if width != [5]:
             raise DataError(f"{path}: 'data/state' must hold PushT's five values per row, and has {(rows, *width)}")
         if not len(ends) or ends[-1] != rows or np.diff(ends, prepend=0).min() < 1:
@@ -47,7 +50,7 @@ def read(path: Path, request: Request) -> Iterator[Recording]:
         last[ends - 1] = True
         for source, span in d4rl.pieces(path, last, arrays.values(), request):
             data = {name.removeprefix("data/"): array[span] for name, array in arrays.items()}
-            cameras = {} if frames is None else {"images/image": _footage(frames, path / "data/img", span)}
+            cameras = {} if frames is None else {"images/image": _footage(frames, span)}
             yield _recording(source, data, cameras, last[span])
 
 
@@ -91,34 +94,21 @@ def _store(path: Path) -> Path | None:
     return stores[0] if len(stores) == 1 else None
 
 
-def _open(folder: Path) -> Any:
-    zarr = import_extra("zarr", "pusht")
-    with reading(folder, *_DAMAGE):
-        array = zarr.open_array(folder, mode="r", zarr_format=2)
-    codecs = {codec.codec_id for codec in (*array.filters, *array.compressors)}
-    if codecs - _CODECS or array.dtype.kind not in "biuf":
-        raise DataError(f"{folder}: refused to load {array.dtype} with the codecs {sorted(codecs)}")
-    # zarr reads an absent chunk as zeros, which would pass for data.
-    if folder.name in ("state", "action", "img") and array.nchunks_initialized < array.nchunks:
-        raise DataError(f"{folder}: only {array.nchunks_initialized} of its {array.nchunks} chunks are there")
-    return array
-
-
-def _footage(frames: Any, folder: Path, span: slice) -> Footage:
+def _footage(frames: Array, span: slice) -> Footage:
+    folder = frames.folder
     if frames.ndim != 4 or frames.shape[3] != 3:
         raise DataError(f"{folder} must have the shape (rows, height, width, 3), not {frames.shape}")
-    files = sorted(file for file in folder.rglob("*") if file.is_file() and file.name[0].isdigit())
+    require_frame(folder, *frames.shape[1:3])
     rows = range(frames.shape[0])[span]
     selection = b"" if len(rows) == frames.shape[0] else str(rows).encode()
-    decode = partial(_decode, folder, rows)
-    return Footage([Clip(source=str(folder), count=len(rows), decode=decode, files=files, selection=selection)])
+    decode = partial(_decode, frames, rows)
+    return Footage([Clip(source=str(folder), count=len(rows), decode=decode, files=frames.files, selection=selection)])
 
 
-def _decode(folder: Path, rows: range) -> Iterator[np.ndarray]:
-    frames = _open(folder)
+def _decode(frames: Array, rows: range) -> Iterator[np.ndarray]:
+    folder = frames.folder
     for first in rows[:: frames.chunks[0]]:
-        with reading(folder, *_DAMAGE):
-            chunk = frames[first : min(first + frames.chunks[0], rows.stop)]
+        chunk = frames[first : min(first + frames.chunks[0], rows.stop)]
         if not ((chunk >= 0) & (chunk <= 255) & (np.rint(chunk) == chunk)).all():
             raise DataError(f"{folder}: pixels must be whole numbers from 0 to 255, unlike some from row {first} on")
         yield from chunk.astype(np.uint8)

@@ -6,10 +6,12 @@ The work is imported late, so that other formats do not wait for Arrow.
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from rlpipe.errors import DataError
+from rlpipe.formats._limits import Allowance
 from rlpipe.formats._request import Request
-from rlpipe.formats._shared import by_number
+from rlpipe.formats._shared import by_number, reading
 from rlpipe.schema import Recording
 
 NAME = "RLlib (JSON lines and Parquet: a file, a folder or a zip)"
@@ -41,11 +43,22 @@ def files(path: Path) -> list[File]:
     """Return the logs in the order of their numbers. Other JSON files, such as a trial's settings, are passed over."""
     if path.is_dir() or zipfile.is_zipfile(path):
         found = sorted(_beneath(path if path.is_dir() else zipfile.Path(path), _DEEPEST), key=by_number)
-        return [file for file in found if _is_log(file)]
+        return [file for file in found if _is_log(file, path)]
     with path.open("rb") as file:
         return (
-            [path] if file.read(256).lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"PAR1")) or _is_log(path) else []
+            [path]
+            if file.read(256).lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"PAR1")) or _is_log(path, path)
+            else []
         )
+
+
+def open_log(file: File, allowance: Allowance) -> IO[bytes]:
+    if isinstance(file, zipfile.Path):
+        allowance.admit(archive := str(file.root.filename))
+        allowance.declare_zipped(archive, file.root.getinfo(file.at))
+    else:
+        allowance.admit(file)
+    return file.open("rb")
 
 
 def _beneath(folder: File, depth: int) -> Iterator[File]:
@@ -58,12 +71,15 @@ def _beneath(folder: File, depth: int) -> Iterator[File]:
             yield entry
 
 
-def _is_log(file: File) -> bool:
+def _is_log(file: File, root: Path) -> bool:
     """A damaged log must count too, so that it is named and not quietly left out."""
     if file.suffix.lower() not in _SUFFIXES:
         return False
     if file.suffix.lower() == ".parquet" or file.name.startswith("output-") or file.name[0].isdigit():
         return True
-    with file.open("rb") as opened:
-        start = opened.read(2**20)
+    try:
+        with reading(file), open_log(file, Allowance(root)) as opened:
+            start = opened.read(2**20)
+    except DataError:
+        return True
     return any(mark in start for mark in _MARKS)

@@ -1,64 +1,65 @@
 """robomimic's layout: one HDF5 file, with a group per demonstration."""
 
-import json
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
 from rlpipe.errors import DataError
 from rlpipe.formats import _shared
+from rlpipe.formats._hdf5 import Array, Group, open_hdf5, root_names
+from rlpipe.formats._limits import Allowance
 from rlpipe.formats._request import NoSteps, Request
-from rlpipe.formats._shared import HDF5_DAMAGE, open_hdf5, plain, reading
+from rlpipe.formats._shared import parse_metadata, plain, reading
 from rlpipe.schema import Recording
 
 NAME = "robomimic HDF5"
 
 
 def matches(path: Path) -> bool:
-    return "data" in (names := _shared.root_names(path)) and "actions" not in names and bool(parts(path, Request()))
+    names = root_names(path)
+    return "data" in names and "actions" not in names and bool(parts(path, Request(allowance=Allowance(path))))
 
 
 def parts(path: Path, request: Request) -> list[str]:
-    with open_hdf5(path) as file:
-        names = file["data"] if isinstance(file["data"], h5py.Group) else ()
+    with open_hdf5(path, request.allowance) as file:
+        names = file["data"] if isinstance(file["data"], Group) else ()
         return sorted((name for name in names if name.startswith("demo")), key=_shared.by_number)
 
 
 def read(path: Path, request: Request) -> Iterator[Recording]:
     demos = request.parts or parts(path, request)
-    with open_hdf5(path) as file:
+    with open_hdf5(path, request.allowance) as file:
         yield from request.each(demos, partial(_demo, path, file["data"], _metadata(file, set(demos))))
 
 
-def _metadata(file: h5py.File, demos: set[str]) -> dict[str, Any]:
-    masks = {name: list(map(plain, item[()].tolist())) for name, item in file.get("mask", {}).items()}
+def _metadata(file: Group, demos: set[str]) -> dict[str, Any]:
+    listed = file["mask"].arrays() if "mask" in file else {}
+    masks = {name: list(map(plain, item[()].tolist())) for name, item in listed.items()}
     metadata: dict[str, Any] = {"masks": {name: [demo for demo in masks[name] if demo in demos] for name in masks}}
     if "env_args" in file["data"].attrs:
-        metadata["env_args"] = json.loads(file["data"].attrs["env_args"])
+        metadata["env_args"] = parse_metadata(file["data"].attrs["env_args"], f"{file.file}: 'env_args'")
         if rate := metadata["env_args"].get("env_kwargs", {}).get("control_freq"):
             metadata["fps"] = rate
     return metadata
 
 
-def _demo(path: Path, data: h5py.Group, metadata: dict[str, Any], name: str) -> Recording:
+def _demo(path: Path, data: Group, metadata: dict[str, Any], name: str) -> Recording:
     source = f"{path}, {name}"
 
-    def observed(items: dict[str, h5py.Dataset]) -> Any:
+    def observed(items: dict[str, Array]) -> Any:
         found: dict[str, Any] = {}
         for key, item in items.items():
             if _shared.holds_frames(item):
-                decode = partial(_shared.hdf5_frames, path, item.name)
-                found[key] = _shared.footage(decode, range(len(item)), file=path, name=item.name)
+                found[key] = item.footage(range(len(item)))
             elif "depth" not in key:
                 found[key] = item[()]
         return _shared.as_observations(found)
 
-    with reading(source, *HDF5_DAMAGE):
-        items = _shared.read_arrays(data[name], unread=lambda _: True)
+    with reading(source):
+        items = data[name].arrays()
         now, after = _shared.take_group(items, "obs"), _shared.take_group(items, "next_obs")
         if not now and "states" in items:
             raise DataError(f"{source} has 'states' but no 'obs'. robomimic's dataset_states_to_obs.py extracts those")

@@ -27,8 +27,9 @@ def matches(path: Path) -> bool:
 
 def read(path: Path, request: Request) -> Iterator[Recording]:
     path = _file(path)
+    request.allowance.admit(path)
     with path.open("rb") as file:
-        stored = load_arrays(file, path)
+        stored = load_arrays(file, path, request.allowance)
     if not isinstance(stored, dict):
         raise DataError(f"{path}: holds a {type(stored).__name__}, not a dict of arrays")
     data = {key: stored[name] for key in _KEYS for name in (key[:-1], key) if name in stored}

@@ -1,0 +1,232 @@
+"""Read HDF5 files within the limits, and without leaving the data set.
+
+h5py follows any link and reads any size. For small arrays, its objects also take several times as long as the reading.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5g, h5l, h5o, h5s, h5z
+
+from rlpipe.errors import DataError
+from rlpipe.formats._limits import DEEPEST, Allowance, array_bytes, require_frame, too_deep
+from rlpipe.formats._shared import as_rgb, by_number, decode_image, footage, reading
+from rlpipe.schema import Footage
+
+_FILES_TO_TRY = 8
+# What the library keeps for each, whether or not the file stores anything in it.
+_CHUNK_BYTES = 2**11
+_GROUP_BYTES = 2**14
+_SIZE_KEEPING = (h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_NBIT, h5z.FILTER_SCALEOFFSET)
+
+
+class Array:
+    """A data set that is not read yet. Index it with `()` or a slice of rows."""
+
+    def __init__(self, handle: h5d.DatasetID, file: Path, name: str, allowance: Allowance) -> None:
+        self.handle, self.file, self.name, self.allowance = handle, file, name, allowance
+        self.source = f"{file}: {name[1:]!r}"
+        self._declared = False
+        self._chunks: tuple[int, ...] = ()
+        self._inspect(handle.get_create_plist())  # before the shape, for which a virtual one opens its sources
+        self.shape: tuple[int, ...] = (0,) if (shape := handle.shape) is None else shape
+        self.dtype: np.dtype = handle.dtype
+        self.ndim, self.size = len(self.shape), math.prod(self.shape)
+        self.nbytes = array_bytes(self.shape, self.dtype)
+
+    def _inspect(self, properties: Any) -> None:
+        if (layout := properties.get_layout()) == h5d.CHUNKED:
+            self._chunks = properties.get_chunk()
+            if (count := properties.get_nfilters()) > 1 and (
+                sum(properties.get_filter(index)[0] not in _SIZE_KEEPING for index in range(count)) > 1
+            ):
+                raise DataError(f"{self.source} is compressed twice, so its size has no limit. Compress it once")
+        elif layout == h5d.VIRTUAL or properties.get_external_count():
+            kind = "is a virtual data set" if layout == h5d.VIRTUAL else "has external storage"
+            raise DataError(f"{self.source} {kind}, which may lead outside the data set. Save its values in the file")
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DataError(f"{self.source} is a single value, and must have one per row")
+        return self.shape[0]
+
+    def declare(self) -> None:
+        if not self._declared:
+            size = self.nbytes
+            if self._chunks:
+                count = math.prod(-(-side // chunk) for side, chunk in zip(self.shape, self._chunks, strict=True))
+                size = max(size, count * _CHUNK_BYTES, math.prod(self._chunks) * self.dtype.itemsize // 4)
+            self.allowance.declare(self.source, size)
+            self._declared = True
+
+    def __getitem__(self, rows: Any) -> Any:
+        self.declare()
+        share = 1 if rows == () else len(range(len(self))[rows]) / max(1, len(self))
+        self.allowance.hold(self.source, int(share * self.nbytes))
+        if share < 1 or self.dtype.kind not in "biuf":
+            return self._dataset[rows]
+        array = np.zeros(self.shape, self.dtype)  # the library may leave unwritten parts as they are
+        if self.size:
+            self.handle.read(h5s.ALL, h5s.ALL, array)
+        return array if self.shape else array[()]
+
+    @cached_property
+    def _dataset(self) -> h5py.Dataset:
+        return h5py.Dataset(self.handle)
+
+    def declare_frames(self) -> None:
+        """They are raw, or rows of bytes, and will be read one at a time."""
+        if self.ndim > 2:
+            sides = self.shape[2:] if self.ndim == 4 and self.shape[3] != 3 else self.shape[1:3]
+            require_frame(self.source, *sides[:2])
+        self.declare()
+        self.allowance.hold(self.source, self.nbytes // max(1, len(self)))
+
+    def footage(self, rows: range) -> Footage:
+        self.declare_frames()
+        return footage(partial(_frames, self.file, self.name), rows, file=self.file, name=self.name)
+
+
+class Group:
+    """`name` is its path in `file` through hard links alone, so h5py can be trusted with it."""
+
+    def __init__(self, handle: h5g.GroupID, file: Path, name: str, allowance: Allowance) -> None:
+        self.handle, self.file, self.name, self.allowance = handle, file, name, allowance
+
+    @property
+    def attrs(self) -> h5py.AttributeManager:
+        return h5py.Group(self.handle).attrs
+
+    def __iter__(self) -> Iterator[str]:
+        names: list[bytes] = []
+        self.handle.links.iterate(names.append)
+        return (name.decode(errors="surrogateescape") for name in names)
+
+    def __contains__(self, name: str) -> bool:
+        """Of its own members."""
+        return bool(self.handle.links.exists(name.encode(errors="surrogateescape")))
+
+    def get(self, path: str, hops: int = 0) -> Any:
+        """Return the array or the group at a path, or None."""
+        item: Any = self
+        if path.startswith("/"):
+            item = Group(h5o.open(self.handle, b"/"), self.file, "", self.allowance)
+        for name in path.split("/"):
+            if name not in ("", "."):
+                item = item._member(name, hops) if isinstance(item, Group) and name in item else None
+        return item
+
+    def __getitem__(self, path: str) -> Any:
+        if (item := self.get(path)) is None:
+            raise KeyError(f"it has no {path!r}")
+        return item
+
+    def _member(self, name: str, hops: int = 0) -> Any:
+        links, stored, path = self.handle.links, name.encode(errors="surrogateescape"), f"{self.name}/{name}"
+        if (kind := links.get_info(stored).type) == h5l.TYPE_HARD:
+            if isinstance(handle := h5o.open(self.handle, stored), h5d.DatasetID):
+                return Array(handle, self.file, path, self.allowance)
+            return Group(handle, self.file, path, self.allowance) if isinstance(handle, h5g.GroupID) else None
+        source = f"{self.file}: {path[1:]!r}"
+        if hops >= DEEPEST:
+            raise too_deep(source)
+        self.allowance.declare(source, _GROUP_BYTES)
+        if kind == h5l.TYPE_SOFT:
+            return self.get(os.fsdecode(links.get_val(stored)), hops + 1)
+        file, target = map(os.fsdecode, links.get_val(stored))
+        other = self.file.parent / file
+        if not Path(os.path.realpath(other)).is_relative_to(os.path.realpath(self.allowance.root)):
+            raise DataError(
+                f"{source} is an external link that leads outside the data set, to {file}. "
+                "Save its values in the file, as h5py's Group.copy does with expand_external=True"
+            )
+        self.allowance.admit(other)
+        # The file stays open for as long as anything in it is.
+        return Group(h5py.File(other, "r", locking=False).id, other, "", self.allowance).get(target, hops + 1)
+
+    def arrays(self) -> dict[str, Array]:
+        """Return all arrays beneath it by their paths, the shallowest first."""
+        return dict(sorted(self._beneath("", 1), key=lambda pair: pair[0].count("/")))
+
+    def _beneath(self, prefix: str, depth: int) -> Iterator[tuple[str, Array]]:
+        for name in self:
+            if isinstance(item := self._member(name), Array):
+                yield prefix + name, item
+            elif item is not None:
+                source = f"{self.file}: {item.name[1:80]!r}"
+                if depth >= DEEPEST:
+                    raise too_deep(source)
+                self.allowance.declare(source, _GROUP_BYTES)
+                yield from item._beneath(f"{prefix}{name}/", depth + 1)
+
+    def distinct_arrays(self) -> dict[str, Array]:
+        """Return each array once, under its first name, passing over soft links."""
+        names: dict[object, str] = {}
+
+        def note(name: bytes, link: h5l.LinkInfo) -> bool | None:
+            if link.type != h5l.TYPE_SOFT:
+                names.setdefault(link.u if link.type == h5l.TYPE_HARD else name, name.decode(errors="surrogateescape"))
+            return name.count(b"/") >= DEEPEST or None
+
+        if self.handle.links.visit(note, info=True):
+            raise too_deep(self.file)
+        return {name: item for name in names.values() if isinstance(item := self.get(name), Array)}
+
+
+@contextmanager
+def open_hdf5(path: Path, allowance: Allowance, *, small_arrays: bool = False) -> Iterator[Group]:
+    """`small_arrays` shrinks the chunk cache's table, which takes longer to set up than such an array to read."""
+    with reading(path):
+        allowance.admit(path)
+        with h5py.File(path, "r", locking=False, **{"rdcc_nslots": 1} if small_arrays else {}) as file:
+            yield Group(h5o.open(file.id, b"/"), path, "", allowance)
+
+
+def stored_rows(path: Path, name: str, rows: range) -> Iterator[np.ndarray]:
+    """Yield rows of an array whose frames have been declared."""
+    with reading(path), h5py.File(path, "r", locking=False) as file:
+        frames = file[name.encode(errors="surrogateescape")]
+        for row in rows:
+            yield frames[row]
+
+
+def _frames(path: Path, name: str, rows: range) -> Iterator[np.ndarray]:
+    for row, frame in zip(rows, stored_rows(path, name, rows), strict=True):
+        source = f"{path}, {name!r}, frame {row}"
+        yield decode_image(frame.tobytes(), source) if np.ndim(frame) == 1 else as_rgb(frame, source)
+
+
+def root_names(path: Path) -> set[str]:
+    """Return the names at the root of an HDF5 file, and none for anything else."""
+    if not h5py.is_hdf5(path):
+        return set()
+    with open_hdf5(path, Allowance(path)) as file:
+        return set(file)
+
+
+def first_whole(root: Path, files: Sequence[Path], test: Callable[[Group], bool]) -> bool:
+    """Tell a folder's format by its first HDF5 file that opens, since a damaged one may be skipped later."""
+    faults = []
+    for path in islice(filter(h5py.is_hdf5, files), _FILES_TO_TRY):
+        try:
+            with open_hdf5(path, Allowance(root)) as file:
+                return test(file)
+        except DataError as error:
+            faults.append(error)
+    if faults:
+        raise faults[0]
+    return False
+
+
+def hdf5_files(folder: Path, pattern: str = "*") -> list[Path]:
+    """Return files in the order of their numbers. Hidden files are a system's own, or half written."""
+    found = (file for file in folder.glob(pattern) if file.suffix.lower() in (".hdf5", ".h5") and file.name[0] != ".")
+    return sorted(found, key=by_number)
