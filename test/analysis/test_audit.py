@@ -178,6 +178,14 @@ def test_constant_columns_and_actions_out_of_bounds():
     assert found(data, action_bounds=(-2, 2)) == []
     data["actions"] = 70 + 10 * walks(200, 200)["actions"]
     assert found(data) == []
+    data["actions"][5, 0], data["actions"][9, 1] = 85, 54
+    assert found(data) == [("warning", "action_out_of_bounds", [5, 9])]
+
+
+@pytest.mark.parametrize("rows", [20, 100, 1000])
+def test_the_tail_of_normal_actions_is_not_out_of_bounds(rows):
+    for seed in range(10):
+        assert found(walks(rows) | {"actions": np.random.default_rng(seed).normal(size=(rows, 2))}) == []
 
 
 def with_cameras(folder, *lengths, cameras=("top",), jpeg=False):

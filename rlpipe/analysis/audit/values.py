@@ -17,6 +17,7 @@ Bounds = tuple[Any, Any]
 
 _ROUNDING = 1e-4
 _SAMPLE = 10**5
+_BENEATH = 20
 
 
 @dataclass
@@ -77,10 +78,22 @@ def check_actions(walk: Walk, bounds: Bounds | None, marks: Marks) -> None:
             low, high, words = -1, 1, "-1 to 1, where the others stop"
         else:
             low, high = np.quantile(values.astype(np.float64), [0.01, 0.99], method="nearest")
-            width = high - low or np.inf
-            low, high, words = low - width, high + width, "the range of the others, by more than its width"
+            low, high = -_reach(-walk.actions, -high, -low), _reach(walk.actions, low, high)
+            words = "the range of the others, by far"
     outside = ((walk.actions < low - _ROUNDING) | (walk.actions > high + _ROUNDING)).any(1)
     marks.add(findings.OUT_OF_BOUNDS.about(bounds=words), walk.first + np.flatnonzero(outside))
+
+
+def _reach(actions: np.ndarray, low: float, high: float) -> float:
+    """Follow the actions up from `high` to the first wide gap, but no further than `low` is from it.
+
+    A thin tail has gaps of its own, so a gap must also be wide beside the values just beneath it.
+    """
+    count = min(actions.size, np.count_nonzero(actions > high) + 1 + _BENEATH)
+    tail = np.sort(np.partition(actions, -count, axis=None)[-count:]).astype(np.float64)
+    edges = tail[_BENEATH:-1]
+    wide = tail[_BENEATH + 1 :] - edges > np.maximum((edges - low) / 5, 2 * (edges - tail[: len(edges)]))
+    return edges[wide].min(initial=2 * high - low) if high > low else np.inf
 
 
 def _number(bound: Any) -> str:
