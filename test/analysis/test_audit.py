@@ -129,6 +129,8 @@ def test_terminals_at_a_time_limit_are_an_error_and_its_repair_keeps_the_true_on
     assert found(data) == [("error", "terminal_at_time_limit", [99, 236, 336])]
     rows = rlpipe.load(data, **report(data)["repair"])[:]
     assert (where(rows, "terminal"), where(rows, "timeout")) == ([136], [99, 236, 336])
+    data["terminals"][236] = False
+    assert sorted(found(data)) == [("error", "terminal_at_time_limit", [99, 336]), ("error", "unflagged_reset", [236])]
     assert found(walks(61, 37, 95, 88, terminal=True)) == []
 
 

@@ -66,15 +66,16 @@ class Bookkeeper:
             on_time = (jumps - np.r_[-1, ends][ends.searchsorted(jumps)]) % limit == 0
             marks.add(findings.RESET, jumps[on_time])
             marks.add(findings.JUMP, jumps[~on_time])
-            ends, lengths, terminal = self._with_resets(lines)
+            ends, lengths, _ = self._with_resets(lines)
 
-        cut = _cut(lines, lengths[ends.searchsorted(lines["end"])], limit, guessed=not (given_limit or plausible))
+        own_lengths = lengths[ends.searchsorted(lines["end"])]
+        cut = _cut(lines, own_lengths, limit, guessed=not (given_limit or plausible))
         marks.add(findings.CUT, lines["end"][cut])
         if limit:
             for end, length in zip(ends[lengths > limit], lengths[lengths > limit], strict=True):
                 marks.add(findings.OVERLONG.about(limit=limit), np.arange(end - length + limit, end, limit))
         if limit and not self.walks_on:  # an agent that stays at its goal has a terminal on its last step
-            self._check_terminals_at(limit, ends, lengths, terminal)
+            self._check_terminals_at(limit, lines["end"], own_lengths, lines["terminal"])
 
         copies = np.diff(lines["end"], prepend=-1) > 1  # single steps repeat by chance
         copies[np.unique(lines["digest"], return_index=True)[1]] = False
