@@ -31,6 +31,7 @@ def checked(recording: Recording) -> Recording:
         raise DataError(f"{source}: there is neither a state nor a camera to observe")
     first, rows = next(iter(columns["observations"].items()))
     for field, named in (*columns.items(), ("infos", _named("infos", recording.infos))):
+        _require_tree(named, source)
         for name, array in named.items():
             if isinstance(array, np.ndarray) and (array.dtype.kind not in "biuf" or array.ndim == 0):
                 raise DataError(
@@ -67,6 +68,14 @@ def _named(field: str, value: Any) -> dict[str, Any]:
     """Return a field's arrays under the names that messages use."""
     named = {f"{field}/{name}": value[name] for name in value} if isinstance(value, Mapping) else {field: value}
     return {name: part if isinstance(part, Footage) else np.asarray(part) for name, part in named.items()}
+
+
+def _require_tree(named: Mapping[str, Any], source: str) -> None:
+    for name in named:
+        group = name
+        while group := group.rpartition("/")[0]:
+            if group in named:
+                raise DataError(f"{source}: {group!r} names both an array and the group that holds {name!r}")
 
 
 def _unnamed(field: str, named: dict[str, Any]) -> Any:

@@ -17,7 +17,7 @@ import numpy as np
 from h5py import h5d, h5g, h5l, h5o, h5s, h5z
 
 from rlpipe.errors import DataError
-from rlpipe.formats._limits import DEEPEST, Allowance, array_bytes, require_frame, too_deep
+from rlpipe.formats._limits import DEEPEST, Allowance, array_bytes, loaded_bytes, require_frame, too_deep
 from rlpipe.formats._shared import as_rgb, by_number, decode_image, footage, reading
 from rlpipe.schema import Footage
 
@@ -70,7 +70,7 @@ class Array:
     def __getitem__(self, rows: Any) -> Any:
         self.declare()
         share = 1 if rows == () else len(range(len(self))[rows]) / max(1, len(self))
-        self.allowance.hold(self.source, int(share * self.nbytes))
+        self.allowance.hold(self.source, int(share * loaded_bytes(self)))
         if share < 1 or self.dtype.kind not in "biuf":
             return self._dataset[rows]
         array = np.zeros(self.shape, self.dtype)  # the library may leave unwritten parts as they are

@@ -1,5 +1,6 @@
 """Where each version of LeRobot's layout keeps an episode's rows and videos."""
 
+import math
 import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from rlpipe.formats._limits import RECORD_BYTES, Allowance, require_episodes
 from rlpipe.formats._paths import beneath
 from rlpipe.formats._shared import parse_metadata, read_text, reading
 
+_DTYPES = r"video|image|depth\w*|string|bool|(float|u?int)\d*"
 # Python's own templates could also reach into attributes, and pad a number to any width.
 _TEMPLATE = re.compile(r"(?:[^{}]|\{\w+(?::0?\d?\d?[ds]?)?\}){1,255}")
 
@@ -54,6 +56,11 @@ def read_catalogue(root: Path, allowance: Allowance) -> Catalogue:
             for name, feature in info["features"].items()
             if feature["dtype"] in ("video", "image") and "depth" not in name.lower()
         }
+        if not isinstance(fps := info.get("fps") or 1, int | float) or not 0 < fps < math.inf:
+            raise DataError(f"{file}: 'fps' must be a positive number, not {fps!r}")
+        for name, feature in info["features"].items():
+            if name.startswith("observation.image") and not re.fullmatch(_DTYPES, str(feature["dtype"])):
+                raise DataError(f"{file}: {name!r} has the unknown dtype {feature['dtype']!r}, not 'video' or 'image'")
     if not version.startswith(("v2.", "v3.")):
         raise DataError(f"{root}: LeRobot's {version} is not supported. These are: v1, v2.0, v2.1 and v3.0")
     videos = [name for name, kind in kinds.items() if kind == "video"]
@@ -95,14 +102,12 @@ def _version_2(
     root: Path, info: dict[str, Any], videos: list[str], allowance: Allowance
 ) -> tuple[list[Episode], dict[int, str]]:
     episodes = []
-    for line in _json_lines(root / "meta/episodes.jsonl", allowance):
-        index = int(line["episode_index"])
-        place = {"episode_index": index, "episode_chunk": index // info["chunks_size"]}
+    for index, length in _json_lines(root / "meta/episodes.jsonl", allowance, episode_index=int, length=int):
+        place = {"episode_index": index, "episode_chunk": index // int(info["chunks_size"])}
         files = {name: (beneath(root, info["video_path"].format(video_key=name, **place)), 0.0) for name in videos}
-        episodes.append(Episode(index, int(line["length"]), (beneath(root, info["data_path"].format(**place)),), files))
+        episodes.append(Episode(index, length, (beneath(root, info["data_path"].format(**place)),), files))
     tasks = root / "meta/tasks.jsonl"
-    lines = _json_lines(tasks, allowance) if tasks.exists() else ()
-    return episodes, {line["task_index"]: line["task"] for line in lines}
+    return episodes, dict(_json_lines(tasks, allowance, task_index=int, task=str) if tasks.exists() else ())
 
 
 def _version_3(
@@ -132,7 +137,10 @@ def _version_3(
     return episodes, dict(zip(tasks["task_index"], texts, strict=True))
 
 
-def _json_lines(path: Path, allowance: Allowance) -> Iterator[Any]:
+def _json_lines(path: Path, allowance: Allowance, **kinds: type) -> Iterator[Any]:
+    """Yield the values that `kinds` names."""
     for number, line in enumerate(read_text(path, allowance).removeprefix(BOM_UTF8).splitlines(), start=1):
         if line.strip():
-            yield parse_metadata(line, f"{path}, line {number}")
+            with reading(source := f"{path}, line {number}"):
+                record = parse_metadata(line, source)
+                yield [kind(record[name]) for name, kind in kinds.items()]

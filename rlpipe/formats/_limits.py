@@ -7,6 +7,7 @@ import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -86,6 +87,12 @@ def array_bytes(shape: Sequence[int], dtype: np.dtype) -> int:
     if min(shape, default=0) < 0:
         raise ValueError(f"an array has the shape {tuple(shape)}")
     return max(math.prod(shape) * dtype.itemsize, ROW_BYTES * (shape[0] if shape else 1))
+
+
+def loaded_bytes(array: Any) -> int:
+    """Return the memory that an unread array will take. Narrow numbers become float32, unless they are frames."""
+    narrow = array.dtype.itemsize < 4 and len(array.shape) < 4
+    return array.nbytes + 4 * math.prod(array.shape) * narrow
 
 
 def require_frame(source: object, height: int, width: int) -> None:

@@ -4,7 +4,7 @@ import io
 import pickle
 import struct
 from collections.abc import Callable
-from typing import Any, BinaryIO, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from rlpipe.formats._limits import Allowance, expanded_bytes
 from rlpipe.formats._shared import reading
 
 
-def load_arrays(file: BinaryIO, source: object, allowance: Allowance) -> Any:
+def load_arrays(file: io.BufferedIOBase, source: object, allowance: Allowance) -> Any:
     """Return plain values and arrays of numbers. A pickle that asks for anything else is refused."""
     with reading(source):
         unpickler = _Unpickler(file, source, allowance)
@@ -111,7 +111,7 @@ def _measured(code: bytes) -> Callable[["_Unpickler"], None]:
 class _Unpickler(_Base):
     """The one in Python. The one in C allocates whatever a header declares, and crashes on keys that nest deeply."""
 
-    def __init__(self, file: BinaryIO, source: object, allowance: Allowance) -> None:
+    def __init__(self, file: io.BufferedIOBase, source: object, allowance: Allowance) -> None:
         super().__init__(file)
         self.file, self.source, self.allowance = file, source, allowance
         self.size = file.seek(0, io.SEEK_END)

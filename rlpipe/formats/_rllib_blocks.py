@@ -140,7 +140,7 @@ def _noted_shape(note: bytes, file: File, allowance: Allowance) -> Any:
 def _is_step(record: Mapping[str, Any]) -> bool:
     if record.get("type") or record.get("policy_batches") or isinstance(record.get("item"), bytes):
         return False
-    if isinstance(episode := record.get("eps_id"), int | str) and not str(episode).startswith(_PACKED):
+    if isinstance(episode := record.get("eps_id"), int | float | str) and not str(episode).startswith(_PACKED):
         return True  # even if its flags have a trailing axis
     return not any(isinstance(record.get(name), list | np.ndarray) for name in ("eps_id", *FLAGS))
 
@@ -271,6 +271,8 @@ def _column(name: str, values: Any, source: str, cells: Cells) -> dict[str, np.n
         raise DataError(f"{source}: the rows of {name!r} differ in shape") from None
     if not array.ndim or array.dtype.kind not in ("biufUS" if name in IDS else "biuf"):
         raise DataError(f"{source}: {name!r} must hold numbers for every step")
+    if name in IDS and array.dtype.kind == "f" and (abs(array) < 2**53).all() and not (array % 1).any():
+        array = array.astype(np.int64)  # pandas writes a column of whole numbers so, once it has had a gap
     return {name: array}
 
 

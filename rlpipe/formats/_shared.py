@@ -34,8 +34,14 @@ def reading(source: object) -> Iterator[None]:
     except PermissionError as error:
         raise DataError(f"{source}: cannot be read ({error})") from error
     except Exception as error:
-        cause = str(error)[:300] or type(error).__name__
-        raise DataError(f"{source}: cannot be read; it may be cut short or damaged ({cause})") from error
+        raise DataError(f"{source}: cannot be read; it may be cut short or damaged ({_cause(error)})") from error
+
+
+def _cause(error: Exception) -> str:
+    text = str(error)[:300] or type(error).__name__
+    if isinstance(error, json.JSONDecodeError):
+        return f"not JSON: {text}"
+    return f"it lacks {text}" if type(error) is KeyError and " " not in text else text
 
 
 def read_text(path: Path, allowance: Allowance) -> bytes:

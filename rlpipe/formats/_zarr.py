@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from rlpipe.errors import DataError, import_extra
-from rlpipe.formats._limits import RECORD_BYTES, Allowance, array_bytes
+from rlpipe.formats._limits import RECORD_BYTES, Allowance, array_bytes, loaded_bytes
 from rlpipe.formats._shared import parse_metadata, read_text, reading
 
 
@@ -82,7 +82,7 @@ class Array:
     def __getitem__(self, rows: slice) -> np.ndarray:
         with reading(self.folder):
             span, size = range(self.shape[0])[rows], math.prod(self.chunks) * self.dtype.itemsize
-            self.allowance.hold(self.folder, 2 * size + self.nbytes * len(span) // max(1, self.shape[0]))
+            self.allowance.hold(self.folder, 2 * size + loaded_bytes(self) * len(span) // max(1, self.shape[0]))
             for band in range(span.start // self.chunks[0], -(-span.stop // self.chunks[0])):
                 for path in self._bands.get(band, ()):
                     data = path.read_bytes()

@@ -36,7 +36,8 @@ def parts(path: Path, request: Request) -> list[Path]:
 
 def read(path: Path, request: Request) -> Iterator[Recording]:
     episodes = request.each(request.parts or parts(path, request), partial(_Episode.read, request=request))
-    first, files = None, []
+    first = None
+    files: list[str] = []
     for group in ([episode] for episode in episodes) if request.streaming else filter(None, [list(episodes)]):
         _require_alike(path, [first := first or group[0], *group][not files :])
         files += [episode.file.name for episode in group]

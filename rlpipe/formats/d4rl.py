@@ -14,6 +14,7 @@ from rlpipe.errors import DataError
 from rlpipe.files import atomic
 from rlpipe.formats import _written
 from rlpipe.formats._hdf5 import Array, open_hdf5
+from rlpipe.formats._limits import loaded_bytes
 from rlpipe.formats._named import NAMES, TERMINAL_RESETS, parse
 from rlpipe.formats._request import Request
 from rlpipe.schema import Episodes, Key, Recording
@@ -50,9 +51,9 @@ def read(path: Path, request: Request) -> Iterator[Recording]:
 
 
 def recordings(items: Mapping[str, Any], path: Path, request: Request) -> Iterator[Recording]:
-    """Read flat arrays under D4RL's names or Gymnasium's. Each has `shape` and `nbytes`, and is read by indexing."""
+    """Read flat arrays under D4RL's names or Gymnasium's. Each has `shape`, `dtype` and `nbytes`, and is indexed."""
     per_row, ends = _cuttable(items) if request.streaming else ({}, np.ones(1, bool))
-    request.allowance.hold(path, sum(item.nbytes for name, item in items.items() if name not in per_row))
+    request.allowance.hold(path, sum(loaded_bytes(item) for name, item in items.items() if name not in per_row))
     constants = {name: item[()] for name, item in items.items() if name not in per_row}
     for source, rows in pieces(path, ends, per_row.values(), request):
         yield parse({name: item[rows] for name, item in per_row.items()} | constants, source)

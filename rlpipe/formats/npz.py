@@ -11,7 +11,7 @@ import numpy as np
 
 from rlpipe.errors import DataError
 from rlpipe.formats import d4rl
-from rlpipe.formats._limits import Allowance, array_bytes
+from rlpipe.formats._limits import Allowance, array_bytes, loaded_bytes
 from rlpipe.formats._request import Request
 from rlpipe.formats._shared import reading
 from rlpipe.schema import Recording
@@ -68,14 +68,14 @@ class _Member:
 
     def __getitem__(self, rows: Any) -> np.ndarray:
         if (self.by_columns or rows == ()) and self.whole is None:
-            self.allowance.hold(self.source, self.nbytes)
+            self.allowance.hold(self.source, loaded_bytes(self))
             self.file.seek(0)
             self.whole = np.lib.format.read_array(self.file)
         if self.whole is not None:
             return self.whole[rows]
         first, stop, _ = rows.indices(self.shape[0])
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        self.allowance.hold(self.source, 2 * (stop - first) * row_bytes)
+        self.allowance.hold(self.source, 2 * (stop - first) * loaded_bytes(self) // max(1, self.shape[0]))
         self.file.seek(self.start + first * row_bytes)
         data = bytearray(self.file.read((stop - first) * row_bytes))
         return np.frombuffer(data, self.dtype).reshape(stop - first, *self.shape[1:])

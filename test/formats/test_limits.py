@@ -1,0 +1,459 @@
+"""Small files that ask for far too much, or that lead outside themselves."""
+
+import base64
+import bz2
+import io
+import json
+import os
+import pickle
+import struct
+import zipfile
+import zlib
+from pathlib import Path
+
+import av
+import h5py
+import lz4.frame
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from formats.layouts import LAYOUTS, d4rl_arrays, hdf5, packed, pusht, random_episodes, table, text
+
+import forked
+import rlpipe
+from helpers import column
+from recordings import numbers
+from rlpipe.formats import _limits
+
+EPISODES = random_episodes(np.random.default_rng(0), [3, 2])
+RATIO, DEEP, PIXELS = "The limit is 800 times", "limit of 32 levels", "The limit is 1 to 33,554,432"
+# In each HDF5 layout: a file, and an array of numbers in it.
+HDF5 = {
+    "d4rl": ("rows.hdf5", "observations"),
+    "d3rlpy-1": ("dump.h5", "observations"),
+    "d3rlpy-2": ("dump.h5", "observations_1"),
+    "robomimic": ("demos.hdf5", "data/demo_1/obs/state"),
+    "aloha": ("episode_1.hdf5", "observations/qpos"),
+    "comde": ("0/data1.hdf5", "observations"),
+    "minari-hdf5": ("data/main_data.hdf5", "episode_1/observations/state"),
+}
+CASES = {}
+"""By name: the layout, its file that is changed, what the message says, and the change."""
+
+
+def case(name, layout, file, message, change):
+    CASES[f"{layout}: {name}"] = layout, file, message, change
+
+
+def in_hdf5(name, replace):
+    def change(path):
+        with h5py.File(path, "a") as file:
+            rows = len(file.pop(name, ()))
+            replace(file, name, rows)
+
+    return change
+
+
+def declaring(*row, dtype="f4", **options):
+    return lambda file, name, rows: file.create_dataset(name, (rows, *row), dtype, **options)
+
+
+def in_json(**changes):
+    return lambda path: text(path, json.loads(path.read_text().splitlines()[0]) | changes)
+
+
+def holding(data):
+    return lambda path: path.write_bytes(data() if callable(data) else data)
+
+
+def nested(depth, wrap=lambda inner: {"a": inner}):
+    value = [1]
+    for _ in range(depth):
+        value = wrap(value)
+    return value
+
+
+def ladder(file, name, rows):
+    """Each group holds the one before it twice."""
+    group = file.create_group(None)
+    for _ in range(28):
+        group, inner = file.create_group(None), group
+        group["a"] = group["b"] = inner
+    file[name] = group
+
+
+for layout, (file, array) in HDF5.items():
+    case("8 GB", layout, file, RATIO, in_hdf5(array, declaring(10**9)))
+    case("100 TB in chunks", layout, file, RATIO, in_hdf5(array, declaring(10**13, chunks=True, compression=1)))
+    case(
+        "a soft link to itself",
+        layout,
+        file,
+        DEEP,
+        in_hdf5(array, lambda f, n, _: f.update({n: h5py.SoftLink(f"/{n}")})),
+    )
+for layout in ("d4rl", "robomimic", "comde", "minari-hdf5"):
+    file, array = HDF5[layout]
+    case("deep groups", layout, file, DEEP, in_hdf5(array, lambda f, n, _: f.create_group(n + "/a" * 200)))
+    if layout != "d4rl":  # which reads each array once
+        case(
+            "a group in itself",
+            layout,
+            file,
+            DEEP,
+            in_hdf5(array, lambda f, n, _: f.update({n: f[f"/{n}".rpartition("/")[0] or "/"]})),
+        )
+case("doubling groups", "comde", "0/data1.hdf5", RATIO, in_hdf5("observations", ladder))
+case("tiny chunks", "d4rl", "rows.hdf5", RATIO, in_hdf5("observations", declaring(10**6, chunks=(1, 1))))
+case(
+    "empty rows", "d4rl", "rows.hdf5", RATIO, in_hdf5("actions", lambda f, n, _: f.create_dataset(n, (10**12, 0), "f4"))
+)
+for layout, file, array in (
+    ("aloha", "episode_0.hdf5", "observations/images/image"),
+    ("robomimic", "demos.hdf5", "data/demo_0/obs/image"),
+    ("minari-hdf5", "data/main_data.hdf5", "episode_0/observations/image"),
+):
+    case("huge frames", layout, file, PIXELS, in_hdf5(array, declaring(10**5, 10**5, 3, dtype="u1")))
+    case("absent frames", layout, file, RATIO, in_hdf5(array, declaring(5600, 5600, 3, dtype="u1")))
+case(
+    "episodes",
+    "d3rlpy-2",
+    "dump.h5",
+    "The limit is 10,000,000",
+    lambda path: hdf5(path, {"num_episodes": 10**12, "columns": 1}),
+)
+
+
+def zipped(name, data, declared=None, method=zipfile.ZIP_STORED):
+    def change(path):
+        with zipfile.ZipFile(path, "w", method) as archive:
+            archive.writestr(name, data)
+            archive.filelist[0].file_size = declared or len(data)
+
+    return change
+
+
+def npy_header(shape):
+    np.lib.format.write_array_header_1_0(data := io.BytesIO(), {"descr": "<f4", "fortran_order": False, "shape": shape})
+    return data.getvalue()
+
+
+case("a header", "npz", "rows.npz", RATIO, zipped("observations.npy", npy_header((10**12, 17))))
+case("empty rows", "npz", "rows.npz", RATIO, zipped("observations.npy", npy_header((10**12, 0))))
+case("deep names", "npz", "rows.npz", DEEP, zipped("a/" * 2000 + "a.npy", npy_header((0,))))
+for layout, file, name in (("npz", "rows.npz", "actions.npy"), ("rllib-zip", "logs.zip", "a/log.json")):
+    case("a member", layout, file, RATIO, zipped(name, b"{}", 10**11))
+    case("bzip2", layout, file, "has no limit", zipped(name, b"{}", method=zipfile.ZIP_BZIP2))
+
+for name, message, data in (
+    ("bytes", "past the limit of its own", b"\x80\x04\x8e" + struct.pack("<Q", 10**10)),
+    ("a bytearray", "past the limit of its own", b"\x80\x05\x96" + struct.pack("<Q", 10**10)),
+    ("a frame", "past the limit of its own", b"\x80\x04\x95" + struct.pack("<Q", 10**10)),
+    ("a memo", "missing key", b"\x80\x04}r\xff\xff\xff\x7f."),
+    ("a deep key", DEEP, b"\x80\x04})" + b"\x85" * 200_000 + b"Ns."),
+    ("deep lists", DEEP, pickle.dumps(nested(100))),
+    ("a list in itself", DEEP, b"\x80\x04]\x94h\0a."),
+    ("doubling lists", RATIO, pickle.dumps({"actions": nested(12, lambda inner: [inner] * 10)})),
+    ("empty rows", RATIO, pickle.dumps({"actions": np.zeros((10**12, 0))})),
+    ("a shape", "declares the shape", pickle.dumps(np.zeros(7), 3).replace(b"K\7\x85", b"J\xff\xff\xff\x7f\x85")),
+):
+    case(name, "xarm", "buffer.pkl", message, holding(data))
+
+case("a shape", "pusht", "data/state/.zarray", RATIO, in_json(shape=[10**12, 5]))
+case("a chunk", "pusht", "data/action/.zarray", RATIO, in_json(chunks=[10**10, 3]))
+case("ends", "pusht", "meta/episode_ends/.zarray", RATIO, in_json(shape=[10**7], chunks=[1]))
+case("frames", "pusht", "data/img/.zarray", RATIO, in_json(shape=[5, 10**5, 10**5, 3]))
+case(
+    "a blosc header",
+    "pusht",
+    "data/action/0.0",
+    "limit of 48 bytes",
+    lambda path: path.write_bytes((old := path.read_bytes())[:4] + b"\0\0\0\x7f" + old[8:]),
+)
+
+for layout, file in (
+    ("lerobot-v1", "meta_data/info.json"),
+    ("lerobot-v2.1", "meta/info.json"),
+    ("lerobot-v2.1", "meta/episodes.jsonl"),
+    ("minari-arrow", "data/metadata.json"),
+    ("pusht", "data/state/.zarray"),
+    ("rllib-batches", "output-0.json"),
+):
+    case(f"endless {file}", layout, file, DEEP, holding(b'{"total_steps": ' + b"[" * 10**5))
+    case(f"deep {file}", layout, file, DEEP, in_json(obs=nested(100)))
+case("deep lists", "rllib-batches", "output-0.json", DEEP, in_json(obs=nested(100, lambda inner: [inner])))
+case(
+    "doubling lists",
+    "rllib-batches",
+    "output-0.json",
+    RATIO,
+    in_json(obs=packed(nested(12, lambda inner: [inner] * 10))),
+)
+case("deep msgpack", "rllib-chunks", "1_0.parquet", DEEP, lambda path: table(path, {"item": [b"\x91" * 10**4]}))
+for layout, file in (("lerobot-v3.0", "meta/info.json"), ("minari-hdf5", "data/metadata.json")):
+    case("episodes", layout, file, "The limit is 10,000,000", in_json(total_episodes=10**12))
+for name, template in (("padding", "{episode_index:9999999999d}"), ("attributes", "{episode_index.__class__}")):
+    case(name, "lerobot-v2.1", "meta/info.json", "past the limit of 255", in_json(data_path=template))
+case(
+    "frames",
+    "minari-arrow",
+    "data/metadata.json",
+    PIXELS,
+    in_json(observation_space=json.dumps({"dtype": "uint8", "shape": [10**5] * 2})),
+)
+
+
+def repeating(column, **options):
+    """Each row group is tiny, and the footer lists it many times."""
+
+    def change(path):
+        pq.write_table(pa.table({"item": column()}), path, store_schema=False, **options)
+        data, footer, more = path.read_bytes(), pq.read_metadata(path), pq.read_metadata(path)
+        for _ in range(1000):
+            footer.append_row_groups(more)
+        footer.write_metadata_file(sink := io.BytesIO())
+        path.write_bytes(data + sink.getvalue()[4:])
+
+    return change
+
+
+def one_text():
+    return pa.DictionaryArray.from_arrays(np.zeros(100, np.int32), pa.array([b"a" * 10**6]))
+
+
+def in_arrow(values, **options):
+    def change(path):
+        rows = pa.table({"action": values()})
+        with pa.ipc.new_stream(str(path), rows.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+            writer.write(rows)
+        path.write_bytes(
+            path.read_bytes().replace(
+                struct.pack("<q", 8 * 12345) + b"\x28\xb5", struct.pack("<q", 10**10) + b"\x28\xb5"
+            )
+        )
+
+    return change
+
+
+for layout, file in (
+    ("lerobot-v2.1", "data/000001.parquet"),
+    ("lerobot-v3.0", "meta/episodes/0/0.parquet"),
+    ("minari-parquet", "data/1/part-0.parquet"),
+    ("rllib-cells", "1_0.parquet"),
+):
+    case("a run of rows", layout, file, RATIO, repeating(lambda: np.zeros(10**5, bool)))
+    case("a repeated text", layout, file, RATIO, repeating(one_text, compression="zstd"))
+for layout, file in (("lerobot-v1", "train/data-00000-of-00001.arrow"), ("minari-arrow", "data/1/part-0.arrow")):
+    case("nulls", layout, file, RATIO, in_arrow(lambda: pa.Array.from_buffers(pa.null(), 2**31 - 1, [None])))
+    case("a buffer", layout, file, RATIO, in_arrow(lambda: np.zeros(12345), compression="zstd"))
+
+
+def huge_png(path):
+    header = b"IHDR" + struct.pack(">IIBBBBB", 50_000, 50_000, 8, 2, 0, 0, 0)
+    rows = pq.read_table(path).to_pydict()
+    first = rows["observation.image"][0]
+    first["bytes"] = first["bytes"][:12] + header + struct.pack(">I", zlib.crc32(header)) + first["bytes"][33:]
+    table(path, rows)
+
+
+def huge_jpeg(path):
+    path.write_bytes(path.read_bytes().replace(b"\xff\xc0\0\x11\x08\0\x18\0\x20", b"\xff\xc0\0\x11\x08\xf0\0\xf0\0"))
+
+
+def huge_video(path):
+    with av.open(path, "w") as container:
+        stream = container.add_stream("libx264", 10, {"preset": "ultrafast"}, height=4200, width=8200)
+        container.mux([*stream.encode(av.VideoFrame(8200, 4200, "yuv420p")), *stream.encode()])
+
+
+case("a PNG", "lerobot-png", "data/000.parquet", PIXELS, huge_png)
+case("a JPEG", "aloha-jpeg", "episode_1.hdf5", PIXELS, huge_jpeg)
+case("a video", "lerobot-v3.0", "videos/observation.image/000.mp4", PIXELS, huge_video)
+
+
+def sparse(path):
+    os.truncate(path, 10**11)
+
+
+def more_than_memory(path):
+    with h5py.File(path, "a") as file:
+        file.create_dataset("infos/more", (5, 10**9), "f4")[-1, -1] = 1  # the file is that large, with a hole
+
+
+def widening(path):
+    in_hdf5("observations", declaring(6 * 10**7, dtype="u1"))(path)
+    os.truncate(path, 10**6)
+
+
+case("bytes that become floats", "d4rl", "rows.hdf5", "needs 1.5 GB more memory", widening)
+case("a hole", "xarm", "buffer.pkl", "more memory, past the limit of this process", sparse)
+case("a hole", "d4rl", "rows.hdf5", "more memory, past the limit of this process", more_than_memory)
+case("a hole", "lerobot-v2.1", "meta/info.json", "longer than the limit of 2 GB", sparse)
+case("an endless line", "rllib-steps", "1_0.json", "past the limit of this process", sparse)
+
+
+@pytest.fixture(scope="module")
+def refusals(tmp_path_factory):
+    """Load all cases in one process that may grow by 1 GB."""
+    sources = {}
+    for name, (layout, file, _, change) in CASES.items():
+        sources[name] = str(LAYOUTS[layout](folder := tmp_path_factory.mktemp("case"), EPISODES))
+        change(folder / file)
+    result = forked.run("formats.capped", 10**9, *sources.values())
+    assert result.returncode == 0, result.stderr
+    return dict(
+        zip(sources, zip(sources.values(), map(json.loads, result.stdout.splitlines()), strict=True), strict=True)
+    )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_file_past_a_limit_is_refused_under_a_memory_cap(refusals, name):
+    source, (message, growth) = refusals[name]
+    assert CASES[name][2] in message
+    assert source in message
+    assert growth < 250e6
+
+
+def test_small_parts_share_one_allowance(tmp_path, monkeypatch):
+    monkeypatch.setattr(_limits, "FREELY_UNPACKED", 0)
+    source = LAYOUTS["d3rlpy-2"](tmp_path, EPISODES)
+    width = 800 * source.stat().st_size // 16  # either episode alone is within the limit
+    for number in range(2):
+        in_hdf5(f"observations_{number}", declaring(width))(source)
+    with pytest.raises(rlpipe.DataError, match=f"observations_1.*{RATIO}"):
+        rlpipe.load(source)
+    assert len(rlpipe.load(source, skip_damaged=True)) == 3
+
+
+def test_data_that_packs_well_loads_and_zeros_past_the_limit_do_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(_limits, "FREELY_UNPACKED", 10**6)
+    rows = 2000
+    arrays = {name: np.zeros(rows) for name in ("actions", "rewards", "terminals")}
+    one_hot = np.eye(500)[np.random.default_rng(0).integers(500, size=rows)]
+    np.savez_compressed(path := tmp_path / "taxi.npz", observations=one_hot, **arrays)
+    assert one_hot.nbytes > 300 * path.stat().st_size
+    assert rlpipe.load(path)[:]["observation"].argmax(1).tolist() == one_hot.argmax(1).tolist()
+    np.savez_compressed(path, observations=0 * one_hot, **arrays)
+    with pytest.raises(rlpipe.DataError, match=RATIO):
+        rlpipe.load(path)
+
+
+def test_a_lack_of_memory_is_not_skipped_as_damage(tmp_path, monkeypatch):
+    monkeypatch.setattr(_limits, "_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(_limits, "memory_left", lambda: 0)
+    with pytest.raises(rlpipe.DataError, match=r"^\S+data0.hdf5.* more memory"):
+        rlpipe.load(LAYOUTS["comde"](tmp_path, EPISODES), skip_damaged=True)
+
+
+def test_a_packed_cell_stops_unpacking_at_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(_limits, "LARGEST_RECORD", 10**6)
+    in_json(obs=base64.b64encode(lz4.frame.compress(bytes(10**7))).decode())(
+        LAYOUTS["rllib-batches"](tmp_path, EPISODES) / "output-0.json"
+    )
+    with pytest.raises(rlpipe.DataError, match="line 1, 'obs' is longer than the limit of 1 MB"):
+        rlpipe.load(tmp_path)
+
+
+def test_packed_cells_of_one_length_keep_their_own_types(tmp_path):
+    cells = [np.array([0, 0], ">f4"), np.array([1, 2], ">f4"), np.float32([3, 4]), np.int32([5, 6]), np.float32([7, 8])]
+    text(tmp_path / "1.json", *({"obs": packed(cell), "actions": 0, "eps_id": 0} for cell in cells))
+    assert column(rlpipe.load(tmp_path)[:], "observation") == [0, *range(9)]
+
+
+@pytest.mark.parametrize(
+    ("codec", "pack"),
+    [("bz2", bz2.compress), ("zlib", zlib.compress), ("zstd", lambda data: pa.compress(data, "zstd", True))],
+)
+def test_a_chunk_may_not_unpack_to_more_than_its_shape(tmp_path, codec, pack):
+    (pusht(tmp_path, EPISODES, codec) / "data/img/1.0.0.0").write_bytes(pack(bytes(10**6)))
+    with pytest.raises(rlpipe.DataError, match=r"img/1\.0\.0\.0 .* limit of 36,864 bytes"):
+        rlpipe.load(tmp_path)
+
+
+def virtual(file, name, values, other):
+    (layout := h5py.VirtualLayout(values.shape, values.dtype))[:] = h5py.VirtualSource(other, "values", values.shape)
+    file.create_virtual_dataset(name, layout)
+
+
+OUTSIDE = {
+    "an external link": lambda file, name, _, other: file.update({name: h5py.ExternalLink(other, "values")}),
+    "external storage": lambda file, name, values, other: file.create_dataset(name, values.shape, "f4", external=other),
+    "a virtual data set": virtual,
+    "external link that leads": lambda file, name, _, other: file.update(
+        {
+            ".way": h5py.ExternalLink(os.path.relpath(other, Path(file.filename).parent), "/"),
+            name: h5py.SoftLink("/.way/values"),
+        }
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", HDF5)
+@pytest.mark.parametrize("way", OUTSIDE)
+def test_hdf5_does_not_lead_outside(tmp_path, layout, way):
+    source, (path, name) = LAYOUTS[layout](tmp_path / "set", EPISODES), HDF5[layout]
+    with h5py.File(tmp_path / "set" / path, "a") as file:
+        values = file.pop(name)[()]
+        OUTSIDE[way](file, name, values, str(hdf5(tmp_path / "other.hdf5", {"values": values})))
+    with pytest.raises(rlpipe.DataError, match=f"{way}.* outside the data set.* Save its values in the file"):
+        rlpipe.load(source)
+
+
+def test_hdf5_links_within_a_set_are_followed(tmp_path):
+    source = LAYOUTS["minari-hdf5"](tmp_path, EPISODES)
+    expected = rlpipe.load(source)[:]
+    with h5py.File(source / "data/main_data.hdf5", "a") as file, h5py.File(source / "data/more.hdf5", "w") as more:
+        file.copy("episode_1", more, "added")
+        del file["episode_1"]
+        file["episode_1"] = h5py.ExternalLink("more.hdf5", "added")
+        file.move("episode_0/observations/image", "moved")
+        file["episode_0/observations/image"] = h5py.SoftLink("/moved")
+    rows = rlpipe.load(source)[:]
+    assert (rows == expected).all()
+    assert numbers(rows["observation", "images", "image"]) == [0, 1, 2, 4, 5]
+
+
+def test_a_flat_file_that_holds_itself_is_read_once(tmp_path):
+    with h5py.File(path := hdf5(tmp_path / "rows.h5", d4rl_arrays(EPISODES)), "a") as file:
+        file["infos/all"] = file["/"]
+    assert column(rlpipe.load(path)[:], "episode") == [0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("layout", ["lerobot-v2.1", "lerobot-v3.0"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"data_path": "../other.parquet"},
+        {"video_path": "{tmp}/other.mp4"},
+        {"features": {"../../x": {"dtype": "video"}}},
+    ],
+)
+def test_lerobots_templates_do_not_lead_outside(tmp_path, layout, change):
+    source = LAYOUTS[layout](tmp_path / "set", EPISODES)
+    in_json(**json.loads(json.dumps(change).replace("{tmp}", str(tmp_path))))(source / "meta/info.json")
+    if layout == "lerobot-v3.0":
+        rows = pq.read_table(listed := source / "meta/episodes/0/0.parquet").to_pydict()
+        table(listed, rows | {name.replace("observation.image", "../../x"): rows[name] for name in rows})
+    with pytest.raises(rlpipe.DataError, match=r"leads outside the data set\. Move the file in"):
+        rlpipe.load(source)
+
+
+def test_a_video_that_a_row_names_must_be_inside(tmp_path):
+    source = LAYOUTS["lerobot-v1"](tmp_path, EPISODES)
+    path = source / "train/data-00000-of-00001.arrow"
+    path.write_bytes(path.read_bytes().replace(b"videos/", b"../abc/"))
+    with pytest.raises(rlpipe.DataError, match="leads outside the data set"):
+        rlpipe.load(source)
+
+
+@pytest.mark.parametrize(
+    ("layout", "file"),
+    [("rllib-steps", "2_0.json"), ("aloha", "episode_7.hdf5"), ("d4rl", "rows.hdf5"), ("pusht", "data/action/0.0")],
+)
+def test_a_pipe_is_not_waited_for(tmp_path, layout, file):
+    source = LAYOUTS[layout](tmp_path, EPISODES)
+    (tmp_path / file).unlink(missing_ok=True)
+    os.mkfifo(tmp_path / file)
+    with pytest.raises(rlpipe.DataError, match="is a pipe"):
+        rlpipe.load(source)
