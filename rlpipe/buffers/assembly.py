@@ -82,6 +82,9 @@ def build_table(episodes: Episodes, *, use_timeout_as_done: bool, image_size: Im
     }
     observations, cameras = _tensors(episodes.observations, image_size)
     finals, _ = _tensors(episodes.finals, image_size)
+    for key, final in finals.items():
+        if (after := tuple(final.shape[1:])) != (now := tuple(observations[key].shape[1:])):
+            raise DataError(f"{episodes.source}: {key!r} has rows of shape {now}, but its successors have {after}")
     # Zeros that take no memory.
     blanks = {key: part.new_zeros(()).expand(len(episodes.ends), *part.shape[1:]) for key, part in observations.items()}
     return Table(

@@ -7,14 +7,14 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5g, h5l, h5o, h5s, h5z
+from h5py import h5d, h5g, h5l, h5o, h5s, h5t, h5z
 
 from rlpipe.errors import DataError
 from rlpipe.formats._limits import DEEPEST, Allowance, array_bytes, loaded_bytes, require_frame, too_deep
@@ -26,6 +26,7 @@ _FILES_TO_TRY = 8
 _CHUNK_BYTES = 2**11
 _GROUP_BYTES = 2**14
 _SIZE_KEEPING = (h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_NBIT, h5z.FILTER_SCALEOFFSET)
+_memory_type = cache(h5t.py_create)
 
 
 class Array:
@@ -75,7 +76,7 @@ class Array:
             return self._dataset[rows]
         array = np.zeros(self.shape, self.dtype)  # the library may leave unwritten parts as they are
         if self.size:
-            self.handle.read(h5s.ALL, h5s.ALL, array)
+            self.handle.read(h5s.ALL, h5s.ALL, array, _memory_type(self.dtype))
         return array if self.shape else array[()]
 
     @cached_property

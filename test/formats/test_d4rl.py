@@ -57,6 +57,13 @@ def test_nothing_else_in_the_file_is_lost():
     assert (buffer.metadata["seed"], list(buffer.metadata["infos"]["note"])) == (3, list("abcdef"))
 
 
+def test_a_name_cannot_be_both_an_array_and_a_group():
+    with pytest.raises(
+        rlpipe.DataError, match="'infos/arm' names both an array and the group that holds 'infos/arm/x'"
+    ):
+        rlpipe.load(CLEAN | {"infos/arm": np.ones(6), "infos/arm/x": np.ones(6)})
+
+
 def test_actions_are_kept_as_recorded():
     assert column(rlpipe.load(CLEAN | {"actions": np.full((6, 1), 3e30)})[:1], "action") == [np.float32(3e30)]
     assert rlpipe.load(CLEAN | {"actions": np.ones((6, 1), np.int32)})[:]["action"].tolist() == [1] * 6

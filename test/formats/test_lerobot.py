@@ -74,7 +74,13 @@ def test_metadata_as_a_windows_editor_saves_it(tmp_path):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"codebase_version": "v4.0"}, "v4.0 is not supported"), ({"data_path": "../rows.parquet"}, "leads outside")],
+    [
+        ({"codebase_version": "v4.0"}, "v4.0 is not supported"),
+        ({"data_path": "../rows.parquet"}, "leads outside"),
+        ({"fps": "n/a"}, "'fps' must be a positive number, not 'n/a'"),
+        ({"features": {"observation.image": {"dtype": "Video"}}}, "unknown dtype 'Video'"),
+        ({"features": {"action": {}}}, r"info\.json: .*it lacks 'dtype'"),
+    ],
 )
 def test_bad_metadata_is_named(tmp_path, changes, message):
     info = write_lerobot(tmp_path, "v2.1") / "meta/info.json"

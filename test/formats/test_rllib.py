@@ -247,6 +247,11 @@ def test_a_damaged_line_is_named_or_skipped(tmp_path, monkeypatch, caplog, line,
     assert not (tmp_path / "payload-ran").exists()
 
 
+def test_ids_with_a_decimal_point_are_kept(tmp_path):
+    path = lines(tmp_path / "log.json", [row | {"eps_id": float(row["eps_id"])} for row in STEPS])
+    assert column(rlpipe.load(path)[:], "info", "eps_id") == [7, 7, 7, 2, 2, 2, 2, 5, 5]
+
+
 def test_a_lost_line_cuts_its_episode_and_the_time_limit_still_shows(tmp_path):
     rows = [
         {name: row[name] for name in row if "ateds" not in name} | {"t": t, "dones": t == 4}

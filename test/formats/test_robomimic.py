@@ -40,6 +40,12 @@ def test_frames_have_their_recorded_successors_and_demonstrations_their_order(tm
     assert set(rows["observation"].keys()) == {"pos", "images"}
 
 
+def test_successors_of_another_size_are_named(tmp_path):
+    smaller = {"data/demo_0/next_obs/wrist_image": np.zeros((2, 8, 8, 3), np.uint8)}
+    with pytest.raises(rlpipe.DataError, match=r"shape \(3, 24, 32\), but its successors have \(3, 8, 8\)"):
+        rlpipe.load(write(tmp_path / "demos.hdf5", demo(0) | smaller))
+
+
 def test_a_raw_recording_is_named(tmp_path):
     raw = {name: value for name, value in demo(1).items() if "obs/" not in name}
     path = write(tmp_path / "demos.hdf5", demo(0) | raw)
