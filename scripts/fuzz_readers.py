@@ -12,6 +12,7 @@ import os
 import pickle
 import pkgutil
 import random
+import re
 import resource
 import shutil
 import signal
@@ -45,6 +46,8 @@ MOST_GROWTH = 2**30
 MEMORY_CAP = 6 * 2**30  # above what the process has mapped; it only protects the machine
 GOOD = ("rows", "DataError")
 
+# Where HDF5, MP4, zip, NumPy, PNG and JPEG keep sizes and offsets.
+MARKS = re.compile(rb"GCOL|HEAP|TREE|SNOD|st(?:sz|ts|sc|co|sd|ss)|avcC|elst|mdhd|PK\x01\x02|NUMPY|IHDR|\xff\xc0")
 NUMBERS = [0, 1, -1, 2, 255, 2**16, 2**24, 2**31 - 1, 2**32 - 1, 2**40, 2**63 - 1]
 VALUES = [*NUMBERS, 10**30, 0.5, 1e300, float("nan"), None, True, "", "text", "../x", "{0}", [], [[]], [1, "a"], {}]
 
@@ -55,7 +58,8 @@ def altered_bytes(data: bytes, rng: random.Random) -> bytes:
     changed = bytearray(data)
     for _ in range(rng.choice([1, 1, 2, 8])):
         near = int(rng.expovariate(1 / 600)) % (len(changed) + 1)  # headers and footers matter most
-        place = rng.choice([near, len(changed) - near, rng.randint(0, len(changed))])
+        marks = [mark.start() + rng.randrange(80) for mark in MARKS.finditer(changed)] or [near]
+        place = rng.choice([near, len(changed) - near, rng.randint(0, len(changed)), rng.choice(marks)])
         size = rng.choice([1, 2, 4, 8])
         number = (rng.choice(NUMBERS) % 256**size).to_bytes(size, rng.choice(["little", "big"]))
         flipped = bytes(byte ^ 1 << rng.randrange(8) for byte in changed[place : place + 1])

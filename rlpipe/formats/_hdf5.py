@@ -5,8 +5,8 @@ h5py follows any link and reads any size. For small arrays, its objects also tak
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -14,9 +14,10 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5g, h5l, h5o, h5s, h5t, h5z
+from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t, h5z
 
 from rlpipe.errors import DataError
+from rlpipe.formats._hdf5_heaps import open_checked
 from rlpipe.formats._limits import DEEPEST, Allowance, array_bytes, loaded_bytes, require_frame, too_deep
 from rlpipe.formats._shared import as_rgb, by_number, decode_image, footage, reading
 from rlpipe.schema import Footage
@@ -29,12 +30,33 @@ _SIZE_KEEPING = (h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_NBIT, h5z
 _memory_type = cache(h5t.py_create)
 
 
+class _File:
+    """What the groups and arrays of one file share. `stack` closes it."""
+
+    def __init__(self, path: Path, allowance: Allowance, stack: ExitStack) -> None:
+        self.path, self.allowance, self.stack = path, allowance, stack
+        self.linked: dict[Path, Group] = {}
+
+    def root(self, **options: Any) -> "Group":
+        self.allowance.admit(self.path)
+        file = self.stack.enter_context(h5py.File(self.path, "r", locking=False, **options))
+        return Group(h5o.open(file.id, b"/"), self, "")
+
+    def checked(self, name: str) -> Any:
+        """Return h5py's own object, for values that may lie in a heap."""
+        return self._checked[name.encode(errors="surrogateescape") or b"/"]
+
+    @cached_property
+    def _checked(self) -> h5py.File:
+        return self.stack.enter_context(open_checked(self.path))
+
+
 class Array:
     """A data set that is not read yet. Index it with `()` or a slice of rows."""
 
-    def __init__(self, handle: h5d.DatasetID, file: Path, name: str, allowance: Allowance) -> None:
-        self.handle, self.file, self.name, self.allowance = handle, file, name, allowance
-        self.source = f"{file}: {name[1:]!r}"
+    def __init__(self, handle: h5d.DatasetID, owner: _File, name: str) -> None:
+        self.handle, self.owner, self.file, self.name, self.allowance = handle, owner, owner.path, name, owner.allowance
+        self.source = f"{self.file}: {name[1:]!r}"
         self._declared = False
         self._chunks: tuple[int, ...] = ()
         self._inspect(handle.get_create_plist())  # before the shape, for which a virtual one opens its sources
@@ -81,7 +103,7 @@ class Array:
 
     @cached_property
     def _dataset(self) -> h5py.Dataset:
-        return h5py.Dataset(self.handle)
+        return self.owner.checked(self.name) if self.dtype.hasobject else h5py.Dataset(self.handle)
 
     def declare_frames(self) -> None:
         """They are raw, or rows of bytes, and will be read one at a time."""
@@ -93,18 +115,26 @@ class Array:
 
     def footage(self, rows: range) -> Footage:
         self.declare_frames()
-        return footage(partial(_frames, self.file, self.name), rows, file=self.file, name=self.name)
+        decode = partial(_frames, self.rows(), f"{self.file}, {self.name!r}")
+        return footage(decode, rows, file=self.file, name=self.name)
+
+    def rows(self) -> Callable[[range], Iterator[np.ndarray]]:
+        """Return what yields declared frames as they are stored, after this file is closed."""
+        return partial(_stored_rows, self.file, self.name, self.dtype.hasobject)
 
 
 class Group:
     """`name` is its path in `file` through hard links alone, so h5py can be trusted with it."""
 
-    def __init__(self, handle: h5g.GroupID, file: Path, name: str, allowance: Allowance) -> None:
-        self.handle, self.file, self.name, self.allowance = handle, file, name, allowance
+    def __init__(self, handle: h5g.GroupID, owner: _File, name: str) -> None:
+        self.handle, self.owner, self.file, self.name, self.allowance = handle, owner, owner.path, name, owner.allowance
 
     @property
-    def attrs(self) -> h5py.AttributeManager:
-        return h5py.Group(self.handle).attrs
+    def attrs(self) -> Mapping[str, Any]:
+        return self.owner.checked(self.name).attrs if h5a.get_num_attrs(self.handle) else {}
+
+    def has_attribute(self, name: str) -> bool:
+        return bool(h5a.exists(self.handle, name.encode()))
 
     def __iter__(self) -> Iterator[str]:
         names: list[bytes] = []
@@ -119,7 +149,7 @@ class Group:
         """Return the array or the group at a path, or None."""
         item: Any = self
         if path.startswith("/"):
-            item = Group(h5o.open(self.handle, b"/"), self.file, "", self.allowance)
+            item = Group(h5o.open(self.handle, b"/"), self.owner, "")
         for name in path.split("/"):
             if name not in ("", "."):
                 item = item._member(name, hops) if isinstance(item, Group) and name in item else None
@@ -134,8 +164,8 @@ class Group:
         links, stored, path = self.handle.links, name.encode(errors="surrogateescape"), f"{self.name}/{name}"
         if (kind := links.get_info(stored).type) == h5l.TYPE_HARD:
             if isinstance(handle := h5o.open(self.handle, stored), h5d.DatasetID):
-                return Array(handle, self.file, path, self.allowance)
-            return Group(handle, self.file, path, self.allowance) if isinstance(handle, h5g.GroupID) else None
+                return Array(handle, self.owner, path)
+            return Group(handle, self.owner, path) if isinstance(handle, h5g.GroupID) else None
         source = f"{self.file}: {path[1:]!r}"
         if hops >= DEEPEST:
             raise too_deep(source)
@@ -149,9 +179,9 @@ class Group:
                 f"{source} is an external link that leads outside the data set, to {file}. "
                 "Save its values in the file, as h5py's Group.copy does with expand_external=True"
             )
-        self.allowance.admit(other)
-        # The file stays open for as long as anything in it is.
-        return Group(h5py.File(other, "r", locking=False).id, other, "", self.allowance).get(target, hops + 1)
+        if other not in self.owner.linked:
+            self.owner.linked[other] = _File(other, self.allowance, self.owner.stack).root()
+        return self.owner.linked[other].get(target, hops + 1)
 
     def arrays(self) -> dict[str, Array]:
         """Return all arrays beneath it by their paths, the shallowest first."""
@@ -185,24 +215,21 @@ class Group:
 @contextmanager
 def open_hdf5(path: Path, allowance: Allowance, *, small_arrays: bool = False) -> Iterator[Group]:
     """`small_arrays` shrinks the chunk cache's table, which takes longer to set up than such an array to read."""
-    with reading(path):
-        allowance.admit(path)
-        with h5py.File(path, "r", locking=False, **{"rdcc_nslots": 1} if small_arrays else {}) as file:
-            yield Group(h5o.open(file.id, b"/"), path, "", allowance)
+    with reading(path), ExitStack() as stack:
+        yield _File(path, allowance, stack).root(**{"rdcc_nslots": 1} if small_arrays else {})
 
 
-def stored_rows(path: Path, name: str, rows: range) -> Iterator[np.ndarray]:
-    """Yield rows of an array whose frames have been declared."""
-    with reading(path), h5py.File(path, "r", locking=False) as file:
+def _stored_rows(path: Path, name: str, ragged: bool, rows: range) -> Iterator[np.ndarray]:
+    with reading(path), open_checked(path) if ragged else h5py.File(path, "r", locking=False) as file:
         frames = file[name.encode(errors="surrogateescape")]
         for row in rows:
-            yield frames[row]
+            yield np.asarray(frames[row])
 
 
-def _frames(path: Path, name: str, rows: range) -> Iterator[np.ndarray]:
-    for row, frame in zip(rows, stored_rows(path, name, rows), strict=True):
-        source = f"{path}, {name!r}, frame {row}"
-        yield decode_image(frame.tobytes(), source) if np.ndim(frame) == 1 else as_rgb(frame, source)
+def _frames(stored: Callable[[range], Iterator[np.ndarray]], name: str, rows: range) -> Iterator[np.ndarray]:
+    for row, frame in zip(rows, stored(rows), strict=True):
+        source = f"{name}, frame {row}"
+        yield decode_image(frame.tobytes(), source) if frame.ndim == 1 else as_rgb(frame, source)
 
 
 def root_names(path: Path) -> set[str]:

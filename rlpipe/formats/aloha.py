@@ -1,6 +1,6 @@
 """ALOHA's layout: one HDF5 file per episode, with raw or JPEG frames."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 
 from rlpipe.errors import DataError
 from rlpipe.files import atomic
-from rlpipe.formats._hdf5 import Array, Group, first_whole, hdf5_files, open_hdf5, stored_rows
+from rlpipe.formats._hdf5 import Array, Group, first_whole, hdf5_files, open_hdf5
 from rlpipe.formats._request import NoSteps, Request
 from rlpipe.formats._shared import decode_image, join, listing, missing_keys
 from rlpipe.images import choose_cameras
@@ -88,8 +88,8 @@ class _Episode:
     arrays: dict[str, np.ndarray]
     compressed: dict[str, bool]
     """By camera."""
-    places: dict[str, tuple[Path, str]]
-    """By camera: the file and the path of its frames, past any links."""
+    frames: dict[str, tuple[Path, Callable[[range], Iterator[np.ndarray]]]]
+    """By camera: the file that holds them, past any links, and what reads them."""
 
     @classmethod
     def read(cls, path: Path, request: Request) -> "_Episode":
@@ -123,12 +123,12 @@ class _Episode:
             for item in cameras.values():
                 item.declare_frames()
             return cls(
-                path, length, arrays, compressed, {name: (item.file, item.name) for name, item in cameras.items()}
+                path, length, arrays, compressed, {name: (item.file, item.rows()) for name, item in cameras.items()}
             )
 
     def clip(self, camera: str) -> Clip:
-        (file, name), source = self.places[camera], f"{self.file}, camera {camera!r}"
-        decode = partial(_decode, file, name, self.length, source)
+        (file, rows), source = self.frames[camera], f"{self.file}, camera {camera!r}"
+        decode = partial(_decode, rows, self.length, source)
         return Clip(source=source, count=self.length, decode=decode, files=[file], selection=camera.encode())
 
 
@@ -159,13 +159,13 @@ def _require_alike(folder: Path, episodes: Sequence[_Episode]) -> None:
             raise DataError(f"{folder}: only one of {first.file.name} and {episode.file.name} has a 'base_action'")
 
 
-def _decode(path: Path, name: str, length: int, camera: str) -> Iterator[np.ndarray]:
-    for step, row in enumerate(stored_rows(path, name, range(length))):
-        if np.ndim(row) == 3:
+def _decode(rows: Callable[[range], Iterator[np.ndarray]], length: int, camera: str) -> Iterator[np.ndarray]:
+    for step, row in enumerate(rows(range(length))):
+        if row.ndim == 3:
             yield row
             continue
         # `compress_len` is no help: its rows follow an order of cameras that is not saved.
-        data, source = np.asarray(row).tobytes().rstrip(b"\0"), f"{camera}, frame {step}"
+        data, source = row.tobytes().rstrip(b"\0"), f"{camera}, frame {step}"
         if _END_OF_JPEG not in data[-16:]:
             raise DataError(f"{source}: not a whole JPEG")
         # The recorders hand RGB frames to OpenCV, which takes them for BGR.

@@ -161,7 +161,10 @@ def _from_hdf5(catalogue: _Catalogue, file: Group, request: Request, ids: Sequen
         ]
         steps = [len(episode.get("rewards", ())) for episode in episodes]
         layouts = {
-            (UNKNOWN_FINAL in group.attrs, *((name, len(item) - own) for name, item in episode.items() if item.shape))
+            (
+                group.has_attribute(UNKNOWN_FINAL),
+                *((name, len(item) - own) for name, item in episode.items() if item.shape),
+            )
             for group, episode, own in zip(groups, episodes, steps, strict=True)
         }
         if len(layouts) > 1:
@@ -172,7 +175,7 @@ def _from_hdf5(catalogue: _Catalogue, file: Group, request: Request, ids: Sequen
                 arrays[_path(name)] = _Frames(len(item), item.footage)
             elif item.shape:
                 arrays[_path(name)] = np.concatenate([episode[name] for episode in episodes])
-        return _recording(catalogue, request, source, arrays, steps, known=UNKNOWN_FINAL not in groups[0].attrs)
+        return _recording(catalogue, request, source, arrays, steps, known=not groups[0].has_attribute(UNKNOWN_FINAL))
 
 
 def _named(catalogue: _Catalogue, ids: Sequence[int]) -> str:

@@ -272,6 +272,17 @@ case("a JPEG", "aloha-jpeg", "episode_1.hdf5", PIXELS, huge_jpeg)
 case("a video", "lerobot-v3.0", "videos/observation.image/000.mp4", PIXELS, huge_video)
 
 
+def endless_heap(path):
+    """The first text claims too many bytes, so a walk over the heap lands on zeros and stands still."""
+    data = bytearray(path.read_bytes())
+    struct.pack_into("<Q", data, data.index(b"GCOL") + 24, 2000)
+    path.write_bytes(data)
+
+
+for layout in ("d4rl", "comde", "robomimic"):
+    case("a damaged heap", layout, HDF5[layout][0], "do not add up", endless_heap)
+
+
 def sparse(path):
     os.truncate(path, 10**11)
 
