@@ -5,18 +5,16 @@ import struct
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from rlpipe.formats._limits import DEEPEST, ROW_BYTES, Allowance, too_deep
+from rlpipe.formats._limits import DEEPEST, ROW_BYTES, Allowance
+from rlpipe.formats._parquet import open_parquet
 from rlpipe.formats._shared import as_rgb, decode_image, reading
 
 _FILE_MARK = b"ARROW1"
-_SMALL = 2**24
 
 
 def read_tables(paths: Sequence[str], allowance: Allowance) -> tuple[pa.Table, list[int]]:
@@ -65,49 +63,6 @@ def _mapped(path: Path | str, allowance: Allowance) -> pa.Buffer:
     allowance.admit(path)
     with pa.memory_map(os.fsencode(path)) as file:
         return file.read_buffer()
-
-
-def open_parquet(
-    file: Any, source: object, allowance: Allowance, row_bytes: int, columns: Sequence[str] | None = None
-) -> tuple[pq.ParquetFile, int]:
-    """Declare what its footer says, and return that size too. A run of equal values takes no room in the file."""
-    opened = pq.ParquetFile(file, pre_buffer=False)
-    footer, paths, size, repeated = opened.metadata, opened.reader.column_paths, 0, []
-    if max(map(len, paths), default=0) > 2 * DEEPEST:  # a list takes two levels
-        raise too_deep(source)
-    indices = [index for index, path in enumerate(paths) if columns is None or path[0] in columns]
-    for number in range(footer.num_row_groups):
-        group = footer.row_group(number)
-        size += row_bytes * max(0, group.num_rows)
-        for index in indices:
-            column = group.column(index)
-            count, unpacked = max(0, column.num_values), column.total_uncompressed_size
-            size += max(unpacked, 8 * count)
-            if count * unpacked > _SMALL and column.physical_type.endswith("BYTE_ARRAY"):
-                repeated.append((number, index))
-    allowance.declare(source, size)
-    for number, index in repeated:
-        allowance.declare(source, more := _repeated_bytes(file, footer, number, index))
-        size += more
-    return opened, size
-
-
-def _repeated_bytes(file: Any, footer: pq.FileMetaData, group: int, index: int) -> int:
-    """Return what a column of texts or images grows by. The file may store each once, however many rows hold it."""
-    column = footer.row_group(group).column(index)
-    if column.physical_type != "BYTE_ARRAY":
-        return footer.schema.column(index).length * column.num_values
-    if not column.has_dictionary_page:
-        return 0
-    reader = pq.ParquetFile(file, metadata=footer, read_dictionary=[column.path_in_schema], pre_buffer=False).reader
-    size = 0
-    for batch in reader.iter_batches(2**12, [group], [index], use_threads=False):
-        values = batch.column(0)
-        while values.type.num_fields:
-            values = values.field(0) if pa.types.is_struct(values.type) else values.flatten()
-        if pa.types.is_dictionary(values.type):
-            size += pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0
-    return max(0, size - column.total_uncompressed_size)
 
 
 def _stream(data: pa.Buffer) -> pa.Buffer:

@@ -17,7 +17,7 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t, h5z
 
 from rlpipe.errors import DataError
-from rlpipe.formats._hdf5_heaps import open_checked
+from rlpipe.formats._hdf5_heaps import has_whole_heaps, open_checked
 from rlpipe.formats._limits import DEEPEST, Allowance, array_bytes, loaded_bytes, require_frame, too_deep
 from rlpipe.formats._shared import as_rgb, by_number, decode_image, footage, reading
 from rlpipe.schema import Footage
@@ -42,9 +42,13 @@ class _File:
         file = self.stack.enter_context(h5py.File(self.path, "r", locking=False, **options))
         return Group(h5o.open(file.id, b"/"), self, "")
 
-    def checked(self, name: str) -> Any:
-        """Return h5py's own object, for values that may lie in a heap."""
-        return self._checked[name.encode(errors="surrogateescape") or b"/"]
+    def checked(self, handle: Any, name: str) -> Any:
+        """Return a group's or an array's handle, or another to it, for values that may lie in a heap."""
+        return handle if self._is_whole else h5o.open(self._checked.id, name.encode(errors="surrogateescape") or b"/")
+
+    @cached_property
+    def _is_whole(self) -> bool:
+        return has_whole_heaps(self.path)
 
     @cached_property
     def _checked(self) -> h5py.File:
@@ -94,16 +98,13 @@ class Array:
         self.declare()
         share = 1 if rows == () else len(range(len(self))[rows]) / max(1, len(self))
         self.allowance.hold(self.source, int(share * loaded_bytes(self)))
-        if share < 1 or self.dtype.kind not in "biuf":
-            return self._dataset[rows]
+        handle = self.owner.checked(self.handle, self.name) if self.dtype.hasobject else self.handle
+        if share < 1 or self.dtype.kind not in "biufO":
+            return h5py.Dataset(handle)[rows]
         array = np.zeros(self.shape, self.dtype)  # the library may leave unwritten parts as they are
         if self.size:
-            self.handle.read(h5s.ALL, h5s.ALL, array, _memory_type(self.dtype))
+            handle.read(h5s.ALL, h5s.ALL, array, None if self.dtype.hasobject else _memory_type(self.dtype))
         return array if self.shape else array[()]
-
-    @cached_property
-    def _dataset(self) -> h5py.Dataset:
-        return self.owner.checked(self.name) if self.dtype.hasobject else h5py.Dataset(self.handle)
 
     def declare_frames(self) -> None:
         """They are raw, or rows of bytes, and will be read one at a time."""
@@ -131,7 +132,7 @@ class Group:
 
     @property
     def attrs(self) -> Mapping[str, Any]:
-        return self.owner.checked(self.name).attrs if h5a.get_num_attrs(self.handle) else {}
+        return h5py.Group(self.owner.checked(self.handle, self.name)).attrs if h5a.get_num_attrs(self.handle) else {}
 
     def has_attribute(self, name: str) -> bool:
         return bool(h5a.exists(self.handle, name.encode()))

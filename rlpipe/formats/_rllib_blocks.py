@@ -16,8 +16,9 @@ import numpy as np
 import pyarrow as pa
 
 from rlpipe.errors import DataError
-from rlpipe.formats import _arrow, _limits
+from rlpipe.formats import _limits
 from rlpipe.formats._limits import Allowance
+from rlpipe.formats._parquet import open_parquet
 from rlpipe.formats._pickles import Cells, load_arrays
 from rlpipe.formats._request import Request
 from rlpipe.formats._shared import flatten, missing_keys, plain, reading, require_text
@@ -115,7 +116,7 @@ def _line(opened: IO[bytes], source: str, allowance: Allowance) -> bytes:
 
 
 def _rows(opened: IO[bytes], file: File, allowance: Allowance) -> Iterator[Record]:
-    table, size = _arrow.open_parquet(opened, file, allowance, _limits.RECORD_BYTES)
+    table, size = open_parquet(opened, file, allowance, _limits.RECORD_BYTES)
     share = min(1, _ROWS_AT_ONCE / max(1, table.metadata.num_rows))
     allowance.hold(file, int(5 * size * share))  # Python's lists take five times the room
     notes = {field.name: field.metadata or {} for field in table.schema_arrow}

@@ -283,6 +283,14 @@ for layout in ("d4rl", "comde", "robomimic"):
     case("a damaged heap", layout, HDF5[layout][0], "do not add up", endless_heap)
 
 
+def required_column(path):
+    """The schema then disagrees with the statistics of a column."""
+    path.write_bytes(path.read_bytes().replace(b"\x25\2\x18\x09timestamp", b"\x25\0\x18\x09timestamp"))
+
+
+case("a damaged footer", "lerobot-png", "data/000.parquet", "cannot be read", required_column)
+
+
 def sparse(path):
     os.truncate(path, 10**11)
 
@@ -423,6 +431,13 @@ def test_hdf5_links_within_a_set_are_followed(tmp_path):
     rows = rlpipe.load(source)[:]
     assert (rows == expected).all()
     assert numbers(rows["observation", "images", "image"]) == [0, 1, 2, 4, 5]
+
+
+def test_texts_of_a_large_file_are_read_and_checked_too(tmp_path):
+    more = {"metadata/name": "café", "metadata/weights": np.ones(10**6)}
+    assert rlpipe.load(path := hdf5(tmp_path / "rows.h5", d4rl_arrays(EPISODES) | more)).metadata["name"] == "café"
+    endless_heap(path)
+    assert "do not add up" in forked.run("formats.capped", 10**9, path).stdout
 
 
 def test_a_flat_file_that_holds_itself_is_read_once(tmp_path):
