@@ -1,8 +1,10 @@
 """The settings in someone else's run folder must not choose what is imported."""
 
+import importlib.util
 import json
 import re
 import shlex
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -34,11 +36,12 @@ def _able_to_import(settings: Settings) -> Iterator[tuple[str, Any]]:
 
 
 def _may_name_code(argument: Any) -> bool:
-    """Some environments import what an argument names as `module.Class`. A path with a folder in it names no module."""
+    """Some environments import what an argument names as `module.Class`. With no module `ant`, `ant.xml` is a file."""
     if isinstance(argument, dict | list):
         return any(map(_may_name_code, [*argument, *argument.values()] if isinstance(argument, dict) else argument))
     if isinstance(argument, str):
-        return bool(re.match(r"[^/.:]+[.:]", argument))
+        named = re.match(r"([^/.:]+)[.:]", argument)
+        return named is not None and (named[1] in sys.modules or importlib.util.find_spec(named[1]) is not None)
     return not isinstance(argument, int | float | None)
 
 

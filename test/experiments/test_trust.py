@@ -103,7 +103,7 @@ def test_nothing_is_imported_until_the_command_repeats_it(folder, stranger, way_
     [
         {"env.id": ["Pendulum-v1", "stranger:Theirs-v0"]},
         {"env.kwargs": {"config": {"a": {"b": "stranger.Theirs"}, "speeds": [1, 2.5, None, "1.5"]}}},
-        {"env.kwargs": {"xml_file": 'it\'s $(a) "b".xml', "g": 9.81}},
+        {"env.kwargs": {"xml_file": 'stranger.it\'s $(a) "b".xml', "g": 9.81}},
         {"env.kwargs": {"kind": "stranger./Theirs"}},
         {"eval.env_kwargs": {"kinds": ["stranger:pair"]}},
     ],
@@ -122,9 +122,9 @@ def test_arguments_that_name_no_module_or_are_the_callers_need_no_consent():
     presets = yaml.safe_load((CONFIG_FOLDER / "presets.yaml").read_text())["*"]
     for task in {name for name, task in TASKS.items() if name in presets or (task.env and task.env.kwargs)}:
         require_consent(compose([f"task={task}"]), {}, ("algo", "env", "eval"))
-    paths = "+env.kwargs={a:/models/ant.xml,b:./ant.xml,c:models/v1.2/ant.xml,d:[4x4,0.5,null]}"
+    paths = "+env.kwargs={file:ant.xml,a:/models/ant.xml,b:./ant.xml,c:models/v1.2/ant.xml,d:[4x4,0.5,null]}"
     require_consent(compose([paths]), {}, ("env",))
-    typed = ["+env.kwargs={kind:mine.Kind}"]
+    typed = ["+env.kwargs={kind:json.Kind}"]
     require_consent(compose(typed), parse(typed), ("env",))
 
 
@@ -143,7 +143,7 @@ def test_what_needs_only_weights_or_scores_imports_nothing(folder, stranger, tmp
 def test_a_sweep_resumes_its_own_classes_and_no_others(tmp_path):
     data = write(tmp_path / "point.hdf5", point_data())
     sweep = ("rlpipe.train", "-m", *SMALL, "algo=bc", "algo.hidden=[2]", f"data.path={data}", "eval.episodes=0")
-    sweep += ("data.holdout=0", "algo._target_=experiments.test_trust.Mine", "+env.kwargs.file=my.xml")
+    sweep += ("data.holdout=0", "algo._target_=experiments.test_trust.Mine", "+env.kwargs.file=json.xml")
     assert command(*sweep, cwd=tmp_path).returncode == 0
     (folder,) = tmp_path.glob("runs/custom/bc/*/seed-0")
     (folder / "summary.json").unlink()
