@@ -93,7 +93,7 @@ def test_a_run_survives_sigterm_and_sigkill(train, tmp_path):
 
     messages = stop([*SMALL, *options, "train.steps=1000000", f"data.path={data}", f"out={folder}"], signal.SIGTERM)
     assert f"SIGTERM: saved at step {Checkpoints(folder).steps()[-1]}" in messages
-    stop([f"resume={folder}"], signal.SIGKILL)
+    assert "leaked" not in messages + stop([f"resume={folder}"], signal.SIGKILL)
     steps = f"train.steps={Checkpoints(folder).steps()[-1] + 30}"  # TD3+BC has no schedule
     rlpipe.fit(f"resume={folder}", steps)
     assert_identical(learned(folder), learned(train(*options, steps)))

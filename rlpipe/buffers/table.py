@@ -22,6 +22,9 @@ _steps = cache(np.array)
 class ReadOnlyStorage(TensorStorage):
     """A storage that builds a fresh copy of the items asked for."""
 
+    def __init__(self, storage: Any) -> None:
+        super().__init__(storage, compilable=True)  # or its length is in shared memory, whose lock a kill would leak
+
     def items_at(self, index: Tensor) -> dict[Key, Tensor]:
         """Copy out the items at a flat tensor of positions, all within range."""
         raise NotImplementedError

@@ -12,18 +12,18 @@ from pydantic import PositiveInt
 from rlpipe import schema
 from rlpipe.envs.collector import Arrays, Collector
 from rlpipe.envs.evaluator import evaluating
-from rlpipe.envs.observing import require_fit
+from rlpipe.envs.player import require_policy_fit
 from rlpipe.errors import RlpipeError
 from rlpipe.experiments.folder import RunFolder
 from rlpipe.experiments.scoring import ACTING_SETTINGS, load_for_acting
-from rlpipe.experiments.settings import Section, Seed, Share, explained
+from rlpipe.experiments.settings import Section, Seed, explained
 from rlpipe.files import claimed
 from rlpipe.formats import d4rl
+from rlpipe.formats._written import FORMAT, MARK
+from rlpipe.objectives.losses import Share
 from rlpipe.policies.policy import Policy
 from rlpipe.progress import progress_bar
 from rlpipe.training.precision import Precision
-
-FORMAT = 1
 
 
 class Request(Section):
@@ -57,10 +57,10 @@ def record(overrides: Mapping[str, Any]) -> tuple[Request, list[tuple[float, int
         stream=Collector.RECORDING,
         max_steps=request.max_steps or settings.eval.max_steps,
     )
-    metadata = {"rlpipe_format": FORMAT, "env": ",".join(settings.env.ids), "algo": settings.algo_name, "step": step}
+    metadata = {MARK: FORMAT, "env": ",".join(settings.env.ids), "algo": settings.algo_name, "step": step}
     with closing(collector), evaluating(policy, precision.device, request.seed):
         for env in collector.envs[0]:
-            require_fit(env, policy.vectors, policy.recorded_sizes, policy.action_shape, "the policy")
+            require_policy_fit(env, policy, "the policy")
         with claimed(target):
             d4rl.write(target, _episodes(policy, collector, precision, request), metadata)
     return request, collector.finished

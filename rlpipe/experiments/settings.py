@@ -22,10 +22,10 @@ from pydantic import (
 
 from rlpipe.envs.make import EnvSpec
 from rlpipe.errors import RlpipeError
+from rlpipe.objectives.losses import Share
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Number = Annotated[int, Field(ge=0, lt=2**63)]
-Share = Annotated[float, Field(ge=0, le=1)]
 Size = Annotated[int, Field(gt=0, le=10**6)]
 Side = Annotated[int, Field(gt=0, le=10**4)]
 Copies = Annotated[int, Field(gt=0, le=10**4)]

@@ -220,3 +220,9 @@ def test_the_collect_command_records_dict_observations_that_train_again(tmp_path
     assert rlpipe.load(tmp_path / "é.hdf5")[0]["next", "observation", "images", "image"].shape == (3, 32, 32)
     again = (f"data.path={tmp_path / 'é.hdf5'}", f"init={tmp_path / 'run'}", "train.steps=2", "online.steps=2")
     assert fit(*task, *again, f"out={tmp_path / 'again'}")["steps"] == 4
+
+
+def test_collecting_refuses_an_environment_with_fewer_actions(train, tmp_path):
+    run = train("algo=dqn", "action.count=3", "env.id=null", "eval.episodes=0")
+    with pytest.raises(rlpipe.DataError, match=r"chooses among 3 actions, but there are Discrete\(2\)"):
+        record({"run": str(run), "out": str(tmp_path / "new.hdf5"), "env.id": "PointDiscrete-v0"})
