@@ -65,6 +65,7 @@ bench: setup .peers/installed
 	$(BIN)/python benchmarks/minari_speed.py
 	$(BIN)/python benchmarks/window_memory.py
 	$(BIN)/python benchmarks/seeds_speed.py
+	$(BIN)/python benchmarks/run_memory.py
 
 bench-gpu: setup
 	$(BIN)/python benchmarks/gpu_speed.py $(ARGS)
