@@ -61,7 +61,7 @@ def altered_bytes(data: bytes, rng: random.Random) -> bytes:
         marks = [mark.start() + rng.randrange(80) for mark in MARKS.finditer(changed)] or [near]
         place = rng.choice([near, len(changed) - near, rng.randint(0, len(changed)), rng.choice(marks)])
         size = rng.choice([1, 2, 4, 8])
-        number = (rng.choice(NUMBERS) % 256**size).to_bytes(size, rng.choice(["little", "big"]))
+        number = (rng.choice([*NUMBERS, *range(8, 72, 8)]) % 256**size).to_bytes(size, rng.choice(["little", "big"]))
         flipped = bytes(byte ^ 1 << rng.randrange(8) for byte in changed[place : place + 1])
         new, gone = rng.choice(
             [(number, size), (flipped, 1), (rng.randbytes(size), size)] * 3 + [(b"", size), (number, 0)]
@@ -248,7 +248,7 @@ def outcomes(layout: str, seeds: range, keep: Path | None) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
-    parser.add_argument("--cases", type=int, default=500, help="for each layout")
+    parser.add_argument("--cases", type=int, default=800, help="for each layout")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--keep", type=Path, help="a folder for a copy of each case")
     arguments = parser.parse_args()

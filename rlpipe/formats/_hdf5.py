@@ -17,7 +17,7 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t, h5z
 
 from rlpipe.errors import DataError
-from rlpipe.formats._hdf5_heaps import has_whole_heaps, open_checked
+from rlpipe.formats._hdf5_heaps import has_whole_heaps, open_checked, require_local_heap
 from rlpipe.formats._limits import DEEPEST, Allowance, array_bytes, loaded_bytes, require_frame, too_deep
 from rlpipe.formats._shared import as_rgb, by_number, decode_image, footage, reading
 from rlpipe.schema import Footage
@@ -40,7 +40,16 @@ class _File:
     def root(self, **options: Any) -> "Group":
         self.allowance.admit(self.path)
         file = self.stack.enter_context(h5py.File(self.path, "r", locking=False, **options))
-        return Group(h5o.open(file.id, b"/"), self, "")
+        properties, handle = file.id.get_create_plist(), h5o.open(file.id, b"/")
+        self._raw = self.stack.enter_context(self.path.open("rb"))
+        self._base = properties.get_userblock() if properties.get_sizes() == (8, 8) else None
+        self.require_group(h5g.get_objinfo(handle).objno[0])
+        return Group(handle, self, "")
+
+    def require_group(self, address: int) -> None:
+        """Call before looking into one."""
+        if self._base is not None:
+            require_local_heap(self._raw, self._base, address)
 
     def checked(self, handle: Any, name: str) -> Any:
         """Return a group's or an array's handle, or another to it, for values that may lie in a heap."""
@@ -68,6 +77,7 @@ class Array:
         self.dtype: np.dtype = handle.dtype
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
         self.nbytes = array_bytes(self.shape, self.dtype)
+        self._loaded = loaded_bytes(self)
 
     def _inspect(self, properties: Any) -> None:
         if (layout := properties.get_layout()) == h5d.CHUNKED:
@@ -91,13 +101,13 @@ class Array:
             if self._chunks:
                 count = math.prod(-(-side // chunk) for side, chunk in zip(self.shape, self._chunks, strict=True))
                 size = max(size, count * _CHUNK_BYTES, math.prod(self._chunks) * self.dtype.itemsize // 4)
-            self.allowance.declare(self.source, size)
+            self.allowance.declare(self.source, size, self._loaded)
             self._declared = True
 
     def __getitem__(self, rows: Any) -> Any:
         self.declare()
         share = 1 if rows == () else len(range(len(self))[rows]) / max(1, len(self))
-        self.allowance.hold(self.source, int(share * loaded_bytes(self)))
+        self.allowance.hold(self.source, int(share * self._loaded))
         handle = self.owner.checked(self.handle, self.name) if self.dtype.hasobject else self.handle
         if share < 1 or self.dtype.kind not in "biufO":
             return h5py.Dataset(handle)[rows]
@@ -139,7 +149,7 @@ class Group:
 
     def __iter__(self) -> Iterator[str]:
         names: list[bytes] = []
-        self.handle.links.iterate(names.append)
+        self.handle.links.iterate(names.append, order=h5py.h5.ITER_INC)
         return (name.decode(errors="surrogateescape") for name in names)
 
     def __contains__(self, name: str) -> bool:
@@ -163,15 +173,16 @@ class Group:
 
     def _member(self, name: str, hops: int = 0) -> Any:
         links, stored, path = self.handle.links, name.encode(errors="surrogateescape"), f"{self.name}/{name}"
-        if (kind := links.get_info(stored).type) == h5l.TYPE_HARD:
+        if (link := links.get_info(stored)).type == h5l.TYPE_HARD:
             if isinstance(handle := h5o.open(self.handle, stored), h5d.DatasetID):
                 return Array(handle, self.owner, path)
+            self.owner.require_group(link.u)
             return Group(handle, self.owner, path) if isinstance(handle, h5g.GroupID) else None
         source = f"{self.file}: {path[1:]!r}"
         if hops >= DEEPEST:
             raise too_deep(source)
         self.allowance.declare(source, _GROUP_BYTES)
-        if kind == h5l.TYPE_SOFT:
+        if link.type == h5l.TYPE_SOFT:
             return self.get(os.fsdecode(links.get_val(stored)), hops + 1)
         file, target = map(os.fsdecode, links.get_val(stored))
         other = self.file.parent / file
@@ -186,10 +197,20 @@ class Group:
 
     def arrays(self) -> dict[str, Array]:
         """Return all arrays beneath it by their paths, the shallowest first."""
-        return dict(sorted(self._beneath("", 1), key=lambda pair: pair[0].count("/")))
+        return dict(sorted(self._beneath("", 1, None), key=lambda pair: pair[0].count("/")))
 
-    def _beneath(self, prefix: str, depth: int) -> Iterator[tuple[str, Array]]:
+    def distinct_arrays(self) -> dict[str, Array]:
+        """Return each array once, under its first name, passing over soft links."""
+        return dict(self._beneath("", 1, {(self.file, h5g.get_objinfo(self.handle).objno[0])}))
+
+    def _beneath(self, prefix: str, depth: int, seen: set[tuple[Path, int]] | None) -> Iterator[tuple[str, Array]]:
         for name in self:
+            if seen is not None:
+                link = self.handle.links.get_info(name.encode(errors="surrogateescape"))
+                if link.type == h5l.TYPE_SOFT or (link.type == h5l.TYPE_HARD and (self.file, link.u) in seen):
+                    continue
+                if link.type == h5l.TYPE_HARD:
+                    seen.add((self.file, link.u))
             if isinstance(item := self._member(name), Array):
                 yield prefix + name, item
             elif item is not None:
@@ -197,20 +218,7 @@ class Group:
                 if depth >= DEEPEST:
                     raise too_deep(source)
                 self.allowance.declare(source, _GROUP_BYTES)
-                yield from item._beneath(f"{prefix}{name}/", depth + 1)
-
-    def distinct_arrays(self) -> dict[str, Array]:
-        """Return each array once, under its first name, passing over soft links."""
-        names: dict[object, str] = {}
-
-        def note(name: bytes, link: h5l.LinkInfo) -> bool | None:
-            if link.type != h5l.TYPE_SOFT:
-                names.setdefault(link.u if link.type == h5l.TYPE_HARD else name, name.decode(errors="surrogateescape"))
-            return name.count(b"/") >= DEEPEST or None
-
-        if self.handle.links.visit(note, info=True):
-            raise too_deep(self.file)
-        return {name: item for name in names.values() if isinstance(item := self.get(name), Array)}
+                yield from item._beneath(f"{prefix}{name}/", depth + 1, seen)
 
 
 @contextmanager

@@ -1,4 +1,7 @@
-"""Open an HDF5 file for its texts and ragged rows. The library loops for ever over a damaged heap of those."""
+"""Check an HDF5 file's heaps, since the library loops for ever over a damaged one.
+
+Global heaps hold texts and ragged rows. A local heap holds the names in a group.
+"""
 
 import io
 import os
@@ -7,13 +10,42 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import h5py
 
 _SMALL = 2**19
 _MARK = b"GCOL\x01"
 _HEADER = struct.Struct("<H6xQ")  # an object's number, and its size. The heap's own header is as long.
+_CONTINUATION, _SYMBOL_TABLE = 0x10, 0x11
+_END_OF_LIST = 1
+
+
+def require_local_heap(file: BinaryIO, base: int, address: int) -> None:
+    """Check the object whose header is at `address`. The newer kind of header goes with groups that have none."""
+
+    def numbers(code: str, place: int) -> tuple[int, ...]:
+        file.seek(base + place)
+        return struct.unpack(code, file.read(struct.calcsize(code)))
+
+    version, size = numbers("<B7xI", address)
+    blocks = [(address + 16, size)] if version == 1 else []
+    for place, size in blocks:
+        end = place + size
+        while place + 24 <= end:
+            kind, length, first, second = numbers("<HH4xQQ", place)
+            place += 8 + length
+            if kind == _CONTINUATION and (first, second) not in blocks:
+                blocks.append((first, second))
+            elif kind == _SYMBOL_TABLE:
+                heap_size, free, data = numbers("<8xQQQ", second)
+                seen = set()
+                while free != _END_OF_LIST and free < heap_size:
+                    if free in seen:
+                        raise OSError(f"the heap at byte {second:,} runs in a circle")
+                    seen.add(free)
+                    (free,) = numbers("<Q", data + free)
+                return
 
 
 @contextmanager
@@ -36,7 +68,10 @@ class _Checked(io.FileIO):
         count = super().readinto(buffer) or 0
         if count >= _HEADER.size and (header := bytes(memoryview(buffer)[: _HEADER.size])).startswith(_MARK):
             start, size = self.tell() - count, min(_HEADER.unpack(header)[1], os.fstat(self.fileno()).st_size)
-            if not _is_whole(memoryview(os.pread(self.fileno(), size, start))):
+            self.seek(start)
+            heap = self.read(size)
+            self.seek(start + count)
+            if not _is_whole(memoryview(heap)):
                 raise OSError(f"the sizes in the heap at byte {start:,} do not add up")
         return count
 

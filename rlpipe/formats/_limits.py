@@ -42,7 +42,7 @@ class Allowance:
         """The data set is the `source` that the user named, and all that lies in `root`."""
         self.source, self.root = os.fspath(source), root or source
         self._files: set[str] = set()
-        self._stored = self._unpacked = self._since_look = 0
+        self._stored = self._unpacked = self._loaded = self._since_look = 0
 
     def admit(self, path: Path | str) -> None:
         """Call before opening a file. It must belong to the data set, and its size adds to what may be unpacked."""
@@ -50,15 +50,16 @@ class Allowance:
             self._stored += inside(Path(name) if name == self.source else self.root, name).st_size
             self._files.add(name)
 
-    def declare(self, source: object, size: int) -> None:
-        """Count bytes that will be unpacked, at once or bit by bit."""
-        if (total := self._unpacked + size) > FREELY_UNPACKED and total > HIGHEST_RATIO * self._stored:
+    def declare(self, source: object, size: int, loaded: int = 0) -> None:
+        """Count bytes that will be unpacked, at once or bit by bit. `loaded` is what they then grow to, if anything."""
+        total = self._loaded + max(size, loaded)
+        if total > FREELY_UNPACKED and self._unpacked + size > HIGHEST_RATIO * self._stored:
             raise DataError(
                 f"{source} would unpack {_amount(self._stored)} of files to {_amount(total)} or more. The limit is "
                 f"{HIGHEST_RATIO} times their size, or {_amount(FREELY_UNPACKED)} if that is more. "
                 "If the data is real, save it without compression"
             )
-        self._unpacked = total
+        self._unpacked, self._loaded = self._unpacked + size, total
 
     def hold(self, source: object, size: int) -> None:
         """Call before bytes are read into memory."""

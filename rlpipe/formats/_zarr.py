@@ -14,8 +14,10 @@ from typing import Any
 import numpy as np
 
 from rlpipe.errors import DataError, import_extra
-from rlpipe.formats._limits import RECORD_BYTES, Allowance, array_bytes, loaded_bytes
+from rlpipe.formats._limits import Allowance, array_bytes, loaded_bytes
 from rlpipe.formats._shared import parse_metadata, read_text, reading
+
+_ABSENT_CHUNK_BYTES = 2**14  # zarr still keeps a task for each
 
 
 def _zstd_size(data: bytes, most: int) -> int:
@@ -70,7 +72,8 @@ class Array:
     def declare(self, *, whole: bool) -> None:
         """zarr reads an absent chunk as zeros, which would pass for data where all must be there."""
         count, chunk = math.prod(self._grid), array_bytes(self.chunks, self.dtype)
-        self.allowance.declare(self.folder, max(self.nbytes, chunk, 32 * RECORD_BYTES * (count - len(self.files))))
+        absent = _ABSENT_CHUNK_BYTES * (count - len(self.files))
+        self.allowance.declare(self.folder, max(self.nbytes, chunk, absent), loaded_bytes(self))
         if whole and len(self.files) < count:
             raise DataError(f"{self.folder}: only {len(self.files)} of its {count} chunks are there")
         zarr = import_extra("zarr", "pusht")

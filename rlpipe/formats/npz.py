@@ -62,7 +62,7 @@ class _Member:
         self.whole: np.ndarray | None = None
         if self.dtype.hasobject:
             raise DataError(f"{self.source} holds pickled objects, which are never loaded")
-        allowance.declare(self.source, max(0, self.nbytes - entry.file_size))
+        allowance.declare(self.source, max(0, self.nbytes - entry.file_size), loaded_bytes(self) - entry.file_size)
         if self.start + math.prod(self.shape) * self.dtype.itemsize > entry.file_size:
             raise DataError(f"{self.source} is cut short: {entry.file_size:,} bytes for the shape {self.shape}")
 

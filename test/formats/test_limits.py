@@ -104,6 +104,7 @@ for layout in ("d4rl", "robomimic", "comde", "minari-hdf5"):
             DEEP,
             in_hdf5(array, lambda f, n, _: f.update({n: f[f"/{n}".rpartition("/")[0] or "/"]})),
         )
+case("bytes", "aloha", "episode_1.hdf5", RATIO, in_hdf5("observations/qpos", declaring(5 * 10**7, dtype="u1")))
 case("doubling groups", "comde", "0/data1.hdf5", RATIO, in_hdf5("observations", ladder))
 case("tiny chunks", "d4rl", "rows.hdf5", RATIO, in_hdf5("observations", declaring(10**6, chunks=(1, 1))))
 case(
@@ -283,6 +284,23 @@ for layout in ("d4rl", "comde", "robomimic"):
     case("a damaged heap", layout, HDF5[layout][0], "do not add up", endless_heap)
 
 
+def circling_heap(which):
+    """A group's first free block names itself as the next."""
+
+    def change(path):
+        data = bytearray(path.read_bytes())
+        _, free, start = struct.unpack_from("<8xQQQ", data, which(data, b"HEAP"))
+        struct.pack_into("<Q", data, start + free, free)
+        path.write_bytes(data)
+
+    return change
+
+
+for layout in ("d4rl", "aloha", "minari-hdf5"):
+    for name, which in (("the root", bytearray.index), ("a group", bytearray.rindex)):
+        case(f"the heap of {name}", layout, HDF5[layout][0], "runs in a circle", circling_heap(which))
+
+
 def required_column(path):
     """The schema then disagrees with the statistics of a column."""
     path.write_bytes(path.read_bytes().replace(b"\x25\2\x18\x09timestamp", b"\x25\0\x18\x09timestamp"))
@@ -435,9 +453,20 @@ def test_hdf5_links_within_a_set_are_followed(tmp_path):
 
 def test_texts_of_a_large_file_are_read_and_checked_too(tmp_path):
     more = {"metadata/name": "café", "metadata/weights": np.ones(10**6)}
-    assert rlpipe.load(path := hdf5(tmp_path / "rows.h5", d4rl_arrays(EPISODES) | more)).metadata["name"] == "café"
+    path = hdf5(tmp_path / "rows.h5", d4rl_arrays(EPISODES) | more)
+    assert rlpipe.load(path).metadata["name"] == "café"
     endless_heap(path)
     assert "do not add up" in forked.run("formats.capped", 10**9, path).stdout
+
+
+@pytest.mark.parametrize("options", [{"userblock_size": 512}, {"libver": "latest"}, {"track_order": True}])
+def test_other_kinds_of_hdf5_files(tmp_path, options):
+    with h5py.File(path := tmp_path / "rows.h5", "w", **options) as file:
+        file.update(d4rl_arrays(EPISODES) | {"infos/step": range(5)})
+        for group in (file, file["infos"]):
+            group.attrs.update({f"note{number}": "text" for number in range(30)})
+    buffer = rlpipe.load(path)
+    assert (column(buffer[:], "info", "step"), buffer.metadata["note29"]) == ([0, 1, 2, 3, 4], "text")
 
 
 def test_a_flat_file_that_holds_itself_is_read_once(tmp_path):
