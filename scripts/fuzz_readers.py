@@ -248,7 +248,7 @@ def outcomes(layout: str, seeds: range, keep: Path | None) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
-    parser.add_argument("--cases", type=int, default=800, help="for each layout")
+    parser.add_argument("--cases", type=int, default=1000, help="for each layout")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--keep", type=Path, help="a folder for a copy of each case")
     arguments = parser.parse_args()

@@ -268,6 +268,15 @@ def huge_video(path):
         container.mux([*stream.encode(av.VideoFrame(8200, 4200, "yuv420p")), *stream.encode()])
 
 
+def endless_video(path):
+    data = bytearray(path.read_bytes())
+    struct.pack_into(">II", data, data.rindex(b"stsz") + 8, 20, 80_000_000)
+    path.write_bytes(data)
+
+
+case(
+    "a video's length", "lerobot-v3.0", "videos/observation.image/000.mp4", "declares 80,000,000 frames", endless_video
+)
 case("a PNG", "lerobot-png", "data/000.parquet", PIXELS, huge_png)
 case("a JPEG", "aloha-jpeg", "episode_1.hdf5", PIXELS, huge_jpeg)
 case("a video", "lerobot-v3.0", "videos/observation.image/000.mp4", PIXELS, huge_video)
