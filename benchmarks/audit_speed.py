@@ -36,7 +36,8 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--times", type=int, default=5, help="how often the longer file repeats it")
     given = parser.parse_args()
-    print(f"The imports alone: {measure('--help')[0]:.1f} s, {measure('--help')[1]:.0f} MB")
+    seconds, peaks, _ = zip(*(measure("--help") for _ in range(3)), strict=True)
+    print(f"The imports alone: {statistics.median(seconds):.1f} s, {max(peaks):.0f} MB")
     with tempfile.TemporaryDirectory() as folder:
         longer = repeat(given.file, Path(folder, "longer.hdf5"), given.times)
         for path, *flags in ([given.file], [given.file, "--html", Path(folder, "page.html")], [longer]):

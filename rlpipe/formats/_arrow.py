@@ -15,11 +15,13 @@ from rlpipe.formats._parquet import open_parquet
 from rlpipe.formats._shared import as_rgb, decode_image, reading
 
 _FILE_MARK = b"ARROW1"
+_WORTH_THREADS = 2**16  # bytes; a smaller file's time goes to Python, where threads only take turns
 
 
 def read_tables(paths: Sequence[str], allowance: Allowance) -> tuple[pa.Table, list[int]]:
     """Join Parquet or Arrow files. Also return each one's length."""
-    with ThreadPoolExecutor(min(len(paths), pa.cpu_count())) as pool:
+    small = Path(paths[0]).stat().st_size < _WORTH_THREADS
+    with ThreadPoolExecutor(1 if small else min(len(paths), pa.cpu_count())) as pool:
         tables = list(pool.map(lambda path: _read_table(path, allowance), paths))
     return pa.concat_tables(tables), [len(table) for table in tables]
 

@@ -88,6 +88,7 @@ def test_reproduce_covers_the_published_table():
 
 @pytest.mark.d4rl
 @pytest.mark.end_to_end
+@pytest.mark.slow
 def test_reproduce_in_miniature(real_files, tmp_path, monkeypatch):
     monkeypatch.setenv("D4RL_DATASET_DIR", str(tmp_path))
     for robot in ("halfcheetah", "walker2d"):

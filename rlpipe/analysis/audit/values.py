@@ -77,8 +77,8 @@ def check_actions(walk: Walk, bounds: Bounds | None, marks: Marks) -> None:
         if (sizes <= 1 + _ROUNDING).mean() > 0.8 and beneath > 3 + 10 * beyond:
             low, high, words = -1, 1, "-1 to 1, where the others stop"
         else:
-            low, high = np.quantile(values.astype(np.float64), [0.01, 0.99], method="nearest")
-            low, high = -_reach(-walk.actions, -high, -low), _reach(walk.actions, low, high)
+            least, most = np.quantile(values.astype(np.float64), [0.01, 0.99], method="nearest").tolist()
+            low, high = -_reach(-walk.actions, -most, -least), _reach(walk.actions, least, most)
             words = "the range of the others, by far"
     outside = ((walk.actions < low - _ROUNDING) | (walk.actions > high + _ROUNDING)).any(1)
     marks.add(findings.OUT_OF_BOUNDS.about(bounds=words), walk.first + np.flatnonzero(outside))
@@ -89,11 +89,11 @@ def _reach(actions: np.ndarray, low: float, high: float) -> float:
 
     A thin tail has gaps of its own, so a gap must also be wide beside the values just beneath it.
     """
-    count = min(actions.size, np.count_nonzero(actions > high) + 1 + _BENEATH)
+    count = min(actions.size, int(np.sum(actions > high)) + 1 + _BENEATH)
     tail = np.sort(np.partition(actions, -count, axis=None)[-count:]).astype(np.float64)
     edges = tail[_BENEATH:-1]
     wide = tail[_BENEATH + 1 :] - edges > np.maximum((edges - low) / 5, 2 * (edges - tail[: len(edges)]))
-    return edges[wide].min(initial=2 * high - low) if high > low else np.inf
+    return float(edges[wide].min(initial=2 * high - low)) if high > low else np.inf
 
 
 def _number(bound: Any) -> str:
