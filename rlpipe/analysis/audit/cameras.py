@@ -23,7 +23,7 @@ def check_cameras(piece: Episodes, walk: Walk, ranges: dict[Key, Range], marks: 
     for key, frames in piece.observations.items():
         if not schema.within(key, schema.IMAGES):
             continue
-        black, repeated, still = np.zeros(len(walk), bool), np.zeros(len(walk), bool), None
+        black, change, still = np.zeros(len(walk), bool), np.full(len(walk), 255), None
         found = _frames(key, frames, walk.first, ranges, marks)
         for row, frame in progress_bar(f"Looking at {key[-1]}", iterable=found, total=len(walk), unit="frame", delay=3):
             every = max(1, min(frame.shape[:2]) // _SIDE)
@@ -31,10 +31,13 @@ def check_cameras(piece: Episodes, walk: Walk, ranges: dict[Key, Range], marks: 
             ranges[key].widen(frame.min(), frame.max())
             black[row] = small.max() < _BLACK
             # Against the first of the repeats, so that slow motion adds up.
-            repeated[row] = still is not None and not black[row] and np.abs(small - still).max() <= _SAME
-            still = None if walk.last[row] else still if repeated[row] else small
+            if still is not None and not black[row]:
+                change[row] = np.abs(small - still).max()
+            still = None if walk.last[row] else still if change[row] <= _SAME else small
         marks.add(findings.BLACK.about(camera=key[-1]), walk.first + np.flatnonzero(black))
-        moving = _moving(walk) if repeated.any() else repeated
+        repeated = change <= _SAME
+        # A picture that repeats exactly needs less motion to be suspect.
+        moving = _pace(walk) > np.where(change, 0.5, 0.1) if repeated.any() else repeated
         for start, stop in zip(*runs(repeated), strict=True):
             if np.count_nonzero(moving[start:stop]) >= _REPEATS:
                 marks.add(findings.FROZEN.about(camera=key[-1]), walk.first + np.arange(start, stop))
@@ -59,8 +62,8 @@ def _frames(
         marks.add(findings.MISSING.about(camera=key[-1], reason=reason), first + np.arange(row, stop))
 
 
-def _moving(walk: Walk) -> np.ndarray:
-    """Mark the rows that are reached by a step of at least half the usual size."""
+def _pace(walk: Walk) -> np.ndarray:
+    """Return the size of the step that reaches each row, as a multiple of the usual one."""
     states = (walk.states if walk.states.shape[1] else walk.actions).astype(np.float64)
     steps = np.abs(np.diff(states, axis=0, prepend=states[:1])).sum(1) * ~np.roll(walk.last, 1)
-    return steps > np.median(steps[steps > 0]) / 2 if steps.any() else steps > 0
+    return steps / np.median(steps[steps > 0]) if steps.any() else steps
