@@ -56,6 +56,10 @@ def parts(key: Key) -> tuple[str, ...]:
     return (key,) if isinstance(key, str) else key
 
 
+def name_of(key: Key) -> str:
+    return "/".join(parts(key))
+
+
 def within(key: Key, group: Key) -> bool:
     """Tell whether `key` is `group`, or is nested in it."""
     return parts(key)[: len(parts(group))] == parts(group)

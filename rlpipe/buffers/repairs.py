@@ -50,7 +50,8 @@ class Repairs:
             kept_rows = np.repeat(kept, piece.lengths())
             if kept.any():
                 rest = _without(_cut(piece, own_cuts), kept_rows)
-                require_finite(rest, rows + np.flatnonzero(kept_rows), source)
+                if self.by_number:  # otherwise reading has checked them
+                    require_finite(rest, rows + np.flatnonzero(kept_rows), source)
                 yield self._with_timeouts(rest)
             rows, episodes = rows + len(piece), episodes + len(piece.ends)
         for name, numbers, count, unit in (

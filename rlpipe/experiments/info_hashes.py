@@ -26,4 +26,4 @@ class InfoHashes:
         return table
 
     def of(self, keys: Iterable[Key]) -> dict[str, str]:
-        return {"/".join(schema.parts(key)): self.hashes[key].hexdigest() for key in keys if key in self.hashes}
+        return {schema.name_of(key): self.hashes[key].hexdigest() for key in keys if key in self.hashes}

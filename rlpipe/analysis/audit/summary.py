@@ -7,9 +7,9 @@ import numpy as np
 
 from rlpipe.analysis.audit.findings import SEVERITIES, Finding, spelled
 from rlpipe.analysis.audit.survey import Audit
-from rlpipe.analysis.audit.values import Range, name_of
+from rlpipe.analysis.audit.values import Range
 from rlpipe.formats import Stored
-from rlpipe.schema import Key, within
+from rlpipe.schema import Key, name_of, within
 
 FORMAT = 1
 _WIDTH = 100

@@ -19,6 +19,7 @@ from rlpipe.analysis.audit.episodes import Bookkeeper, Ledger
 from rlpipe.analysis.audit.findings import Finding, Marks, Repair
 from rlpipe.analysis.audit.values import Bounds, Range, check_actions, check_constants, check_values
 from rlpipe.analysis.audit.walks import Walk, gathered
+from rlpipe.buffers.checks import non_finite
 from rlpipe.buffers.origins import Options, Origin, Source
 from rlpipe.errors import DataError
 from rlpipe.progress import progress_bar
@@ -105,9 +106,10 @@ class _Survey:
         try:
             with progress_bar("Auditing", unit="row", unit_scale=True, delay=3) as bar:
                 for piece in origin.stream():
-                    walk = Walk.of(piece, first)
+                    faulty = dict(non_finite(piece))
+                    walk = Walk.of(piece, first, faulty.values())
                     self.metadata = self.metadata or piece.metadata
-                    check_values(piece, first, self.ranges, self.marks)
+                    check_values(piece, first, faulty, self.ranges, self.marks)
                     check_cameras(piece, walk, self.ranges, self.marks)
                     self.bookkeeper.add(piece, walk)
                     yield walk

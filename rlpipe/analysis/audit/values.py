@@ -1,5 +1,6 @@
 """Each key's shape and range, and the values that should not be there."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,6 @@ from rlpipe import schema
 from rlpipe.analysis.audit import findings
 from rlpipe.analysis.audit.findings import Marks, counted
 from rlpipe.analysis.audit.walks import Walk
-from rlpipe.buffers.checks import non_finite
 from rlpipe.schema import Episodes, Key
 
 Bounds = tuple[Any, Any]
@@ -40,17 +40,15 @@ class Range:
         self.widen(low, high)
 
 
-def name_of(key: Key) -> str:
-    return "/".join(schema.parts(key))
-
-
-def check_values(piece: Episodes, first: int, ranges: dict[Key, Range], marks: Marks) -> None:
+def check_values(
+    piece: Episodes, first: int, non_finite: Mapping[str, np.ndarray], ranges: dict[Key, Range], marks: Marks
+) -> None:
     for key, values in (piece.observations | piece.columns).items():
         if isinstance(values, np.ndarray) and values.size and not schema.within(key, schema.IMAGES):
             known = ranges.setdefault(key, Range(values.shape[1:], values.dtype.name))
             if known.shape == values.shape[1:]:  # only infos can differ
                 known.add(values)
-    for name, rows in non_finite(piece):
+    for name, rows in non_finite.items():
         marks.add(findings.NON_FINITE.about(name=name), first + rows)
 
 
@@ -60,7 +58,7 @@ def check_constants(ranges: dict[Key, Range], marks: Marks) -> None:
             schema.within(key, schema.OBSERVATION) and not schema.within(key, schema.IMAGES)
         )
         if read and len(columns := np.flatnonzero(known.low == known.high)):
-            marks.note(findings.CONSTANT.about(name=name_of(key), columns=counted(columns, "column")))
+            marks.note(findings.CONSTANT.about(name=schema.name_of(key), columns=counted(columns, "column")))
 
 
 def check_actions(walk: Walk, bounds: Bounds | None, marks: Marks) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from rlpipe import schema
-from rlpipe.buffers.checks import non_finite
 from rlpipe.schema import Episodes, Key
 
 _ROWS = 2**17
@@ -40,12 +39,12 @@ class Walk:
         return len(self.states)
 
     @classmethod
-    def of(cls, piece: Episodes, first: int) -> "Walk":
+    def of(cls, piece: Episodes, first: int, non_finite: Iterable[np.ndarray]) -> "Walk":
         states, actions = flat_states(piece.observations, len(piece)), piece.columns[schema.ACTION]
         finals = flat_states(piece.finals, len(piece.ends)) if piece.finals else np.zeros_like(states[piece.ends])
         actions, sound, last = actions.reshape(len(piece), -1), np.ones(len(piece), bool), np.zeros(len(piece), bool)
         last[piece.ends] = True
-        for _, rows in non_finite(piece):
+        for rows in non_finite:
             sound[rows] = False
         if not sound.all():
             states, actions, finals = (np.nan_to_num(each, posinf=0, neginf=0) for each in (states, actions, finals))
@@ -59,12 +58,8 @@ class Walk:
             unpaid=piece.columns.get(schema.REWARD, np.zeros(len(piece))) == 0,
             finals=finals,
             known=piece.known,
-            unflagged=unflagged_ends(piece),
+            unflagged=np.zeros(len(piece.ends), bool) if piece.unflagged is None else piece.unflagged,
         )
-
-
-def unflagged_ends(piece: Episodes) -> np.ndarray:
-    return np.zeros(len(piece.ends), bool) if piece.unflagged is None else piece.unflagged
 
 
 def flat_states(parts: Mapping[Key, Any], rows: int) -> np.ndarray:
