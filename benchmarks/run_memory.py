@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import rlpipe
-from rlpipe.experiments.config import compose
+from rlpipe.config.compose import compose
 from rlpipe.training.trainer import Trainer
 
 PARTS, TOLERANCE = 10, 0.05

@@ -1,23 +1,25 @@
 """Load recorded experience into a TorchRL replay buffer, and train policies on it.
 
 The public interface is what `__all__` lists here, in `rlpipe.buffers` and in `rlpipe.objectives`.
+Names that need PyTorch are imported on first use, so that commands without it start at once.
 """
 
-# ruff: noqa: E402
-from rlpipe.envs import renderer as _renderer
+import importlib
+from typing import TYPE_CHECKING, Any
 
-_renderer.survive_a_missing_renderer()  # before anything imports TorchRL
-
-from rlpipe import buffers, objectives
-from rlpipe.buffers.sources import load
 from rlpipe.errors import DataError, RlpipeError
-from rlpipe.experiments.algorithms import make_objective
-from rlpipe.experiments.fit import fit
-from rlpipe.policies.policy import Policy
-from rlpipe.policies.profile import Profile
+from rlpipe.imports import import_torchrl
 from rlpipe.schema import Recording
-from rlpipe.training.checkpoints import load_policy
-from rlpipe.training.hook import Hook
+
+if TYPE_CHECKING:
+    from rlpipe import buffers, objectives
+    from rlpipe.buffers.loading import load
+    from rlpipe.policies.policy import Policy
+    from rlpipe.policies.profile import Profile
+    from rlpipe.runs.fit import fit
+    from rlpipe.runs.objective import make_objective
+    from rlpipe.runs.policy import load_policy
+    from rlpipe.training.hooks.base import Hook
 
 __version__ = "0.1.0"
 
@@ -35,3 +37,28 @@ __all__ = [
     "make_objective",
     "objectives",
 ]
+
+_MODULES = {
+    "Hook": "training.hooks.base",
+    "Policy": "policies.policy",
+    "Profile": "policies.profile",
+    "buffers": "buffers",
+    "fit": "runs.fit",
+    "load": "buffers.loading",
+    "load_policy": "runs.policy",
+    "make_objective": "runs.objective",
+    "objectives": "objectives",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import_torchrl()
+    module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+    globals()[name] = module if name == _MODULES[name] else getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,46 +1,8 @@
-"""Record episodes: those of a trained policy, or scripted demonstrations.
+"""The command `python -m rlpipe.collect`."""
 
-usage: python -m rlpipe.collect run=FOLDER out=FILE.hdf5 [episodes=50] [seed=0] [checkpoint=last|best|STEP]
-                                [epsilon=0] [max_steps=N] [env.id=NAME] [device=auto|cpu|cuda] [amp=false|true]
-
-The file has D4RL's layout. The policy acts greedily, except for a share `epsilon` of random actions.
-
-usage: python -m rlpipe.collect task=aloha_sim_transfer_cube_scripted|aloha_sim_insertion_scripted out=FOLDER
-                                [episodes=50] [seed=0] ['cameras=[top]'] ['image_size=[480,640]']
-
-The folder has ALOHA's layout, and only successes are kept. The objects' poses are always stored. With 'cameras=[]'
-nothing is rendered, which is much faster.
-"""
-
-import sys
-from statistics import fmean
-
-from rlpipe.errors import RlpipeError
-from rlpipe.experiments import config
-from rlpipe.experiments.command import as_command
-from rlpipe.experiments.demonstrations import demonstrate
-from rlpipe.experiments.rollouts import record
+from rlpipe.cli.collect import main as _main
 
 __all__: list[str] = []
-
-
-def _main() -> None:
-    if {"-h", "--help"}.intersection(sys.argv):
-        print(__doc__)
-        return
-    with as_command():
-        overrides = config.parse(config.quote_paths(sys.argv[1:]))
-        if ("run" in overrides) == ("task" in overrides):
-            raise RlpipeError("give either run=FOLDER, to record its policy, or task=NAME, to record its script")
-        if "run" in overrides:
-            request, episodes = record(overrides)
-            returns, lengths = zip(*episodes, strict=True)
-            found = f"{sum(lengths):,} rows, mean return {fmean(returns):.1f}"
-            print(f"Recorded {request.episodes} episodes ({found}) into {request.out}")
-        else:
-            script, tries = demonstrate(overrides)
-            print(f"Recorded {script.episodes} successful episodes of {tries} tries into {script.out}")
-
 
 if __name__ == "__main__":
     _main()

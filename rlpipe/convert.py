@@ -1,43 +1,8 @@
-"""Write a data set in another tool's format, and say what that format cannot hold."""
+"""The command `python -m rlpipe.convert`."""
 
-import argparse
-import signal
-import sys
-from pathlib import Path
-
-from rlpipe.buffers.origins import Options
-from rlpipe.experiments.command import as_command
-from rlpipe.experiments.conversion import TARGETS, convert
+from rlpipe.cli.convert import main as _main
 
 __all__: list[str] = []
-
-
-def _main() -> None:
-    parser = argparse.ArgumentParser("python -m rlpipe.convert", description=__doc__)
-    parser.add_argument("source", help="anything that rlpipe.load reads: a file, a folder, an id or a task")
-    parser.add_argument("target", type=Path, help="a new file for d4rl, or else a new folder")
-    parser.add_argument("--to", required=True, choices=TARGETS)
-    parser.add_argument("--time-limit", type=int, metavar="STEPS", help="for a source that does not mark timeouts")
-    parser.add_argument("--fps", type=float, help="the frame rate, in place of the source's")
-    parser.add_argument("--cameras", nargs="*", metavar="NAME", help="the cameras to keep; all by default")
-    parser.add_argument("--policy", metavar="NAME", help="in an RLlib log of several policies, the one to keep")
-    parser.add_argument("--skip-damaged", action="store_true", help="leave out damaged lines, episodes and files")
-    parser.add_argument("--timeout-at", type=int, metavar="STEPS", help="a terminal at this length is a timeout")
-    parser.add_argument("--cut-at", type=int, nargs="+", metavar="ROW", help="rows that end an episode")
-    parser.add_argument("--exclude-episodes", type=int, nargs="+", metavar="NUMBER", help="episodes to leave out")
-    given = vars(parser.parse_args())
-    source, target, kind = (given.pop(name) for name in ("source", "target", "to"))
-    try:
-        options = Options(**given)
-    except ValueError as error:
-        parser.error(str(error))
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the partial target is removed
-    with as_command():
-        result = convert(source, target.expanduser(), kind, options)
-    print(f"Wrote {result.episodes:,} episodes ({result.rows:,} rows) to {target}")
-    for loss in result.losses:
-        print(f"The {kind} format cannot hold {loss}.")
-
 
 if __name__ == "__main__":
     _main()

@@ -1,35 +1,8 @@
-"""Evaluate a run's policy, and write eval.json into its folder.
+"""The command `python -m rlpipe.eval`."""
 
-usage: python -m rlpipe.eval run=FOLDER [eval.checkpoint=last|best|STEP] [eval.KEY=VALUE] [env.id=NAME]
-                             [device=auto|cpu|cuda] [amp=false|true|bf16|fp16] [data.path=PATH]
-                             [algo.execute=N] [algo.ensemble=X] [algo.sampler=ddpm|ddim] [algo.sampling_steps=N]
-                             [algo.plan=true|false] [algo.samples=N] [algo.iterations=N] [algo.target_return=X]
-
-Settings that are not given are those of the run. With no simulator, it compares actions on held-out episodes.
-"""
-
-import sys
-
-from rlpipe.experiments import config
-from rlpipe.experiments.command import as_command
-from rlpipe.experiments.scoring import evaluate_run
-from rlpipe.training.evaluation import describe_results
-from rlpipe.training.validation import describe_validation
+from rlpipe.cli.eval import main as _main
 
 __all__: list[str] = []
-
-
-def _main() -> None:
-    if {"-h", "--help"}.intersection(sys.argv):
-        print(__doc__)
-        return
-    with as_command():
-        report = evaluate_run(config.parse(config.quote_paths(sys.argv[1:])))
-        if "validation" in report:
-            print(f"Step {report['step']:,}: {describe_validation(report['validation'])}")
-        else:
-            print(f"{report['env']}, step {report['step']:,}: {describe_results(report)}")
-
 
 if __name__ == "__main__":
     _main()

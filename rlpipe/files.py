@@ -52,7 +52,7 @@ def claimed(target: Path) -> Iterator[None]:
     """Refuse a path that a user has named for output, unless it is new and no one else is writing it."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with turn(target) as lock:
+        with file_lock(target) as lock:
             try:
                 if os.path.lexists(target):
                     raise RlpipeError(f"{target} exists already, and is never overwritten. Choose another path")
@@ -63,7 +63,7 @@ def claimed(target: Path) -> Iterator[None]:
         raise RlpipeError(f"cannot write {target}: {error}") from error
 
 
-def turn(target: Path) -> AcquireReturnProxy:
+def file_lock(target: Path) -> AcquireReturnProxy:
     """Wait until no other process is making `target`."""
     lock = FileLock(target.with_name(f".{target.name}.lock"))
     try:

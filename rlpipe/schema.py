@@ -21,15 +21,6 @@ EPISODE = "episode"
 STEP = "step"
 INFO = "info"
 ENV_INDEX = ("info", "env_index")
-SKILL = ("info", "skills_idxs")
-SKILL_DONE = ("info", "skills_done")
-SKILL_START = ("info", "first_observation")
-PARAMETER = ("info", "parameter")
-PARAMETERS = ("info", "parameters")
-SOURCE_SKILLS = ("info", "source_skills")
-TARGET_SKILLS = ("info", "target_skills")
-REQUIREMENT = ("info", "sequential_requirement")
-NON_FUNCTIONALITY = ("info", "non_functionality")
 IS_INIT = "is_init"
 LAST_REWARD = "reward"
 RETURN_TO_GO = "return_to_go"
@@ -45,11 +36,6 @@ TIMEOUT = ("next", "timeout")
 DONE = ("next", "done")
 TERMINATED = ("next", "terminated")
 TRUNCATED = ("next", "truncated")
-
-# Rows hold these phrases by their place here, and lists of skills padded with -1. Checkpoints rely on all three.
-REQUIREMENTS = ("sequential", "reverse", "replace")
-NON_FUNCTIONALITIES = ("wind", "speed", "weight")
-LONGEST_TASK = 16
 
 
 def parts(key: Key) -> tuple[str, ...]:
@@ -102,7 +88,7 @@ class Clip:
 
 
 @dataclass(frozen=True)
-class Footage:
+class LazyFrames:
     """All of one camera's frames."""
 
     clips: Sequence[Clip]
@@ -115,19 +101,19 @@ class Footage:
         for clip in self.clips:
             yield from islice(clip.decode(), clip.count)
 
-    def __getitem__(self, rows: np.ndarray) -> "Footage":
+    def __getitem__(self, rows: np.ndarray) -> "LazyFrames":
         firsts = np.cumsum([0, *(clip.count for clip in self.clips)])
         numbers = np.searchsorted(firsts, rows, side="right") - 1
         places = zip(numbers.tolist(), (rows - firsts[numbers]).tolist(), strict=True)
-        return Footage([self.clips[number].pick(row) for number, row in places])
+        return LazyFrames([self.clips[number].pick(row) for number, row in places])
 
-    def where(self, mask: np.ndarray) -> "Footage":
+    def where(self, mask: np.ndarray) -> "LazyFrames":
         """Return the frames where `mask` is true. A clip with none of them is never opened."""
         masks = np.split(mask, np.cumsum([clip.count for clip in self.clips])[:-1])
-        return Footage([clip.where(own) for clip, own in zip(self.clips, masks, strict=True) if own.any()])
+        return LazyFrames([clip.where(own) for clip, own in zip(self.clips, masks, strict=True) if own.any()])
 
 
-Observations = np.ndarray | Mapping[str, np.ndarray | Footage]
+Observations = np.ndarray | Mapping[str, np.ndarray | LazyFrames]
 
 
 def by_key(observations: Observations) -> dict[Key, Any]:
@@ -173,15 +159,15 @@ class Episodes:
     """Whole episodes, checked and with their ends decided. Frames are (N, 3, H, W), or not decoded yet."""
 
     source: str
-    observations: dict[Key, np.ndarray | Footage]
+    observations: dict[Key, np.ndarray | LazyFrames]
     columns: dict[Key, np.ndarray]
     """The action, both flags, and any reward, success and infos. Rewards and flags have no trailing axis."""
     ends: np.ndarray
     """Each episode's last row."""
-    finals: dict[Key, np.ndarray | Footage]
+    final_observations: dict[Key, np.ndarray | LazyFrames]
     """The successors of those rows. Empty where none is known."""
     known: np.ndarray
-    """Per episode, whether its entry in `finals` was recorded."""
+    """Per episode, whether its entry in `final_observations` was recorded."""
     metadata: dict[str, Any]
     undecided: np.ndarray | None = None
     """For a source with `dones` alone: per episode, its length if it ends in one, or else 0."""
@@ -199,11 +185,11 @@ class Episodes:
         return [slice(*pair) for pair in pairwise([0, *(self.ends + 1).tolist()])]
 
 
-def clips_apart(frames: np.ndarray | Footage) -> list[np.ndarray] | list[Footage]:
+def clips_apart(frames: np.ndarray | LazyFrames) -> list[np.ndarray] | list[LazyFrames]:
     """Split a camera's frames into the parts that can be damaged alone."""
-    return [Footage([clip]) for clip in frames.clips] if isinstance(frames, Footage) else [frames]
+    return [LazyFrames([clip]) for clip in frames.clips] if isinstance(frames, LazyFrames) else [frames]
 
 
-def each_frame(frames: np.ndarray | Footage) -> Iterator[np.ndarray]:
+def each_frame(frames: np.ndarray | LazyFrames) -> Iterator[np.ndarray]:
     """Yield a camera's frames, with shape (H, W, 3)."""
-    return iter(frames if isinstance(frames, Footage) else frames.transpose(0, 2, 3, 1))
+    return iter(frames if isinstance(frames, LazyFrames) else frames.transpose(0, 2, 3, 1))

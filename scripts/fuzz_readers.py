@@ -34,8 +34,9 @@ import pyarrow.parquet as pq
 import torch
 
 import rlpipe
-from rlpipe.buffers.origins import Options, Origins
-from rlpipe.schema import Footage
+from rlpipe.buffers.table_layout import build_table
+from rlpipe.data.sources import LoadOptions, Sources
+from rlpipe.schema import LazyFrames
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
 from formats.layouts import LAYOUTS, random_episodes, table
@@ -173,15 +174,16 @@ def read(source: Path, rng: random.Random) -> None:
     if way == "load":
         rlpipe.load(source, skip_damaged=skip, all_rows=True, image_size=rng.choice([None, 8]))[:]
         return
-    origins = Origins(source, Options(skip_damaged=skip, non_finite=way == "stream"))
+    origins = Sources(source, LoadOptions(skip_damaged=skip, non_finite=way == "stream"))
     if way == "parts":
         for part in origins.parts():
-            if (rows := origins.table_of([part])) is not None:
+            if (episodes := origins.episodes_of([part])) is not None:
+                rows = build_table(episodes, origins.options)
                 rows[:]
         return
     for piece in origins.each[0].stream():
-        for part in (*piece.observations.values(), *piece.finals.values()):
-            if isinstance(part, Footage):
+        for part in (*piece.observations.values(), *piece.final_observations.values()):
+            if isinstance(part, LazyFrames):
                 list(part)
 
 

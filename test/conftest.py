@@ -56,7 +56,7 @@ def seeded(caplog):
 def without_curves(request, monkeypatch):
     """Drawing takes longer than most tests' training."""
     if not any(map(request.node.get_closest_marker, ("curves", "end_to_end"))):
-        monkeypatch.setattr("rlpipe.analysis.curves.draw_curves", lambda *_: None)
+        monkeypatch.setattr("rlpipe.training.hooks.curves.draw_curves", lambda *_: None)
 
 
 @pytest.fixture(scope="session")
@@ -106,7 +106,7 @@ def device(request):
 @pytest.fixture
 def traced_only(monkeypatch):
     """Run a traced graph as it is. Inductor takes up to minutes over each."""
-    monkeypatch.setattr("rlpipe.training.lowering.lower", lambda graph, _: lambda tensors: graph(*tensors))
+    monkeypatch.setattr("rlpipe.training.compile.lowering.lower", lambda graph, _: lambda tensors: graph(*tensors))
 
 
 @pytest.fixture(params=["traced", pytest.param("inductor", marks=pytest.mark.slow)])

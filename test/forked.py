@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["rlpipe"])
+_CONTEXT.set_forkserver_preload(["rlpipe.buffers", "rlpipe.runs.fit"])
 
 
 def run(module, *arguments, cwd=".", meanwhile=None, largest_file=None):

@@ -20,7 +20,7 @@ from gymnasium.spaces import Box, Discrete
 
 import forked
 import rlpipe
-from rlpipe.experiments.config import ALGORITHMS, compose, parse
+from rlpipe.config.compose import ALGORITHMS, compose, parse
 from rlpipe.training.checkpoints import Checkpoints
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -195,7 +195,7 @@ def fit(*overrides, **options):
     algo = algo_in(overrides)
     shrunk = tiny_overrides(algo) if algo in ALGORITHMS else ()
     merged = {override.partition("=")[0]: override for override in (*SMALL, *shrunk, *overrides)}
-    with mock.patch("rlpipe.experiments.config.compose", compose_once):
+    with mock.patch("rlpipe.config.compose.compose", compose_once):
         return rlpipe.fit(*merged.values(), **options)
 
 

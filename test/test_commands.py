@@ -10,7 +10,7 @@ import pytest
 
 import rlpipe
 from helpers import SMALL, assert_identical, command, learned, need, point_data, summary, tiny_overrides, write
-from rlpipe.experiments.scoring import evaluate_run
+from rlpipe.runs.evaluate import evaluate_run
 from rlpipe.training.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.end_to_end

@@ -7,7 +7,7 @@ from torchrl.objectives import SoftUpdate
 
 import rlpipe
 from helpers import ROOT, point_data, sloppy_data, summary, write
-from rlpipe.experiments.profiling import profile_of
+from rlpipe.runs.profile import profile_of
 from rlpipe.training.precision import Precision
 from rlpipe.training.updater import Updater
 

@@ -22,8 +22,9 @@ import rlpipe
 from helpers import ROOT, command, fit, summary
 from recordings import frame, write_aloha
 from rlpipe import formats
-from rlpipe.experiments import config, starts
+from rlpipe.config import compose
 from rlpipe.objectives.td3_bc import TD3BC
+from rlpipe.runs import resume
 from rlpipe.tasks import demo
 
 PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -104,12 +105,12 @@ def test_the_robots_page_leads_from_recordings_to_a_control_loop(tmp_path):
 
 
 def test_the_guides_algorithm_format_and_hooks_work(tmp_path, monkeypatch):
-    shutil.copytree(config.CONFIG_FOLDER, "configs")
+    shutil.copytree(compose.CONFIG_FOLDER, "configs")
     for path, _, text in BLOCK.findall(PAGES["extending"].read_text()):
         if path:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             Path(path).write_text(text)
-    monkeypatch.setattr(config, "CONFIG_FOLDER", tmp_path / "configs")
+    monkeypatch.setattr(compose, "CONFIG_FOLDER", tmp_path / "configs")
     monkeypatch.setattr(formats, "modules", functools.cache(formats.modules.__wrapped__))
     for package in (formats, rlpipe.objectives):
         added = tmp_path.joinpath(*package.__name__.split("."))
@@ -128,9 +129,11 @@ class Accepted(Exception):
 
 
 def check_training(words):
-    given = config.parse(overrides := config.quote_paths([word for word in words if "=" in word], sweep="-m" in words))
+    given = compose.parse(
+        overrides := compose.quote_paths([word for word in words if "=" in word], sweep="-m" in words)
+    )
     if "resume" in given:
-        starts.resumed_settings(STORED_RUN, given)
+        resume.resumed_settings(STORED_RUN, given)
         return
     choices = [
         [f"{each.get_key_element()}={value}" for value in each.sweep_string_iterator()]
@@ -141,7 +144,7 @@ def check_training(words):
     jobs = max(map(len, choices))
     assert jobs == 1 or "-m" in words
     for job in range(jobs):  # each value once
-        config.compose([values[job % len(values)] for values in choices])
+        compose.compose([values[job % len(values)] for values in choices])
 
 
 def check_another_command(name, words):
@@ -152,9 +155,9 @@ def check_another_command(name, words):
         mock.patch.object(sys, "argv", [name, *(re.sub("^run=.*", f"run={STORED_RUN}", word) for word in words)]),
         mock.patch.object(module, "as_command", entered),
         mock.patch("signal.signal"),
-        mock.patch("rlpipe.experiments.scoring.load_for_acting", side_effect=Accepted),
-        mock.patch("rlpipe.experiments.rollouts.load_for_acting", side_effect=Accepted),
-        mock.patch("rlpipe.experiments.demonstrations.make_env", side_effect=Accepted),
+        mock.patch("rlpipe.runs.evaluate.load_for_acting", side_effect=Accepted),
+        mock.patch("rlpipe.runs.collect.load_for_acting", side_effect=Accepted),
+        mock.patch("rlpipe.runs.demonstrations.make_env", side_effect=Accepted),
         pytest.raises(Accepted),
     ):
         module._main()

@@ -13,12 +13,12 @@ import helpers
 import rlpipe
 from helpers import ONE_PER_CLASS, ONE_SKILL, At, arrays, assert_identical, column, point_data, point_env
 from recordings import numbers, write_lerobot
-from rlpipe.buffers.origins import Options
-from rlpipe.experiments.algorithms import build_objective
-from rlpipe.experiments.config import defaults
-from rlpipe.experiments.conversion import convert
-from rlpipe.experiments.profiling import profile_of
+from rlpipe.config.compose import defaults
+from rlpipe.data.conversion import convert
+from rlpipe.data.sources import LoadOptions
 from rlpipe.objectives import Adam, Descend, Objective
+from rlpipe.runs.objective import build_objective
+from rlpipe.runs.profile import profile_of
 from rlpipe.training.precision import Precision
 
 
@@ -96,7 +96,7 @@ def test_image_statistics_do_not_overflow(tmp_path):
     frames = np.zeros((3, 3, 32, 32), np.uint8)
     frames[:, :, 16:] = 255
     recording = rlpipe.Recording(source="made", observations={"images/top": frames}, actions=np.zeros((3, 1)))
-    convert(recording, tmp_path / "set", "lerobot", Options())
+    convert(recording, tmp_path / "set", "lerobot", LoadOptions())
     statistics = json.loads((tmp_path / "set/meta/stats.json").read_text())["observation.images.top"]
     assert np.ravel([statistics["mean"], statistics["std"]]).tolist() == [0.5] * 6
 
@@ -128,7 +128,7 @@ def test_leaving_an_episode_out_changes_no_window_of_the_others(layout, tmp_path
 def test_joining_filtered_sets_brings_no_episode_back_and_shifts_no_reward(kind, tmp_path):
     source, halves = arrays(range(9), timeouts=[2, 6], terminals=[4, 8]), [tmp_path / "first", tmp_path / "second"]
     for target, left_out in zip(halves, ([2, 3], [0, 1]), strict=True):
-        convert(source, target, kind, Options(exclude_episodes=left_out))
+        convert(source, target, kind, LoadOptions(exclude_episodes=left_out))
     rows = rlpipe.load(halves)[:]
     assert column(rows, "episode") == [0, 0, 0, 1, 1, 2, 2, 3, 3]
     assert column(rows, "next", "reward") == [1, 2, 3, 4, 5, 6, 7, 8, 9]

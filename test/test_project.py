@@ -13,7 +13,8 @@ import yaml
 
 import rlpipe
 from helpers import ROOT, need
-from rlpipe.experiments import config, demonstrations, rollouts, scoring
+from rlpipe.config import compose
+from rlpipe.runs import collect, demonstrations, evaluate
 
 # Released programs rely on these. Add to them; never change or remove. A `?` marks an argument with a default.
 PUBLIC = {
@@ -75,7 +76,7 @@ SETTINGS = {
 }
 ACTING = "execute ensemble sampler sampling_steps plan samples iterations target_return"
 COLLECT = {
-    rollouts: "run out episodes checkpoint seed epsilon max_steps",
+    collect: "run out episodes checkpoint seed epsilon max_steps",
     demonstrations: "task out episodes seed cameras image_size",
 }
 
@@ -127,15 +128,15 @@ def test_a_commands_flags_are_pinned(command):
 
 
 def test_the_settings_are_pinned():
-    values = yaml.safe_load((config.CONFIG_FOLDER / "train.yaml").read_text())
+    values = yaml.safe_load((compose.CONFIG_FOLDER / "train.yaml").read_text())
     found = {
         f"{key}.{name}" if name else key
         for key in values.keys() - {"defaults", "hydra"}
         for name in (values[key] if isinstance(values[key], dict) else [""])
     }
     assert found == {section + name for section, names in SETTINGS.items() for name in names.split()}
-    assert {module: " ".join(module.Request.model_fields) for module in COLLECT} == COLLECT
-    assert set(scoring.ACTING_SETTINGS) == {"env.*", "device", "amp", *(f"algo.{name}" for name in ACTING.split())}
+    assert {module: " ".join(module.ReadOptions.model_fields) for module in COLLECT} == COLLECT
+    assert set(evaluate.ACTING_SETTINGS) == {"env.*", "device", "amp", *(f"algo.{name}" for name in ACTING.split())}
 
 
 def test_the_api_page_has_every_name_default_and_flag():

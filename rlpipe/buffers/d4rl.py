@@ -10,8 +10,9 @@ from torchrl.envs import Transform
 
 from rlpipe import schema
 from rlpipe.buffers.buffer import OfflineBuffer
-from rlpipe.buffers.checks import checked
-from rlpipe.buffers.origins import Options, Origin, Origins, Source
+from rlpipe.buffers.table_layout import build_table
+from rlpipe.data.sources import LoadOptions, Source, SourceLike, Sources
+from rlpipe.data.validation import checked
 from rlpipe.errors import DataError
 from rlpipe.schema import Recording
 from rlpipe.tasks import LOCOMOTION_STEP_LIMIT
@@ -37,7 +38,7 @@ class D4RLExperienceReplay(OfflineBuffer):
 
     def __init__(
         self,
-        name_or_path: Source,
+        name_or_path: SourceLike,
         batch_size: int | None = 256,
         *,
         split_trajs: bool = False,
@@ -51,12 +52,12 @@ class D4RLExperienceReplay(OfflineBuffer):
         prefetch: int | None = None,
         pin_memory: bool = False,
     ) -> None:
-        options, task = Options(use_timeout_as_done=use_timeout_as_done, time_limit=time_limit), None
+        options, task = LoadOptions(use_timeout_as_done=use_timeout_as_done, time_limit=time_limit), None
         if not from_env:
-            origin = Origin(name_or_path, options)
+            origin = Source(name_or_path, options)
             name_or_path, task = qlearning_recording(origin, terminate_on_end), origin.task
         super().__init__(
-            Origins(name_or_path, options, task).table(),
+            build_table(Sources(name_or_path, options, task).episodes(), options),
             padded=split_trajs,
             batch_size=batch_size,
             all_rows=all_rows,
@@ -67,11 +68,11 @@ class D4RLExperienceReplay(OfflineBuffer):
         )
 
 
-def qlearning_recording(origin: Origin, terminate_on_end: bool) -> Recording:
+def qlearning_recording(origin: Source, terminate_on_end: bool) -> Recording:
     recordings = list(islice(origin.recordings(), 2))
     if len(recordings) != 1:
         raise DataError(f"{origin.name}: qlearning_dataset needs flat arrays. rlpipe.convert --to d4rl writes them")
-    timeouts = Origin(recordings[0], origin.options, origin.task).episodes()[0].columns[schema.TIMEOUT]
+    timeouts = Source(recordings[0], origin.options, origin.task).episodes()[0].columns[schema.TIMEOUT]
     step_limit = origin.options.time_limit or (origin.task.step_limit if origin.task else None)
     return qlearning_rows(recordings[0], timeouts, step_limit, terminate_on_end)
 

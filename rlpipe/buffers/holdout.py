@@ -25,7 +25,7 @@ def held_out_count(count: int, share: float) -> int:
 
 def digests(table: Table) -> Iterator[bytes]:
     """Yield a hash of each episode's states and actions."""
-    keys = [schema.ACTION, *(key for key in table.finals if not schema.within(key, schema.IMAGES))]
+    keys = [schema.ACTION, *(key for key in table.final_observations if not schema.within(key, schema.IMAGES))]
     columns = [table.columns[key].contiguous().numpy() for key in keys]
     for start, end in zip(table.starts.tolist(), table.ends.tolist(), strict=True):
         yield hashlib.sha256(b"".join(column[start:end].data for column in columns)).digest()

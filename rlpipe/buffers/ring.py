@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from rlpipe import schema
-from rlpipe.buffers.rows import Rows
+from rlpipe.buffers.storage import Storage
 from rlpipe.errors import RlpipeError
 from rlpipe.schema import Key
 
 
-class Ring(Rows):
-    """`lanes` environments write in turn, so the next step of an episode lies `lanes` rows on.
+class Ring(Storage):
+    """`num_envs` environments write in turn, so the next step of an episode lies `num_envs` rows on.
 
     Args:
         example: One row, which gives the keys, shapes and dtypes.
@@ -22,7 +22,7 @@ class Ring(Rows):
 
     source = "the rows collected online"
 
-    def __init__(self, example: Mapping[Key, np.ndarray], *, capacity: int, lanes: int) -> None:
+    def __init__(self, example: Mapping[Key, np.ndarray], *, capacity: int, num_envs: int) -> None:
         try:
             # Zeros from the system take memory only once they are written to.
             self.arrays = {key: np.zeros((capacity, *value.shape), value.dtype) for key, value in example.items()}
@@ -32,7 +32,7 @@ class Ring(Rows):
         self.columns = {key: torch.from_numpy(array) for key, array in self.arrays.items()}
         self.keys = list(self.columns)
         self.capacity = capacity
-        self.lanes = lanes
+        self.num_envs = num_envs
         self.written = 0
 
     def __len__(self) -> int:
@@ -53,11 +53,11 @@ class Ring(Rows):
         slots, episode = index.numpy()[:, None], self.arrays[schema.EPISODE]
         steps = np.arange(min(0, *offsets), max(0, *offsets) + 1)
         # Counted back from the newest row. An episode can be on both sides of the write position.
-        ages = (self.written - 1 - slots) % self.capacity - steps * self.lanes
-        same = episode[(slots + steps * self.lanes) % self.capacity] == episode[slots]
+        ages = (self.written - 1 - slots) % self.capacity - steps * self.num_envs
+        same = episode[(slots + steps * self.num_envs) % self.capacity] == episode[slots]
         reached = np.where(same & (ages >= 0) & (ages < len(self)), steps, 0)
         nearest = np.clip(offsets, reached.min(1, keepdims=True), reached.max(1, keepdims=True))
-        return torch.from_numpy((slots + nearest * self.lanes) % self.capacity), torch.from_numpy(nearest == offsets)
+        return torch.from_numpy((slots + nearest * self.num_envs) % self.capacity), torch.from_numpy(nearest == offsets)
 
     def state_dict(self) -> dict[str, Any]:
         # Slices of the tensors would be saved with all of their storage.
@@ -69,7 +69,7 @@ class Ring(Rows):
         self.written = state["written"]
         for key, column in self.columns.items():
             column[: len(self)] = state["rows"][key]
-        newest = np.arange(max(0, self.written - self.lanes), self.written) % self.capacity
+        newest = np.arange(max(0, self.written - self.num_envs), self.written) % self.capacity
         unfinished = newest[~self.arrays[schema.DONE][newest, 0]]
         for key in (schema.TIMEOUT, schema.TRUNCATED, schema.DONE):
             self.arrays[key][unfinished] = True

@@ -12,8 +12,8 @@ from torch import Tensor
 from torchrl.data import TensorStorage
 
 from rlpipe import schema
-from rlpipe.buffers.frames import Frames
-from rlpipe.buffers.rows import Rows
+from rlpipe.buffers.frame_cache import Frames
+from rlpipe.buffers.storage import Storage
 from rlpipe.schema import Key
 
 _steps = cache(np.array)
@@ -68,11 +68,11 @@ def nested(items: Mapping[Key, Tensor], shape: torch.Size) -> TensorDict:
     return TensorDict._new_unsafe(tree, shape)
 
 
-class Table(ReadOnlyStorage, Rows):
+class Table(ReadOnlyStorage, Storage):
     """Every row of a data set.
 
     Inside an episode a row's successor is the following row, so only each episode's final observation is
-    stored apart, in `finals`. `last` marks the rows that lead to one. The columns of `cameras` may be on disk.
+    stored apart. `last` marks the rows that lead to one. The columns of `cameras` may be on disk.
     """
 
     def __init__(
@@ -80,7 +80,7 @@ class Table(ReadOnlyStorage, Rows):
         columns: TensorDict,
         *,
         last: Tensor,
-        finals: dict[Key, Tensor],
+        final_observations: dict[Key, Tensor],
         cameras: dict[str, Frames],
         source: str,
         metadata: dict[str, Any],
@@ -88,7 +88,7 @@ class Table(ReadOnlyStorage, Rows):
         super().__init__(columns)
         self.columns = dict(columns.items(include_nested=True, leaves_only=True))
         self.last = last
-        self.finals = finals
+        self.final_observations = final_observations
         self.cameras = cameras
         self.source = source
         self.metadata = metadata
@@ -96,7 +96,7 @@ class Table(ReadOnlyStorage, Rows):
         self.starts = torch.cat([self.ends.new_zeros(1), self.ends[:-1]])
         self._is_last, self._firsts, self._lasts = last.numpy(), self.starts.numpy(), self.ends.numpy() - 1
         self._arrays = {key: column.numpy() for key, column in self.columns.items()}
-        self.observed: dict[Key, Key] = {schema.next_key(key): key for key in finals}
+        self.observed: dict[Key, Key] = {schema.next_key(key): key for key in final_observations}
         """The key of the observation that each successor's key follows."""
         self.keys = [*self.columns, *self.observed]
         narrow = [key for key in self.columns if key in (schema.EPISODE, schema.STEP) or key[0] == "next"]
@@ -155,7 +155,7 @@ class Table(ReadOnlyStorage, Rows):
         key = self.observed[key]
         successors = self._array(key).take(rows + 1, 0, mode="clip")
         if (at_end := self._is_last.take(rows)).any():
-            successors[at_end] = self.finals[key].numpy().take(self._lasts.searchsorted(rows[at_end]), 0)
+            successors[at_end] = self.final_observations[key].numpy().take(self._lasts.searchsorted(rows[at_end]), 0)
         return successors
 
     def td_rows(self) -> Tensor:
@@ -171,10 +171,10 @@ class Table(ReadOnlyStorage, Rows):
         """Return a hash of all that training reads. Checkpoints store it, so its recipe is part of their format."""
         digest = hashlib.sha256()
         cached = {schema.camera_key(name): frames.digest for name, frames in self.cameras.items() if frames.digest}
-        observed = [key for key in self.finals if key not in cached]
+        observed = [key for key in self.final_observations if key not in cached]
         keys = (*observed, schema.ACTION, schema.REWARD, schema.TERMINAL, schema.KNOWN)
         columns = [self.columns[key] for key in keys if key in self.columns]
-        for tensor in (*columns, self.last, *(self.finals[key] for key in observed)):
+        for tensor in (*columns, self.last, *(self.final_observations[key] for key in observed)):
             digest.update(tensor.contiguous().numpy().data)
         digest.update(b"".join(cached.values()))
         return digest.hexdigest()

@@ -7,13 +7,13 @@ from typing import Generic, TypeVar
 from torch import Tensor
 
 from rlpipe import schema
-from rlpipe.buffers.rows import Rows
+from rlpipe.buffers.storage import Storage
 from rlpipe.buffers.table import ReadOnlyStorage, Table
 from rlpipe.errors import DataError
 from rlpipe.schema import Key
 
 Offsets = Mapping[Key, Sequence[int]]
-Store = TypeVar("Store", bound=Rows)
+Store = TypeVar("Store", bound=Storage)
 
 
 class Windows(ReadOnlyStorage, Generic[Store]):
@@ -43,7 +43,7 @@ class Windows(ReadOnlyStorage, Generic[Store]):
     def reads(self, group: Key) -> bool:
         return any(schema.within(key, group) for key in self.keys)
 
-    def over(self, rows: Rows) -> "Windows":
+    def over(self, rows: Storage) -> "Windows":
         """Return the same windows over a copy of the rows."""
         offsets = {key: offsets for offsets, keys in self.keys_by_offsets.items() for key in keys if offsets}
         return Windows(rows, self.keys, offsets)

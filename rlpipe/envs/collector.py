@@ -24,14 +24,14 @@ class _Episode:
     number: int
     env_index: int
     seen: Arrays
-    told: Arrays = field(default_factory=dict)
+    reset_infos: Arrays = field(default_factory=dict)
     step: int = 0
     reward: float = 0.0
     last_reward: float = 0.0
 
 
 class Collector:
-    """Each of `lanes` plays one episode after another. Episodes take `specs` in turn.
+    """Each of `num_envs` plays one episode after another. Episodes take `specs` in turn.
 
     It resets its environments itself, after reading their last observation, so a successor is never the next start.
 
@@ -51,22 +51,22 @@ class Collector:
         vectors: Sequence[Key],
         cameras: Mapping[str, tuple[Size, Size]],
         seed: int,
-        told: Sequence[Key] = (),
+        reset_infos: Sequence[Key] = (),
         stream: int = TRAINING,
-        lanes: int = 1,
+        num_envs: int = 1,
         max_steps: int | None = None,
     ) -> None:
         self.specs = specs
-        self.envs = [[make_env(spec, max_steps=max_steps) for spec in specs] for _ in range(lanes)]
+        self.envs = [[make_env(spec, max_steps=max_steps) for spec in specs] for _ in range(num_envs)]
         self.vectors = vectors
         self.cameras = cameras
-        self.told = told
+        self.reset_infos = reset_infos
         self.seed, self.stream = seed, stream
         self.started = 0
         """The number of episodes so far, from which the next one has its number and its start."""
         self.finished: list[tuple[float, int]] = []
         """Returns and lengths, for the caller to empty."""
-        self.playing: list[_Episode | None] = [None] * lanes
+        self.playing: list[_Episode | None] = [None] * num_envs
 
     @property
     def action_space(self) -> gymnasium.Space:
@@ -75,7 +75,7 @@ class Collector:
     def inputs(self) -> TensorDict:
         """Return what a policy sees, one row per lane."""
         episodes = self._episodes()
-        inputs = _stack([episode.seen | episode.told for episode in episodes])
+        inputs = _stack([episode.seen | episode.reset_infos for episode in episodes])
         inputs[schema.IS_INIT] = np.array([[episode.step == 0] for episode in episodes])
         inputs[schema.LAST_REWARD] = np.array([[episode.last_reward] for episode in episodes], np.float32)
         if len(self.specs) > 1:
@@ -107,8 +107,8 @@ class Collector:
         index = number % len(self.specs)
         seed = int(np.random.SeedSequence(self.seed, spawn_key=(self.stream, number)).generate_state(1)[0])
         observation, info = self.envs[lane][index].reset(seed=seed)
-        told = instructions(info, self.told, self.specs[index].id)
-        return _Episode(number, index, self._observe(lane, index, observation), told)
+        reset_infos = instructions(info, self.reset_infos, self.specs[index].id)
+        return _Episode(number, index, self._observe(lane, index, observation), reset_infos)
 
     def _step(self, lane: int, episode: _Episode, action: np.ndarray) -> Arrays:
         # A copy, because some environments clip their action in place.

@@ -11,9 +11,9 @@ import torch
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from rlpipe.envs.arena import Arena, Outcome
 from rlpipe.envs.make import EnvSpec, simulator_versions
-from rlpipe.envs.teams import MAIN, Lineup, TeamArena
+from rlpipe.envs.multi_agent import MAIN, AgentMapping, MultiAgentRunner
+from rlpipe.envs.rollout_runner import Outcome, RolloutRunner
 from rlpipe.errors import RlpipeError
 
 
@@ -40,7 +40,7 @@ class Evaluator:
 
     def __init__(
         self,
-        specs: Sequence[EnvSpec | Lineup],
+        specs: Sequence[EnvSpec | AgentMapping],
         *,
         episodes: int,
         batch_size: int,
@@ -57,7 +57,8 @@ class Evaluator:
         copies = min(batch_size, len(self.seeds))
         options: dict[str, Any] = {"copies": copies, "max_steps": max_steps, "epsilon": epsilon, "video": video}
         self.arenas = [
-            TeamArena(spec, **options) if isinstance(spec, Lineup) else Arena(spec, **options) for spec in specs
+            MultiAgentRunner(spec, **options) if isinstance(spec, AgentMapping) else RolloutRunner(spec, **options)
+            for spec in specs
         ]
 
     def __call__(self, policy: TensorDictModuleBase, device: torch.device, video: Path | None = None) -> dict[str, Any]:
@@ -87,7 +88,7 @@ class Evaluator:
             arena.close()
 
     def _play(
-        self, arena: Arena, policy: TensorDictModuleBase, device: torch.device, video: Path | None
+        self, arena: RolloutRunner, policy: TensorDictModuleBase, device: torch.device, video: Path | None
     ) -> list[Outcome]:
         outcomes: list[Outcome] = []
         steps = 0

@@ -9,13 +9,13 @@ from typing import Any
 
 import gymnasium
 
-from rlpipe.envs import highway, lamps
-from rlpipe.envs.aloha import Aloha
-from rlpipe.envs.pusht import PushT
 from rlpipe.envs.renderer import choose_renderer
-from rlpipe.envs.robot import Robot
+from rlpipe.envs.sims import highway, lamps
+from rlpipe.envs.sims.aloha import Aloha
+from rlpipe.envs.sims.pusht import PushT
+from rlpipe.envs.sims.robot import Robot
+from rlpipe.envs.sims.xarm import XArm
 from rlpipe.envs.spaces import with_padding, with_plain_spaces
-from rlpipe.envs.xarm import XArm
 from rlpipe.errors import RlpipeError, import_extra
 
 _ROBOTICS = (

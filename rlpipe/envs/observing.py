@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
 
 from rlpipe import schema
-from rlpipe.envs.robot import Robot
+from rlpipe.envs.sims.robot import Robot
 from rlpipe.envs.spaces import is_frame
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.schema import Key, Size
@@ -21,7 +21,7 @@ def observe(
     parts = dict(_leaves(observation))
     inputs: dict[Key, np.ndarray] = {key: np.array(parts[key], np.float32) for key in vectors}
     for name, size in cameras.items():
-        frame = robot.photograph(name, size) if (robot := robot_in(env)) else parts[schema.camera_key(name)]
+        frame = robot.render_camera(name, size) if (robot := robot_in(env)) else parts[schema.camera_key(name)]
         inputs[schema.camera_key(name)] = frame.transpose(2, 0, 1).copy()
     return inputs
 
@@ -83,7 +83,7 @@ def require_fit(
             )
     if robot:
         for camera, size in cameras.items():
-            robot.photograph(camera, size)  # a renderer's fault must show before training
+            robot.render_camera(camera, size)  # a renderer's fault must show before training
 
 
 def _leaves(tree: Any, key: tuple[str, ...] = (schema.OBSERVATION,)) -> Iterator[tuple[Key, Any]]:

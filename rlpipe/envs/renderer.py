@@ -1,7 +1,6 @@
 """Find an OpenGL back end that MuJoCo can render with, and let several of Gymnasium's renderers coexist."""
 
 import functools
-import importlib
 import os
 import subprocess
 import sys
@@ -12,19 +11,6 @@ from rlpipe.errors import RlpipeError
 _PROBE = (
     "import mujoco; renderer = mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'), 8, 8); renderer.close()"
 )
-
-
-def survive_a_missing_renderer() -> None:
-    """Turn rendering off if `MUJOCO_GL` names a renderer that breaks `import mujoco`, which TorchRL's import runs."""
-    if "MUJOCO_GL" not in os.environ:
-        return
-    importlib.import_module("tensordict")  # it imports triton, which crashes if a software renderer is loaded first
-    try:
-        importlib.import_module("mujoco")
-    except Exception:  # PyOpenGL reports a missing library in several ways
-        os.environ["MUJOCO_GL"] = "disable"
-        for name in [name for name in sys.modules if name.startswith("mujoco.")]:
-            del sys.modules[name]
 
 
 @functools.cache

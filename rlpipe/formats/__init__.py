@@ -18,7 +18,7 @@ from typing import Any
 from rlpipe.errors import DataError
 from rlpipe.formats._limits import Allowance
 from rlpipe.formats._paths import inside
-from rlpipe.formats._request import Request
+from rlpipe.formats._request import ReadOptions
 from rlpipe.formats._shared import listing, reading
 from rlpipe.schema import Recording
 
@@ -32,7 +32,7 @@ def modules() -> dict[str, ModuleType]:
     return {name: importlib.import_module(f"{__name__}.{name}") for name in names}
 
 
-class Stored:
+class OpenedPath:
     """A file or a folder, with the first reader that recognises it."""
 
     def __init__(self, path: Path) -> None:
@@ -42,15 +42,15 @@ class Stored:
             inside(path, path)
             self.path, self.reader = path, _reader_of(path)
 
-    def parts(self, request: Request) -> list[Any]:
+    def parts(self, request: ReadOptions) -> list[Any]:
         with reading(self.path):
             return self.reader.parts(self.path, self._own(request)) if hasattr(self.reader, "parts") else [self.path]
 
-    def read(self, request: Request) -> Iterator[Recording]:
+    def read(self, request: ReadOptions) -> Iterator[Recording]:
         with reading(self.path):
             yield from self.reader.read(self.path, self._own(request))
 
-    def _own(self, request: Request) -> Request:
+    def _own(self, request: ReadOptions) -> ReadOptions:
         root = self.reader.extent(self.path) if hasattr(self.reader, "extent") else None
         return replace(request, allowance=Allowance(self.path, root))
 

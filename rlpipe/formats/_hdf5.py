@@ -20,7 +20,7 @@ from rlpipe.errors import DataError
 from rlpipe.formats._hdf5_heaps import has_whole_heaps, open_checked, require_local_heap
 from rlpipe.formats._limits import DEEPEST, Allowance, array_bytes, loaded_bytes, require_frame, too_deep
 from rlpipe.formats._shared import as_rgb, by_number, decode_image, footage, reading
-from rlpipe.schema import Footage
+from rlpipe.schema import LazyFrames
 
 _FILES_TO_TRY = 8
 # What the library keeps for each, whether or not the file stores anything in it.
@@ -124,7 +124,7 @@ class Array:
         self.declare()
         self.allowance.hold(self.source, self.nbytes // max(1, len(self)))
 
-    def footage(self, rows: range) -> Footage:
+    def footage(self, rows: range) -> LazyFrames:
         self.declare_frames()
         decode = partial(_frames, self.rows(), f"{self.file}, {self.name!r}")
         return footage(decode, rows, file=self.file, name=self.name)

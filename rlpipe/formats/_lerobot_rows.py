@@ -15,12 +15,12 @@ from rlpipe.formats._arrow import numbers, read_table
 from rlpipe.formats._lerobot_versions import Catalogue, Episode, is_present, read_catalogue
 from rlpipe.formats._limits import Allowance
 from rlpipe.formats._paths import beneath
-from rlpipe.formats._request import Request
+from rlpipe.formats._request import ReadOptions
 from rlpipe.formats._shared import decode_image, join, listing, missing_keys, reading
 from rlpipe.formats._videos import frames_at
 from rlpipe.formats._written import is_ours
 from rlpipe.images import choose_cameras
-from rlpipe.schema import Clip, Footage, Recording
+from rlpipe.schema import Clip, LazyFrames, Recording
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class _Found:
         return self.table[name].take(self.rows).combine_chunks()
 
 
-def read(root: Path, request: Request) -> Iterator[Recording]:
+def read(root: Path, request: ReadOptions) -> Iterator[Recording]:
     catalogue = read_catalogue(root, request.allowance)
     features = {_camera_name(feature): feature for feature in catalogue.cameras}
     cameras = {name: features[name] for name in choose_cameras(features, request.cameras, root)}
@@ -59,7 +59,7 @@ def _recording(
 ) -> Recording:
     """`texts` gathers the columns of text, over all recordings of a stream."""
     arrays = _columns(root, found, (*_LEFT_OUT, *catalogue.cameras), texts)
-    footage = {f"images/{name}": Footage(list(_clips(found, cameras[name]))) for name in cameras}
+    footage = {f"images/{name}": LazyFrames(list(_clips(found, cameras[name]))) for name in cameras}
     if "action" not in arrays:
         raise missing_keys(root, ["action"], arrays)
     metadata = {name: catalogue.info.get(name) for name in ("fps", "robot_type", "codebase_version", "features")}
@@ -83,7 +83,7 @@ def _camera_name(feature: str) -> str:
     return feature.removeprefix("observation.").removeprefix("images.")
 
 
-def _whole_episodes(root: Path, catalogue: Catalogue, cameras: list[str], request: Request) -> Iterator[_Found]:
+def _whole_episodes(root: Path, catalogue: Catalogue, cameras: list[str], request: ReadOptions) -> Iterator[_Found]:
     found = []
     absent: dict[Path, None] = {}
     for files, episodes in groupby(request.parts or catalogue.episodes, lambda episode: episode.tables):
@@ -118,7 +118,7 @@ def _whole_episodes(root: Path, catalogue: Catalogue, cameras: list[str], reques
 
 
 def _find(
-    root: Path, files: tuple[Path, ...], episodes: list[Episode], catalogue: Catalogue, request: Request
+    root: Path, files: tuple[Path, ...], episodes: list[Episode], catalogue: Catalogue, request: ReadOptions
 ) -> Iterator[_Found]:
     """Find the episodes in the tables that they share, and hold their lengths against the metadata."""
     version_1 = catalogue.info["codebase_version"] == "v1"

@@ -48,7 +48,9 @@ def export(target: Path, pieces: Iterable[Episodes], note: _written.Note) -> Non
 def _write_episodes(file: h5py.File, first: int, piece: Episodes, note: _written.Note) -> None:
     cameras = _written.cameras_of(piece)
     frames = {key: schema.each_frame(piece.observations[key]) for key in cameras}
-    final_frames = {key: schema.each_frame(piece.finals[key]) for key in cameras if piece.finals}
+    final_frames = {
+        key: schema.each_frame(piece.final_observations[key]) for key in cameras if piece.final_observations
+    }
     columns = {
         "actions": piece.columns[schema.ACTION],
         "rewards": _written.rewards_of(piece, note),
@@ -70,7 +72,7 @@ def _write_episodes(file: h5py.File, first: int, piece: Episodes, note: _written
                 final = next(final_frames[key]) if final_frames else None
                 _write_frames(group, _path(key), islice(frames[key], steps), steps, final if known else None)
             elif isinstance(part, np.ndarray):
-                last = np.asarray(piece.finals[key])[number] if known else part[rows][-1]
+                last = np.asarray(piece.final_observations[key])[number] if known else part[rows][-1]
                 group[_path(key)] = np.concatenate([part[rows], last[None]])
 
 

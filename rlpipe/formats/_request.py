@@ -30,7 +30,7 @@ class NoSteps(DataError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class ReadOptions:
     cameras: Sequence[str] | None = None
     """Those that will be kept, or None for all. A reader may pass over the others."""
     policy: str | None = None
@@ -46,7 +46,7 @@ class Request:
     """Why each part was skipped. Copies of a request share it, so reading twice reports once."""
     said: set[str] = field(default_factory=set)
     allowance: Allowance = field(default_factory=lambda: Allowance(Path()))
-    """Admits each file and each size. `Stored` opens a new one for every reading."""
+    """Admits each file and each size. `OpenedPath` opens a new one for every reading."""
 
     @contextmanager
     def guard(self) -> Iterator[None]:

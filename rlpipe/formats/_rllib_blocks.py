@@ -20,7 +20,7 @@ from rlpipe.formats import _limits
 from rlpipe.formats._limits import Allowance
 from rlpipe.formats._parquet import open_parquet
 from rlpipe.formats._pickles import Cells, load_arrays
-from rlpipe.formats._request import Request
+from rlpipe.formats._request import ReadOptions
 from rlpipe.formats._shared import flatten, missing_keys, plain, reading, require_text
 from rlpipe.formats.rllib import File, open_log
 
@@ -44,7 +44,7 @@ class Block:
     """By path, such as `obs/position`."""
 
 
-def blocks(file: File, request: Request) -> Iterator[Block]:
+def blocks(file: File, request: ReadOptions) -> Iterator[Block]:
     def finite(block: Block) -> Block:
         for name, column in block.columns.items():
             if name.partition("/")[0] in NEEDED:
@@ -64,7 +64,7 @@ def blocks(file: File, request: Request) -> Iterator[Block]:
                     yield from found
 
 
-def without_repeats(files: Sequence[File], request: Request) -> list[File]:
+def without_repeats(files: Sequence[File], request: ReadOptions) -> list[File]:
     """Without `output_max_rows_per_file`, each folder that a worker writes repeats all of its folder before."""
     runs = {folder: list(group) for folder, group in groupby(files, lambda file: str(file.parent).rstrip("/"))}
     repeated = set()
@@ -92,7 +92,7 @@ def _starts_with(later: Sequence[File], earlier: Sequence[File], allowance: Allo
         return False
 
 
-def _lines(opened: IO[bytes], file: File, request: Request) -> Iterator[Record]:
+def _lines(opened: IO[bytes], file: File, request: ReadOptions) -> Iterator[Record]:
     name = str(file)
     for number in count(1):
         if not (line := _line(opened, source := f"{name}, line {number}", request.allowance)):

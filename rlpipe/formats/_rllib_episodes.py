@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rlpipe.errors import DataError
-from rlpipe.formats._request import Request
+from rlpipe.formats._request import ReadOptions
 from rlpipe.formats._rllib_blocks import FLAGS, IDS, NEEDED, Block, blocks, without_repeats
 from rlpipe.formats._shared import as_observations, listing, take_group
 from rlpipe.formats.rllib import File
@@ -56,7 +56,7 @@ class Part:
     """Those that go on in it, from an earlier one."""
 
 
-def parts(files: Sequence[File], request: Request) -> list[Part]:
+def parts(files: Sequence[File], request: ReadOptions) -> list[Part]:
     files = without_repeats(files, request)
     place = {id(file): number for number, file in enumerate(files)}
     needed: dict[int, set[int]] = {}
@@ -71,7 +71,7 @@ def parts(files: Sequence[File], request: Request) -> list[Part]:
     ]
 
 
-def read(path: Path, files: Sequence[File], request: Request) -> Iterator[Recording]:
+def read(path: Path, files: Sequence[File], request: ReadOptions) -> Iterator[Recording]:
     sorter = _Sorter(request)
     if request.parts:
         episodes: Iterable[_Episode] = (episode for part in request.parts for episode in sorter.of_part(part))
@@ -84,7 +84,7 @@ def read(path: Path, files: Sequence[File], request: Request) -> Iterator[Record
 
 
 class _Sorter:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: ReadOptions) -> None:
         self.request = request
         self.policies: set[str] = set()
         self.first: dict[str | None, tuple[str, dict[str, tuple[int, ...]]]] = {}
@@ -171,7 +171,7 @@ def _flagged(columns: Mapping[str, np.ndarray]) -> np.ndarray:
     return flags
 
 
-def _recording(episode: _Episode, metadata: dict[str, Any], request: Request) -> Recording:
+def _recording(episode: _Episode, metadata: dict[str, Any], request: ReadOptions) -> Recording:
     fragments, (number, agent, _, policy) = episode.fragments, episode.identity
     columns = {
         name: np.concatenate([fragment[name] for fragment in fragments])

@@ -15,7 +15,7 @@ from PIL import JpegImagePlugin, PngImagePlugin
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.formats import _limits
 from rlpipe.formats._limits import Allowance
-from rlpipe.schema import Clip, Footage
+from rlpipe.schema import Clip, LazyFrames
 
 _JSON_GROWTH = 10  # from text to Python's objects
 
@@ -83,7 +83,7 @@ def as_observations(parts: Mapping[str, Any]) -> Any:
     """Return a group's members as a recording's observations, with frames as cameras, named as for environments."""
     named = {}
     for name, part in parts.items():
-        if (isinstance(part, Footage) or holds_frames(part)) and not name.startswith("images/"):
+        if (isinstance(part, LazyFrames) or holds_frames(part)) and not name.startswith("images/"):
             name = f"images/{name.replace('/', '_') or 'image'}"
         named[name] = part
     return named.get("", named)
@@ -93,7 +93,7 @@ def holds_frames(array: Any) -> bool:
     return array.dtype == np.uint8 and array.ndim == 4 and 3 in (array.shape[1], array.shape[3])
 
 
-def footage(decode: Callable[[range], Iterator[np.ndarray]], rows: range, *, file: Path, name: str) -> Footage:
+def footage(decode: Callable[[range], Iterator[np.ndarray]], rows: range, *, file: Path, name: str) -> LazyFrames:
     """Return the frames `name` of a file from which `decode` can read any range of them."""
 
     def clip(rows: range) -> Clip:
@@ -106,7 +106,7 @@ def footage(decode: Callable[[range], Iterator[np.ndarray]], rows: range, *, fil
             pick=lambda row: clip(rows[row : row + 1]),
         )
 
-    return Footage([clip(rows)])
+    return LazyFrames([clip(rows)])
 
 
 def as_rgb(frame: np.ndarray, source: str) -> np.ndarray:

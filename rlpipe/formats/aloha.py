@@ -11,10 +11,10 @@ import numpy as np
 from rlpipe.errors import DataError
 from rlpipe.files import atomic
 from rlpipe.formats._hdf5 import Array, Group, first_whole, hdf5_files, open_hdf5
-from rlpipe.formats._request import NoSteps, Request
+from rlpipe.formats._request import NoSteps, ReadOptions
 from rlpipe.formats._shared import decode_image, join, listing, missing_keys
 from rlpipe.images import choose_cameras
-from rlpipe.schema import Clip, Footage, Recording
+from rlpipe.schema import Clip, LazyFrames, Recording
 
 NAME = "ALOHA HDF5 (a file or a folder)"
 FPS = 50  # the files do not say
@@ -26,15 +26,17 @@ _END_OF_JPEG = b"\xff\xd9"
 
 def matches(path: Path) -> bool:
     return first_whole(
-        path, parts(path, Request()), lambda file: "actions" not in file and isinstance(file.get("observations"), Group)
+        path,
+        parts(path, ReadOptions()),
+        lambda file: "actions" not in file and isinstance(file.get("observations"), Group),
     )
 
 
-def parts(path: Path, request: Request) -> list[Path]:
+def parts(path: Path, request: ReadOptions) -> list[Path]:
     return hdf5_files(path) if path.is_dir() else [path]
 
 
-def read(path: Path, request: Request) -> Iterator[Recording]:
+def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
     episodes = request.each(request.parts or parts(path, request), partial(_Episode.read, request=request))
     first = None
     files: list[str] = []
@@ -47,11 +49,11 @@ def read(path: Path, request: Request) -> Iterator[Recording]:
 def _recording(source: str, episodes: Sequence["_Episode"], files: list[str]) -> Recording:
     shared = [name for name in episodes[0].arrays if all(name in episode.arrays for episode in episodes)]
     arrays = {name: join(name, {str(episode.file): episode.arrays[name] for episode in episodes}) for name in shared}
-    observations: dict[str, np.ndarray | Footage] = {
+    observations: dict[str, np.ndarray | LazyFrames] = {
         ours: arrays.pop(theirs) for theirs, ours in _OBSERVED.items() if theirs in arrays
     }
     for camera in episodes[0].compressed:
-        observations[f"images/{camera}"] = Footage([episode.clip(camera) for episode in episodes])
+        observations[f"images/{camera}"] = LazyFrames([episode.clip(camera) for episode in episodes])
     # A mobile robot's base is driven too, so its two velocities follow the joints.
     actions = np.column_stack([arrays.pop(name) for name in ("action", "base_action") if name in arrays])
     return Recording(
@@ -92,7 +94,7 @@ class _Episode:
     """By camera: the file that holds them, past any links, and what reads them."""
 
     @classmethod
-    def read(cls, path: Path, request: Request) -> "_Episode":
+    def read(cls, path: Path, request: ReadOptions) -> "_Episode":
         with open_hdf5(path, request.allowance) as file:
             datasets = {
                 name: item

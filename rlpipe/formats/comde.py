@@ -10,13 +10,14 @@ from typing import Any
 import h5py
 import numpy as np
 
-from rlpipe import schema
+from rlpipe import comde_keys, schema
+from rlpipe.comde_keys import LONGEST_TASK, NON_FUNCTIONALITIES, REQUIREMENTS
 from rlpipe.errors import DataError
 from rlpipe.formats import _shared
 from rlpipe.formats._hdf5 import Group, first_whole, hdf5_files, open_hdf5
-from rlpipe.formats._request import NoSteps, Request
+from rlpipe.formats._request import NoSteps, ReadOptions
 from rlpipe.formats._shared import plain
-from rlpipe.schema import LONGEST_TASK, NON_FUNCTIONALITIES, REQUIREMENTS, Recording
+from rlpipe.schema import Recording
 
 NAME = "ComDe HDF5 (a file or a folder)"
 
@@ -30,17 +31,17 @@ def matches(path: Path) -> bool:
     def has_skills(file: Group) -> bool:
         return ("skills_idxs" in file or "target_skills" in file) and "terminals" not in file
 
-    return first_whole(path, parts(path, Request()), has_skills)
+    return first_whole(path, parts(path, ReadOptions()), has_skills)
 
 
-def parts(path: Path, request: Request) -> list[Path]:
+def parts(path: Path, request: ReadOptions) -> list[Path]:
     if not path.is_dir():
         return [path]
     files = hdf5_files(path, "[0-9]*/*") or hdf5_files(path)
     return [file for file in files if "_mapping" not in file.name]
 
 
-def read(path: Path, request: Request) -> Iterator[Recording]:
+def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
     return request.each(request.parts or parts(path, request), partial(_trajectory, request=request))
 
 
@@ -49,7 +50,7 @@ def write(path: Path, values: Mapping[str, Any]) -> None:
         file.update(values)
 
 
-def _trajectory(path: Path, request: Request) -> Recording:
+def _trajectory(path: Path, request: ReadOptions) -> Recording:
     with open_hdf5(path, request.allowance) as file:
         stored: dict[str, Any] = {
             name: np.asarray(item[()]) if name.partition("/")[0] in (*_PER_STEP, *_PER_TASK, "rewards") else item
@@ -67,10 +68,10 @@ def _trajectory(path: Path, request: Request) -> Recording:
         videos = _shared.take_group(stored, "source_skills")
         source = np.concatenate([np.ravel(videos[name]) for name in sorted(videos, key=_shared.by_number)])
         per_task = {
-            schema.SOURCE_SKILLS: _padded(source, f"{path}: 'source_skills'"),
-            schema.TARGET_SKILLS: _padded(np.ravel(stored["target_skills"]), f"{path}: 'target_skills'"),
-            schema.REQUIREMENT: _requirement(_text(stored["sequential_requirement"]), path),
-            schema.NON_FUNCTIONALITY: _non_functionality(_text(stored["non_functionality"]), path),
+            comde_keys.SOURCE_SKILLS: _padded(source, f"{path}: 'source_skills'"),
+            comde_keys.TARGET_SKILLS: _padded(np.ravel(stored["target_skills"]), f"{path}: 'target_skills'"),
+            comde_keys.REQUIREMENT: _requirement(_text(stored["sequential_requirement"]), path),
+            comde_keys.NON_FUNCTIONALITY: _non_functionality(_text(stored["non_functionality"]), path),
         }
         skills = _ids(arrays["skills_idxs"].reshape(length), f"{path}: 'skills_idxs'")
         order, done = (arrays[name].reshape(length) for name in ("skills_order", "skills_done"))
@@ -78,11 +79,11 @@ def _trajectory(path: Path, request: Request) -> Recording:
             raise DataError(f"{path}: 'skills_done' must be 0 or 1")
         starts = np.append(True, (order[1:] != order[:-1]) | (skills[1:] != skills[:-1]))
         infos = {
-            schema.SKILL: skills,
+            comde_keys.SKILL: skills,
             (schema.INFO, "skills_order"): order.astype(np.int64),
-            schema.SKILL_DONE: done.astype(bool),
-            schema.SKILL_START: arrays["observations"][starts][starts.cumsum() - 1].astype(np.float32),
-            schema.PARAMETER: _parameters(_text(stored["parameter"]), skills, path),
+            comde_keys.SKILL_DONE: done.astype(bool),
+            comde_keys.SKILL_START: arrays["observations"][starts][starts.cumsum() - 1].astype(np.float32),
+            comde_keys.PARAMETER: _parameters(_text(stored["parameter"]), skills, path),
             **{key: np.broadcast_to(value, (length, *value.shape)) for key, value in per_task.items()},
         }
     return Recording(

@@ -12,7 +12,7 @@ from rlpipe.errors import DataError
 from rlpipe.formats import d4rl
 from rlpipe.formats._hdf5 import Group, open_hdf5, root_names
 from rlpipe.formats._limits import require_episodes
-from rlpipe.formats._request import NoSteps, Request
+from rlpipe.formats._request import NoSteps, ReadOptions
 from rlpipe.formats._shared import as_observations, missing_keys, reading
 from rlpipe.schema import Recording
 
@@ -25,7 +25,7 @@ def matches(path: Path) -> bool:
     return bool((names := root_names(path)) & {"episode_terminals"}) or {"num_episodes", "columns"} <= names
 
 
-def parts(path: Path, request: Request) -> list[int]:
+def parts(path: Path, request: ReadOptions) -> list[int]:
     with open_hdf5(path, request.allowance) as file:
         if "num_episodes" not in file:
             return [0]
@@ -35,7 +35,7 @@ def parts(path: Path, request: Request) -> list[int]:
         return list(range(episodes))
 
 
-def read(path: Path, request: Request) -> Iterator[Recording]:
+def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
     with open_hdf5(path, request.allowance) as file:
         if "num_episodes" in file:
             yield from request.each(request.parts or parts(path, request), partial(_episode, path, file))
@@ -64,7 +64,7 @@ def _episode(path: Path, file: Group, number: int) -> Recording:
         )
 
 
-def _flat(path: Path, file: Group, request: Request) -> Iterator[Recording]:
+def _flat(path: Path, file: Group, request: ReadOptions) -> Iterator[Recording]:
     if missing := [name for name in _FLAT if name not in file]:
         raise missing_keys(path, missing, file)
     observations, actions, rewards = arrays = [file[name] for name in _FLAT[:3]]

@@ -16,7 +16,7 @@ from rlpipe.formats import _written
 from rlpipe.formats._hdf5 import Array, open_hdf5
 from rlpipe.formats._limits import loaded_bytes
 from rlpipe.formats._named import NAMES, TERMINAL_RESETS, parse
-from rlpipe.formats._request import Request
+from rlpipe.formats._request import ReadOptions
 from rlpipe.schema import Episodes, Key, Recording
 
 NAME = "D4RL HDF5"
@@ -38,7 +38,7 @@ def matches(path: Path) -> bool:
     return h5py.is_hdf5(path)
 
 
-def read(path: Path, request: Request) -> Iterator[Recording]:
+def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
     with open_hdf5(path, request.allowance) as file:
         items = file.distinct_arrays()
         for name in set(NAMES).intersection(file).difference(items):
@@ -50,7 +50,7 @@ def read(path: Path, request: Request) -> Iterator[Recording]:
         yield from recordings(items | attributes, path, request)
 
 
-def recordings(items: Mapping[str, Any], path: Path, request: Request) -> Iterator[Recording]:
+def recordings(items: Mapping[str, Any], path: Path, request: ReadOptions) -> Iterator[Recording]:
     """Read flat arrays under D4RL's names or Gymnasium's. Each has `shape`, `dtype` and `nbytes`, and is indexed."""
     per_row, ends = _cuttable(items) if request.streaming else ({}, np.ones(1, bool))
     request.allowance.hold(path, sum(loaded_bytes(item) for name, item in items.items() if name not in per_row))
@@ -59,7 +59,7 @@ def recordings(items: Mapping[str, Any], path: Path, request: Request) -> Iterat
         yield parse({name: item[rows] for name, item in per_row.items()} | constants, source)
 
 
-def pieces(path: Path, ends: np.ndarray, arrays: Iterable[Any], request: Request) -> Iterator[tuple[str, slice]]:
+def pieces(path: Path, ends: np.ndarray, arrays: Iterable[Any], request: ReadOptions) -> Iterator[tuple[str, slice]]:
     """Name and yield the rows of flat arrays: all at once, or for a stream in blocks that stop at one of the `ends`."""
     cuts = np.flatnonzero(ends[:-1]) + 1 if request.streaming else np.empty(0, int)
     rows = max(1, _BLOCK_BYTES * len(ends) // max(1, sum(array.nbytes for array in arrays)))
@@ -151,6 +151,8 @@ def _exported(piece: Episodes, note: _written.Note) -> dict[str, np.ndarray]:
     }
     if piece.known.all():
         arrays["next_observations"] = np.roll(arrays["observations"], -1, axis=0)
-        arrays["next_observations"][piece.ends] = _written.joined(piece.finals, keys, "'observations'", note)
+        arrays["next_observations"][piece.ends] = _written.joined(
+            piece.final_observations, keys, "'observations'", note
+        )
     infos = _written.infos_of(piece)
     return arrays | (infos if list(infos) == ["infos"] else {f"infos/{name}": infos[name] for name in infos})

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rlpipe.formats._request import Request
+from rlpipe.formats._request import ReadOptions
 from rlpipe.formats._written import Note
 from rlpipe.schema import Episodes, Recording
 
@@ -18,13 +18,13 @@ def matches(path: Path) -> bool:
     return (path / "meta/info.json").is_file() or (path / "meta_data/info.json").is_file()
 
 
-def parts(path: Path, request: Request) -> list[Any]:
+def parts(path: Path, request: ReadOptions) -> list[Any]:
     from rlpipe.formats._lerobot_versions import read_catalogue
 
     return read_catalogue(path, request.allowance).episodes
 
 
-def read(path: Path, request: Request) -> Iterator[Recording]:
+def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
     from rlpipe.formats import _lerobot_rows
 
     return _lerobot_rows.read(path, request)

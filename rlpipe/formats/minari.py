@@ -16,9 +16,9 @@ from rlpipe.errors import DataError
 from rlpipe.formats import _shared, _written
 from rlpipe.formats._hdf5 import Array, Group, open_hdf5, root_names
 from rlpipe.formats._limits import Allowance, require_episodes, require_frame
-from rlpipe.formats._request import NoSteps, Request
+from rlpipe.formats._request import NoSteps, ReadOptions
 from rlpipe.formats._shared import parse_metadata, plain, read_text, reading, take_group
-from rlpipe.schema import Episodes, Footage, Recording
+from rlpipe.schema import Episodes, LazyFrames, Recording
 
 NAME = "Minari (HDF5, Arrow and Parquet)"
 MAIN_FILE = "main_data.hdf5"
@@ -49,7 +49,7 @@ def extent(path: Path) -> Path:
     return path.parent if path.name == MAIN_FILE and path.is_file() else path
 
 
-def parts(path: Path, request: Request) -> list[int]:
+def parts(path: Path, request: ReadOptions) -> list[int]:
     """Return the episodes' ids."""
     catalogue = _Catalogue.of(path, request.allowance)
     if catalogue.main_file:
@@ -66,7 +66,7 @@ def parts(path: Path, request: Request) -> list[int]:
     return ids
 
 
-def read(path: Path, request: Request) -> Iterator[Recording]:
+def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
     catalogue, ids = _Catalogue.of(path, request.allowance), request.parts or parts(path, request)
     size = 1 if catalogue.cameras else catalogue.episodes_at_once
     if catalogue.main_file:
@@ -148,7 +148,7 @@ def _is_camera(name: str, space: dict[str, Any]) -> bool:
     )
 
 
-def _from_hdf5(catalogue: _Catalogue, file: Group, request: Request, ids: Sequence[int]) -> Recording:
+def _from_hdf5(catalogue: _Catalogue, file: Group, request: ReadOptions, ids: Sequence[int]) -> Recording:
     source = _named(catalogue, ids)
     with reading(source):
         groups = [file[f"episode_{number}"] for number in ids]
@@ -187,7 +187,7 @@ def _path(stored: str) -> str:
     return stored.replace("/_index_", "/")
 
 
-def _from_tables(catalogue: _Catalogue, request: Request, ids: Sequence[int]) -> Recording:
+def _from_tables(catalogue: _Catalogue, request: ReadOptions, ids: Sequence[int]) -> Recording:
     from rlpipe.formats import _arrow  # the HDF5 layout should not wait for Arrow's import
 
     source, suffix, files = _named(catalogue, ids), f".{catalogue.metadata['data_format']}", []
@@ -215,18 +215,18 @@ def _from_tables(catalogue: _Catalogue, request: Request, ids: Sequence[int]) ->
 @dataclass(frozen=True)
 class _Frames:
     count: int
-    footage: Callable[[range], Footage]
+    footage: Callable[[range], LazyFrames]
 
     def __len__(self) -> int:
         return self.count
 
-    def take(self, rows: np.ndarray, axis: int) -> Footage:
+    def take(self, rows: np.ndarray, axis: int) -> LazyFrames:
         """`rows` follow one another."""
         return self.footage(range(rows[0], rows[-1] + 1))
 
 
 def _recording(
-    catalogue: _Catalogue, request: Request, source: str, arrays: dict[str, Any], lengths: list[int], known: bool
+    catalogue: _Catalogue, request: ReadOptions, source: str, arrays: dict[str, Any], lengths: list[int], known: bool
 ) -> Recording:
     found = {name.partition("/")[0] for name in arrays}
     if missing := [name for name in _COLUMNS if name not in found]:

@@ -12,7 +12,7 @@ import numpy as np
 from rlpipe.errors import DataError
 from rlpipe.formats import d4rl
 from rlpipe.formats._limits import Allowance, array_bytes, loaded_bytes
-from rlpipe.formats._request import Request
+from rlpipe.formats._request import ReadOptions
 from rlpipe.formats._shared import reading
 from rlpipe.schema import Recording
 
@@ -28,7 +28,7 @@ def matches(path: Path) -> bool:
         return {Path(entry.filename).suffix for entry in _entries(archive)} == {".npy"}
 
 
-def read(path: Path, request: Request) -> Iterator[Recording]:
+def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
     with zipfile.ZipFile(path) as archive:
         yield from d4rl.recordings(_members(archive, path, request.allowance), path, request)
 

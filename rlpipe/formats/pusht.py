@@ -9,10 +9,10 @@ import numpy as np
 from rlpipe.errors import DataError, import_extra
 from rlpipe.formats import d4rl
 from rlpipe.formats._limits import require_frame
-from rlpipe.formats._request import Request
+from rlpipe.formats._request import ReadOptions
 from rlpipe.formats._shared import missing_keys, reading
 from rlpipe.formats._zarr import Array
-from rlpipe.schema import Clip, Footage, Recording
+from rlpipe.schema import Clip, LazyFrames, Recording
 
 NAME = "PushT zarr"
 FPS = 10
@@ -28,7 +28,7 @@ def matches(path: Path) -> bool:
     return _store(path) is not None
 
 
-def read(path: Path, request: Request) -> Iterator[Recording]:
+def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
     path = _store(path) or path
     request.allowance.admit(path)
     names = [f"{file.parent.parent.name}/{file.parent.name}" for file in path.glob("*/*/.zarray")]
@@ -54,7 +54,7 @@ def read(path: Path, request: Request) -> Iterator[Recording]:
             yield _recording(source, data, cameras, last[span])
 
 
-def _recording(source: str, data: dict[str, np.ndarray], cameras: dict[str, Footage], last: np.ndarray) -> Recording:
+def _recording(source: str, data: dict[str, np.ndarray], cameras: dict[str, LazyFrames], last: np.ndarray) -> Recording:
     state, actions = data.pop("state"), data.pop("action")
     poses, covered = state[:, 2:], np.full(len(state), np.nan)
     finite = np.isfinite(poses).all(axis=1)
@@ -94,7 +94,7 @@ def _store(path: Path) -> Path | None:
     return stores[0] if len(stores) == 1 else None
 
 
-def _footage(frames: Array, span: slice) -> Footage:
+def _footage(frames: Array, span: slice) -> LazyFrames:
     folder = frames.folder
     if frames.ndim != 4 or frames.shape[3] != 3:
         raise DataError(f"{folder} must have the shape (rows, height, width, 3), not {frames.shape}")
@@ -102,7 +102,9 @@ def _footage(frames: Array, span: slice) -> Footage:
     rows = range(frames.shape[0])[span]
     selection = b"" if len(rows) == frames.shape[0] else str(rows).encode()
     decode = partial(_decode, frames, rows)
-    return Footage([Clip(source=str(folder), count=len(rows), decode=decode, files=frames.files, selection=selection)])
+    return LazyFrames(
+        [Clip(source=str(folder), count=len(rows), decode=decode, files=frames.files, selection=selection)]
+    )
 
 
 def _decode(frames: Array, rows: range) -> Iterator[np.ndarray]:

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from rlpipe.errors import DataError
 from rlpipe.formats._limits import Allowance
-from rlpipe.formats._request import Request
+from rlpipe.formats._request import ReadOptions
 from rlpipe.formats._shared import by_number, reading
 from rlpipe.schema import Recording
 
@@ -27,13 +27,13 @@ def matches(path: Path) -> bool:
     return bool(files(path))
 
 
-def parts(path: Path, request: Request) -> list[Any]:
+def parts(path: Path, request: ReadOptions) -> list[Any]:
     from rlpipe.formats import _rllib_episodes
 
     return _rllib_episodes.parts(files(path), request)
 
 
-def read(path: Path, request: Request) -> Iterator[Recording]:
+def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
     from rlpipe.formats import _rllib_episodes
 
     return _rllib_episodes.read(path, [] if request.parts else files(path), request)

@@ -11,7 +11,7 @@ from rlpipe.errors import DataError
 from rlpipe.formats import _shared
 from rlpipe.formats._hdf5 import Array, Group, open_hdf5, root_names
 from rlpipe.formats._limits import Allowance
-from rlpipe.formats._request import NoSteps, Request
+from rlpipe.formats._request import NoSteps, ReadOptions
 from rlpipe.formats._shared import parse_metadata, plain, reading
 from rlpipe.schema import Recording
 
@@ -20,16 +20,16 @@ NAME = "robomimic HDF5"
 
 def matches(path: Path) -> bool:
     names = root_names(path)
-    return "data" in names and "actions" not in names and bool(parts(path, Request(allowance=Allowance(path))))
+    return "data" in names and "actions" not in names and bool(parts(path, ReadOptions(allowance=Allowance(path))))
 
 
-def parts(path: Path, request: Request) -> list[str]:
+def parts(path: Path, request: ReadOptions) -> list[str]:
     with open_hdf5(path, request.allowance) as file:
         names = file["data"] if isinstance(file["data"], Group) else ()
         return sorted((name for name in names if name.startswith("demo")), key=_shared.by_number)
 
 
-def read(path: Path, request: Request) -> Iterator[Recording]:
+def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
     demos = request.parts or parts(path, request)
     with open_hdf5(path, request.allowance) as file:
         yield from request.each(demos, partial(_demo, path, file["data"], _metadata(file, set(demos))))

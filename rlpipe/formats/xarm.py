@@ -8,7 +8,7 @@ import numpy as np
 
 from rlpipe.errors import DataError
 from rlpipe.formats._pickles import load_arrays
-from rlpipe.formats._request import Request
+from rlpipe.formats._request import ReadOptions
 from rlpipe.formats._shared import missing_keys
 from rlpipe.schema import Recording
 
@@ -25,7 +25,7 @@ def matches(path: Path) -> bool:
         return file.read(2) in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
-def read(path: Path, request: Request) -> Iterator[Recording]:
+def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
     path = _file(path)
     request.allowance.admit(path)
     with path.open("rb") as file:

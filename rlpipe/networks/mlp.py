@@ -53,7 +53,7 @@ class TwinCritic(nn.Module):
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
         return self.net(torch.cat([observation, action], dim=-1))
 
-    def of_each(self, observation: Tensor, actions: Tensor) -> Tensor:
+    def all_gather_object(self, observation: Tensor, actions: Tensor) -> Tensor:
         """Return the (2, N, B, 1) values of (N, B, A) actions."""
         observations = observation.expand(len(actions), -1, -1)
         return self(observations.flatten(0, 1), actions.flatten(0, 1)).unflatten(1, actions.shape[:2])

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from rlpipe.comde_keys import NON_FUNCTIONALITIES, REQUIREMENTS
 from rlpipe.networks.mlp import MLP, in_fp32
 from rlpipe.networks.settings import settings_from
-from rlpipe.schema import NON_FUNCTIONALITIES, REQUIREMENTS
 
 PHRASES = (*REQUIREMENTS, *NON_FUNCTIONALITIES)
 

@@ -1,5 +1,10 @@
 """Algorithms, and what is needed to write one."""
 
+# ruff: noqa: E402
+from rlpipe.imports import import_torchrl as _import_torchrl
+
+_import_torchrl()
+
 from rlpipe.objectives.base import Objective
 from rlpipe.objectives.stages import Adam, Descend, Stage, Track
 from rlpipe.objectives.stock import TorchRLLoss

@@ -67,6 +67,6 @@ class AWAC(Objective):
     def actor_loss(self, batch: TensorDictBase) -> Tensor:
         state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
         with torch.no_grad():
-            q, value = self.critic.of_each(state, torch.stack([action, self.actor.sample(state)])).amin(0)
+            q, value = self.critic.all_gather_object(state, torch.stack([action, self.actor.sample(state)])).amin(0)
             weights = losses.advantage_weights(q - value, 1 / self.temperature, self.max_weight)
         return losses.replay_mean(batch, weights * self.actor.imitation_loss(state, action))

@@ -11,7 +11,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
-from rlpipe import schema
+from rlpipe import comde_keys, schema
+from rlpipe.comde_keys import REQUIREMENT, SKILL, SKILL_DONE, SOURCE_SKILLS, TARGET_SKILLS
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.formats.npz import arrays_in
 from rlpipe.networks.skills import PHRASES, SkillNetwork
@@ -20,11 +21,11 @@ from rlpipe.objectives.base import Objective
 from rlpipe.objectives.stages import Adam, Descend, Stage
 from rlpipe.policies.profile import Profile
 from rlpipe.policies.skills import SkillPolicy
-from rlpipe.schema import ACTION, MASK, OBSERVATION, REQUIREMENT, SKILL, SKILL_DONE, SOURCE_SKILLS, TARGET_SKILLS
+from rlpipe.schema import ACTION, MASK, OBSERVATION
 
 _READS: dict[str, list[schema.Key]] = {
     "low_policy": [OBSERVATION, ACTION, *SkillPolicy.GUIDANCE],
-    "termination": [schema.SKILL_START, SKILL_DONE, (MASK, *SKILL_DONE)],
+    "termination": [comde_keys.SKILL_START, SKILL_DONE, (MASK, *SKILL_DONE)],
     "seq2seq": [SOURCE_SKILLS, REQUIREMENT, TARGET_SKILLS],
 }
 
@@ -51,7 +52,7 @@ class ComDe(Objective):
         super().__init__()
         losses.require_continuous_actions(profile, "comde")
         ranges = profile.info_ranges
-        if missing := [key for key in (SKILL, schema.PARAMETER, SOURCE_SKILLS, TARGET_SKILLS) if key not in ranges]:
+        if missing := [key for key in (SKILL, comde_keys.PARAMETER, SOURCE_SKILLS, TARGET_SKILLS) if key not in ranges]:
             raise DataError(f"comde needs data in ComDe's layout, and this lacks {missing[0]!r}. Try task=skills-demo")
         if "low_policy" not in modules:
             raise RlpipeError("algo.modules must list low_policy, or the run would have no policy")
@@ -72,7 +73,7 @@ class ComDe(Objective):
             heads=heads,
             dropout=dropout,
         )
-        self.actor.table[:-1], self.actor.parameter_range[:] = vectors, ranges[schema.PARAMETER]
+        self.actor.table[:-1], self.actor.parameter_range[:] = vectors, ranges[comde_keys.PARAMETER]
         self.policy = SkillPolicy(profile, self.actor, shortest_skill=shortest_skill, ask_every=ask_every)
         self.in_keys = [key for name, keys in _READS.items() if name in modules for key in keys]
         self.windows = {SKILL_DONE: range(widen + 1)} if "termination" in modules else {}
@@ -91,7 +92,7 @@ class ComDe(Objective):
 
     def low_policy_loss(self, batch: TensorDictBase) -> Tensor:
         state = self.policy.normalize(batch[OBSERVATION])
-        action = self.actor(state, batch[SKILL], batch[schema.NON_FUNCTIONALITY], batch[schema.PARAMETER])
+        action = self.actor(state, batch[SKILL], batch[comde_keys.NON_FUNCTIONALITY], batch[comde_keys.PARAMETER])
         return (action - self.policy.to_unit(batch[ACTION])).square().mean()
 
     def termination_loss(self, batch: TensorDictBase) -> Tensor:
@@ -119,7 +120,7 @@ class ComDe(Objective):
 
     def _endings(self, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
         """Return the logits, and whether the skill ends in this step or one of the next `widen`."""
-        state, first_state = (self.policy.normalize(batch[key]) for key in (OBSERVATION, schema.SKILL_START))
+        state, first_state = (self.policy.normalize(batch[key]) for key in (OBSERVATION, comde_keys.SKILL_START))
         ends = (batch[SKILL_DONE].bool() & batch[(MASK, *SKILL_DONE)]).any(1)
         return self.actor.ending(state, first_state, batch[SKILL]), ends
 

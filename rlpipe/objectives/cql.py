@@ -81,10 +81,10 @@ class CQL(Objective):
         with torch.no_grad():
             next_state = self.policy.normalize(batch[NEXT_OBSERVATION])
             next_actions, _ = self.actor.sample(next_state, self.backup_samples)
-            next_q = self.critic_target.of_each(next_state, next_actions).amin(0).amax(0)
+            next_q = self.critic_target.all_gather_object(next_state, next_actions).amin(0).amax(0)
             target = losses.td_target(self.scale_reward(batch[REWARD]), batch[TERMINAL], next_q, self.discount)
             proposals, log_densities = self._proposals(state, next_state)
-        values = self.critic.of_each(state, torch.cat([action[None], proposals]))
+        values = self.critic.all_gather_object(state, torch.cat([action[None], proposals]))
         q = values[:, 0]
         gaps = (values[:, 1:] - log_densities).logsumexp(1) - q
         gap = (gaps if self.gap_floor is None else gaps.clamp(min=self.gap_floor)).mean()

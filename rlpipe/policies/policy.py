@@ -31,7 +31,7 @@ class Policy(TensorDictModule):
         self.action_count = profile.action_count
         self.cameras = {name: camera for name, camera in profile.cameras.items() if schema.camera_key(name) in inputs}
         self.fps = profile.fps
-        self.told: list[Key] = []
+        self.reset_infos: list[Key] = []
         """The infos that it needs from each reset."""
         self.acting: dict[str, Any] = {}
         """The constructor's other arguments."""

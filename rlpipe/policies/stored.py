@@ -16,7 +16,6 @@ from rlpipe.networks.diffusion import DiffusionNetwork
 from rlpipe.networks.q import QNetwork
 from rlpipe.networks.skills import SkillNetwork
 from rlpipe.networks.world import WorldModel
-from rlpipe.policies.allowance import Allowance
 from rlpipe.policies.cameras import CameraPolicy
 from rlpipe.policies.chunks import ChunkPolicy
 from rlpipe.policies.heads import HeadPolicy
@@ -24,6 +23,7 @@ from rlpipe.policies.mppi import PlanningPolicy
 from rlpipe.policies.policy import Policy
 from rlpipe.policies.profile import Camera, Profile
 from rlpipe.policies.returns import ReturnPolicy
+from rlpipe.policies.size_limit import SizeLimit
 from rlpipe.policies.skills import SkillPolicy
 
 # All that a checkpoint can ask to have built. The actors' names are part of its format.
@@ -36,12 +36,15 @@ _POLICIES: dict[Any, Any] = {
     WorldModel: PlanningPolicy,
 }
 _ACTORS = {actor.__name__: actor for actor in _POLICIES}
-# The settings that change how a trained policy acts, and none of its weights.
-ACTING = ("execute", "ensemble", "sampler", "sampling_steps", "plan", "samples", "iterations", "target_return")
 
 _MOST_PARTS = 10_000
 _LARGEST_SIZE = 10**6
 _UNSTORED_VALUES = 10**7  # for schedules, codes of positions and the like
+
+
+def acting_names() -> tuple[str, ...]:
+    """Return the settings that change how a trained policy acts, and none of its weights."""
+    return ("execute", "ensemble", "sampler", "sampling_steps", "plan", "samples", "iterations", "target_return")
 
 
 def describe(policy: nn.Module) -> dict[str, Any] | None:
@@ -70,7 +73,7 @@ def rebuild(description: dict[str, Any], weights: Mapping[str, Any], changes: Ma
     stored_bytes = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
     try:
         # Loading a policy must not shift the caller's random numbers.
-        with torch.random.fork_rng([]), Allowance(stored_bytes + _UNSTORED_VALUES, "the checkpoint's description"):
+        with torch.random.fork_rng([]), SizeLimit(stored_bytes + _UNSTORED_VALUES, "the checkpoint's description"):
             policy = _blank_policy(description, changes)
         policy.load_state_dict(weights)
     except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -93,7 +96,7 @@ def _blank_policy(description: dict[str, Any], changes: Mapping[str, Any]) -> Po
     if description["actor"] not in _ACTORS:
         raise RlpipeError(f"this version of rlpipe has no actor named {description['actor']!r}")
     settings, acting = dict(description["settings"]), dict(description.get("acting", {}))
-    changeable = [name for name in ACTING if name in settings | acting]
+    changeable = [name for name in acting_names() if name in settings | acting]
     for name, value in changes.items():
         if name not in changeable:
             raise RlpipeError(f"{name} cannot change in this policy. These can: {', '.join(changeable) or 'none'}")

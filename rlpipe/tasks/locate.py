@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rlpipe import hub
 from rlpipe.errors import DataError
-from rlpipe.files import home, turn
+from rlpipe.files import file_lock, home
 from rlpipe.formats.minari import root as minari_root
 from rlpipe.tasks.checksums import CHECKSUMS
 from rlpipe.tasks.download import download
@@ -36,7 +36,7 @@ def locate(task: Task) -> Path:
     target = places[0]
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with turn(target):
+        with file_lock(target):
             if target.exists():  # another run got the lock first
                 pass
             elif recipe:

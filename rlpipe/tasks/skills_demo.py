@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlpipe.envs import lamps
+from rlpipe.envs.sims import lamps
 from rlpipe.files import atomic
 from rlpipe.formats import comde
 from rlpipe.progress import progress_bar

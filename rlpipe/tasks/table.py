@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import PurePosixPath
 
-from rlpipe.envs import lamps
-from rlpipe.envs.aloha import Aloha
 from rlpipe.envs.make import EnvSpec
-from rlpipe.envs.pusht import PushT
-from rlpipe.envs.xarm import XArm
+from rlpipe.envs.sims import lamps
+from rlpipe.envs.sims.aloha import Aloha
+from rlpipe.envs.sims.pusht import PushT
+from rlpipe.envs.sims.xarm import XArm
 
 LOCOMOTION_STEP_LIMIT = 1000
 ALOHA_ENVS = {"transfer_cube": "gym_aloha/AlohaTransferCube-v0", "insertion": "gym_aloha/AlohaInsertion-v0"}

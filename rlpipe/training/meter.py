@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from rlpipe.errors import RlpipeError
-from rlpipe.training.compiler import Readings
+from rlpipe.training.compile.tracing import UpdateMetrics
 
 _MUST_BE_FINITE = ("loss", "grad_norm/")
 _NOT_AVERAGED = ("lr/", "amp/scale")
@@ -22,7 +22,7 @@ class Meter:
         self.updates = 0
         self.seconds = 0.0
 
-    def add(self, readings: list[Readings], first_step: int) -> None:
+    def add(self, readings: list[UpdateMetrics], first_step: int) -> None:
         """Take in consecutive updates. This is the only place where their values reach the host."""
         values = iter(torch.cat([reading.values for reading in readings]).tolist())
         series = defaultdict(list)

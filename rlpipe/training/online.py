@@ -7,15 +7,15 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from rlpipe.buffers.batches import Batch, Batches, Pool
+from rlpipe.buffers.batch_loader import Batch, BatchLoader, RowSampler
 from rlpipe.buffers.ring import Ring
 from rlpipe.envs.collector import Collector
-from rlpipe.training.exploring import Explorer
+from rlpipe.training.exploration import Explorer
 from rlpipe.training.phases import Phase
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pace:
+class UpdateSchedule:
     """How environment steps and updates take turns. No update is made for the first `warmup` of the `steps`."""
 
     steps: int
@@ -44,7 +44,14 @@ class OnlinePhase(Phase):
     name = "online"
 
     def __init__(
-        self, pool: Pool, batches: Batches, collector: Collector, explorer: Explorer, pace: Pace, *, start: int
+        self,
+        pool: RowSampler,
+        batches: BatchLoader,
+        collector: Collector,
+        explorer: Explorer,
+        pace: UpdateSchedule,
+        *,
+        start: int,
     ) -> None:
         super().__init__(pool, batches, start + pace.updates)
         self.ring: Ring = pool.windows.rows
@@ -73,7 +80,7 @@ class OnlinePhase(Phase):
     def prepare(self) -> None:
         """Step every environment once."""
         if self.pace.by_episode and self.episodes_owed <= 0:
-            self.episodes_owed = self.ring.lanes
+            self.episodes_owed = self.ring.num_envs
         actions = self.explorer.act(self.collector.inputs(), self.env_steps)
         before = len(self.collector.finished)
         slots = self.ring.add(self.collector.step(actions[: self.pace.steps - self.env_steps]))

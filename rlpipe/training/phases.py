@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rlpipe.buffers.batches import Batch, Batches, Pool
+from rlpipe.buffers.batch_loader import Batch, BatchLoader, RowSampler
 
 
 class Phase:
@@ -10,7 +10,7 @@ class Phase:
 
     name = "offline"
 
-    def __init__(self, pool: Pool, batches: Batches, end: int) -> None:
+    def __init__(self, pool: RowSampler, batches: BatchLoader, end: int) -> None:
         self.pool = pool
         self.batches = batches
         self.end = end

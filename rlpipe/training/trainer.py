@@ -11,14 +11,14 @@ from torchrl.checkpoint import GlobalRNGState
 
 from rlpipe.objectives import Objective
 from rlpipe.progress import progress_bar
-from rlpipe.training.compiler import Readings, Untraceable
-from rlpipe.training.hook import ClosingHook, Hook
+from rlpipe.training.compile.tracing import Untraceable, UpdateMetrics
+from rlpipe.training.distributed import Ranks
+from rlpipe.training.hooks.base import ClosingHook, Hook
 from rlpipe.training.meter import Meter
 from rlpipe.training.phases import Phase
 from rlpipe.training.precision import Precision
-from rlpipe.training.ranks import Ranks
 from rlpipe.training.signals import Signals
-from rlpipe.training.updater import Tuning, Updater
+from rlpipe.training.updater import OptimizerOverrides, Updater
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Trainer:
         precision: Precision,
         *,
         seed: int = 0,
-        tuning: Tuning = Tuning(),
+        tuning: OptimizerOverrides = OptimizerOverrides(),
         compile: bool = False,
         capture: bool = False,
         hooks: Sequence[Hook] = (),
@@ -181,7 +181,7 @@ class Trainer:
                 self.meter.add(readings, first)
         self.count_time(phase, time.perf_counter() - started, preparing=preparing)
 
-    def _update(self, phase: Phase) -> Readings:
+    def _update(self, phase: Phase) -> UpdateMetrics:
         readings = self.updater.update(phase.batch(self.step), self.step)
         if len(readings.priorities):
             phase.batches.reprioritize(self.ranks.joined(readings.priorities))

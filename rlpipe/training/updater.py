@@ -13,12 +13,12 @@ from torch.fx import GraphModule
 
 from rlpipe.objectives import Descend, Objective, Track, losses
 from rlpipe.schema import PRIORITY, Key
-from rlpipe.training.capture import captured
-from rlpipe.training.compiler import Readings, Untraceable, Update, lowered, trace_update
-from rlpipe.training.hook import Hook, Tensors, acts_inside_the_update
+from rlpipe.training.compile.cuda_graph import captured
+from rlpipe.training.compile.tracing import Untraceable, Update, UpdateMetrics, lowered, trace_update
+from rlpipe.training.distributed import Ranks
+from rlpipe.training.hooks.base import Hook, Tensors, acts_inside_the_update
 from rlpipe.training.optimizer import AdamState, flush
 from rlpipe.training.precision import LossScaler, Precision
-from rlpipe.training.ranks import Ranks
 
 Batch = dict[Key, Tensor]
 Due = tuple[int, ...]
@@ -26,7 +26,7 @@ Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
-class Tuning:
+class OptimizerOverrides:
     """Settings that, where given, replace those of every stage."""
 
     clip: float | None = None
@@ -41,7 +41,7 @@ class Updater:
         precision: Precision,
         *,
         steps: int,
-        tuning: Tuning = Tuning(),
+        tuning: OptimizerOverrides = OptimizerOverrides(),
         hooks: Sequence[Hook] = (),
         ranks: Ranks = Ranks(),
     ) -> None:
@@ -63,14 +63,14 @@ class Updater:
         self.graphs: dict[Due, tuple[Update, tuple[str, ...]]] = {}
         self.keys: list[Key] = []
 
-    def update(self, batch: Batch, step: int) -> Readings:
+    def update(self, batch: Batch, step: int) -> UpdateMetrics:
         """Make the update that follows `step` earlier ones. The batch is on the device."""
         self.done.fill_(step)
         flush(self.moments, step)
         if not self.graphs:
             return self._run(self.due(step), batch)
         graph, names = self.graphs[self.due(step)]
-        return Readings(names, *graph([batch[key] for key in self.keys]))
+        return UpdateMetrics(names, *graph([batch[key] for key in self.keys]))
 
     def compile(self, batch: Batch, *, capture: bool = False) -> None:
         """Compile one graph per set of due stages, or raise `Untraceable` and stay eager."""
@@ -113,7 +113,7 @@ class Updater:
     def due(self, step: int) -> Due:
         return tuple(number for number, stage in enumerate(self.stages) if (step + 1) % stage.every == 0)
 
-    def _run(self, due: Due, batch: Batch) -> Readings:
+    def _run(self, due: Due, batch: Batch) -> UpdateMetrics:
         rows = TensorDict(batch, next(iter(batch.values())).shape[:1])
         metrics: Tensors = {}
         priorities = self.done.new_empty(0)
@@ -136,7 +136,7 @@ class Updater:
                 metrics |= {"amp/scale": self.scaler.scale.clone(), "amp/skipped": ~finite}
                 self.scaler.update(finite)
             values = [value.float().reshape(()) for value in metrics.values()]
-            return Readings(tuple(metrics), torch.stack(values) if values else self.done.new_empty(0), priorities)
+            return UpdateMetrics(tuple(metrics), torch.stack(values) if values else self.done.new_empty(0), priorities)
 
     def _descend(
         self, stage: Descend, optimizers: dict[str, AdamState], batch: TensorDict, finite: Tensor

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 import rlpipe
 from helpers import ROOT, browse, command, compose_once
-from rlpipe.analysis.markup import as_csv, as_latex, as_markdown, as_text
-from rlpipe.analysis.page import as_html, band
-from rlpipe.analysis.statistics import interquartile_mean, stratified_interval
-from rlpipe.analysis.tables import document
-from rlpipe.experiments.folder import RunFolder
-from rlpipe.experiments.gathering import gather
+from rlpipe.analysis.report.cells import gather
+from rlpipe.analysis.report.markup import as_csv, as_latex, as_markdown, as_text
+from rlpipe.analysis.report.page import as_html, band
+from rlpipe.analysis.report.statistics import interquartile_mean, stratified_interval
+from rlpipe.analysis.report.tables import document
+from rlpipe.runs.folder import RunFolder
 
 HOPPER, WALKER = "task=hopper-medium-expert-v2", "task=walker2d-medium-v2"
 HOSTILE = "=1+1 <img src=x onerror=alert(1)> \\input{x} & 5% $a_$ | *b* [c](d)"

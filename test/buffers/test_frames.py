@@ -10,7 +10,8 @@ import pytest
 
 import rlpipe
 from recordings import frame, numbers, write_aloha
-from rlpipe.buffers import digests, frames
+from rlpipe.buffers import frame_cache
+from rlpipe.data import file_hashes
 
 TOP = ("observation", "images", "top")
 
@@ -38,7 +39,7 @@ def test_each_frame_is_decoded_and_stored_once_wherever_the_files_move(data, cac
 @pytest.mark.parametrize("settled", [False, True])
 def test_other_content_of_the_same_size_and_date_is_noticed(data, cache, monkeypatch, settled):
     if settled:
-        monkeypatch.setattr(digests, "_SETTLED_SECONDS", -1)
+        monkeypatch.setattr(file_hashes, "_SETTLED_SECONDS", -1)
     rlpipe.load(data)
     before = (file := data / "episode_1.hdf5").stat()
     with h5py.File(file, "r+") as opened:
@@ -66,7 +67,7 @@ def test_an_interrupted_build_leaves_nothing_and_a_cut_entry_is_rebuilt(data, ca
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(frames, "resize", interrupt)
+        patch.setattr(frame_cache, "resize", interrupt)
         with pytest.raises(KeyboardInterrupt):
             rlpipe.load(data, image_size=12)
     assert cache() == []
@@ -76,7 +77,7 @@ def test_an_interrupted_build_leaves_nothing_and_a_cut_entry_is_rebuilt(data, ca
 
 
 def test_a_full_disk_is_found_before_decoding(data, cache, monkeypatch):
-    one_camera = frames._SPARE_BYTES + 8 * 3 * 24 * 32
+    one_camera = frame_cache._SPARE_BYTES + 8 * 3 * 24 * 32
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=one_camera))
     with pytest.raises(rlpipe.DataError, match=r"need .* GB .* free.*data\.image_size"):
         rlpipe.load(data)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlpipe import schema
-from rlpipe.buffers.batches import Batches, Pool
+from rlpipe.buffers.batch_loader import BatchLoader, RowSampler
 from rlpipe.buffers.priorities import Priorities
 from rlpipe.buffers.ring import Ring
 from rlpipe.buffers.windows import Windows
@@ -17,20 +17,22 @@ FLAGS = (schema.DONE, schema.TIMEOUT, schema.TRUNCATED)
 
 def filled(ends, capacity):
     """`ends[t][lane]` ends that lane's episode. Also return every (episode, step) written, oldest first."""
-    lanes = len(ends[0])
+    num_envs = len(ends[0])
     example = {"episode": np.array(0), "step": np.array(0)} | {flag: np.array([False]) for flag in FLAGS}
-    ring, written = Ring(example, capacity=capacity, lanes=lanes), []
-    episodes, steps = np.arange(lanes), np.zeros(lanes, int)
+    ring, written = Ring(example, capacity=capacity, num_envs=num_envs), []
+    episodes, steps = np.arange(num_envs), np.zeros(num_envs, int)
     for done in map(np.array, ends):
         ring.add({"episode": episodes, "step": steps} | dict.fromkeys(FLAGS, done))
         written += zip(episodes.tolist(), steps.tolist(), strict=True)
-        episodes, steps = np.where(done, episodes + lanes, episodes), np.where(done, 0, steps + 1)
+        episodes, steps = np.where(done, episodes + num_envs, episodes), np.where(done, 0, steps + 1)
     return ring, written
 
 
 @given(
     ends=st.integers(1, 3).flatmap(
-        lambda lanes: st.lists(st.tuples(*[st.sampled_from([False, False, True])] * lanes), min_size=1, max_size=20)
+        lambda num_envs: st.lists(
+            st.tuples(*[st.sampled_from([False, False, True])] * num_envs), min_size=1, max_size=20
+        )
     ),
     capacity=st.integers(3, 17),
     offsets=st.lists(st.integers(-6, 6), min_size=1, max_size=4),
@@ -77,14 +79,18 @@ def test_a_new_row_gets_the_highest_priority_in_its_own_slot_and_overflows_are_i
 
 
 def test_a_prioritised_pool_may_give_a_batch_a_single_row():
-    pools = [Pool(Windows(filled([(False,)] * 8, 8)[0], ["step"], {}), None, prioritized([0.5] * 8)) for _ in range(2)]
-    batch = Batches({pools[0]: 1, pools[1]: 2}, seed=0)[0]
+    pools = [
+        RowSampler(Windows(filled([(False,)] * 8, 8)[0], ["step"], {}), None, prioritized([0.5] * 8)) for _ in range(2)
+    ]
+    batch = BatchLoader({pools[0]: 1, pools[1]: 2}, seed=0)[0]
     assert batch["priority_weight"].tolist() == [1, 1, 1]
     assert batch["step"].shape == (3,)
 
 
 def test_each_pool_of_a_mixed_batch_gets_its_own_rows_priorities():
-    pools = [Pool(Windows(filled([(False,)] * 8, 8)[0], ["step"], {}), None, prioritized([0.5] * 8)) for _ in range(2)]
-    batches = Batches({pools[0]: 60, pools[1]: 90}, seed=0)
+    pools = [
+        RowSampler(Windows(filled([(False,)] * 8, 8)[0], ["step"], {}), None, prioritized([0.5] * 8)) for _ in range(2)
+    ]
+    batches = BatchLoader({pools[0]: 60, pools[1]: 90}, seed=0)
     batches.reprioritize(batches[0]["step"] + torch.tensor([100.0] * 60 + [200.0] * 90))
     assert [pool.priorities.values.tolist() for pool in pools] == [list(range(100, 108)), list(range(200, 208))]

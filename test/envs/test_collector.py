@@ -12,7 +12,7 @@ import rlpipe
 from helpers import collected, column, fit, metrics, need
 from rlpipe.envs.collector import Collector
 from rlpipe.envs.make import EnvSpec, make_env
-from rlpipe.experiments.scoring import evaluate_run
+from rlpipe.runs.evaluate import evaluate_run
 
 ONLINE = ("train.steps=0", "eval.episodes=1", "eval.video=false")
 
@@ -63,16 +63,16 @@ gymnasium.register("Spaces-v0", Spaces, max_episode_steps=4, disable_env_checker
 
 
 def test_rows_by_hand_with_the_true_last_observation_in_every_lane():
-    collector = Collector([EnvSpec("Counter-v0")], vectors=["observation"], cameras={}, seed=0, lanes=2)
+    collector = Collector([EnvSpec("Counter-v0")], vectors=["observation"], cameras={}, seed=0, num_envs=2)
     steps = [collector.step(np.array(actions)) for actions in ([0, 0], [0, 1], [0, 0], [0, 0])]
-    lanes = {key: np.stack([step[key].reshape(2) for step in steps]).T.tolist() for key in steps[0]}
-    assert lanes["observation"] == lanes["step"] == [[0, 1, 2, 0], [0, 1, 0, 1]]
-    assert lanes["next", "observation"] == [[1, 2, 3, 1], [1, 2, 1, 2]]
-    assert lanes["next", "reward"] == [[10, 20, 30, 10], [10, 20, 10, 20]]
-    assert lanes["episode"] == [[0, 0, 0, 3], [1, 1, 2, 2]]
-    assert lanes["next", "timeout"] == lanes["next", "truncated"] == [[0, 0, 1, 0], [0, 0, 0, 0]]
-    assert lanes["next", "terminal"] == lanes["next", "terminated"] == [[0, 0, 0, 0], [0, 1, 0, 0]]
-    assert lanes["next", "done"] == [[0, 0, 1, 0], [0, 1, 0, 0]]
+    num_envs = {key: np.stack([step[key].reshape(2) for step in steps]).T.tolist() for key in steps[0]}
+    assert num_envs["observation"] == num_envs["step"] == [[0, 1, 2, 0], [0, 1, 0, 1]]
+    assert num_envs["next", "observation"] == [[1, 2, 3, 1], [1, 2, 1, 2]]
+    assert num_envs["next", "reward"] == [[10, 20, 30, 10], [10, 20, 10, 20]]
+    assert num_envs["episode"] == [[0, 0, 0, 3], [1, 1, 2, 2]]
+    assert num_envs["next", "timeout"] == num_envs["next", "truncated"] == [[0, 0, 1, 0], [0, 0, 0, 0]]
+    assert num_envs["next", "terminal"] == num_envs["next", "terminated"] == [[0, 0, 0, 0], [0, 1, 0, 0]]
+    assert num_envs["next", "done"] == [[0, 0, 1, 0], [0, 1, 0, 0]]
     assert collector.finished == [(30, 2), (60, 3)]
 
 

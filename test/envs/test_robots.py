@@ -10,11 +10,11 @@ import torch
 
 import rlpipe
 from helpers import ROOT, fit, need
-from rlpipe.envs.aloha import Aloha
 from rlpipe.envs.make import EnvSpec, make_env
 from rlpipe.envs.observing import robot_in
-from rlpipe.envs.pusht import PushT
-from rlpipe.experiments.demonstrations import demonstrate
+from rlpipe.envs.sims.aloha import Aloha
+from rlpipe.envs.sims.pusht import PushT
+from rlpipe.runs.demonstrations import demonstrate
 from rlpipe.tasks import TASKS
 
 
@@ -38,7 +38,7 @@ def test_a_start_looks_like_the_published_datas(real, task, camera, state_error,
     recorded = rlpipe.load(real(f"lerobot/v1_video/{task}"), image_size=84)[0]["observation"]
     with simulator(task) as env:
         state = env.reset(seed=0)[0]["state"]
-        pixels = robot_in(env).photograph(camera, tuple(recorded["images", camera].shape[1:]))
+        pixels = robot_in(env).render_camera(camera, tuple(recorded["images", camera].shape[1:]))
     np.testing.assert_allclose(state, recorded["state"], atol=state_error)
     assert np.abs(pixels.transpose(2, 0, 1) - recorded["images", camera].float().numpy()).mean() < pixel_error
 
@@ -83,7 +83,7 @@ def test_pusht_is_the_packages_own_environment():
             (observation, reward, *_), (expected, expected_reward, *_) = ours.step(action), theirs.step(action)
             assert reward == expected_reward
         np.testing.assert_allclose(observation["state"], expected["agent_pos"], rtol=1e-6)
-        assert np.array_equal(robot_in(ours).photograph("image", (96, 96)), expected["pixels"])
+        assert np.array_equal(robot_in(ours).render_camera("image", (96, 96)), expected["pixels"])
 
 
 @pytest.mark.parametrize(
@@ -93,8 +93,8 @@ def test_pusht_is_the_packages_own_environment():
 def test_only_the_frames_that_a_plan_uses_are_rendered(real, tmp_path, monkeypatch, task, robot, algo, frames):
     """ACT plans at steps 0, 5, 10 and 15. Diffusion plans at 0, 8 and 16, each time from two frames."""
     need(TASKS[task].env.id.partition("/")[0])
-    taken, photograph = [], robot.photograph
-    monkeypatch.setattr(robot, "photograph", lambda *arguments: taken.append(1) or photograph(*arguments))
+    taken, render_camera = [], robot.render_camera
+    monkeypatch.setattr(robot, "photograph", lambda *arguments: taken.append(1) or render_camera(*arguments))
     if robot is Aloha:
         monkeypatch.setattr("dm_control.mujoco.Physics.render", lambda _, *size, **__: np.zeros((*size, 3), np.uint8))
     options = ("train.steps=0", "eval.episodes=1", "eval.max_steps=20", "eval.video=false", f"out={tmp_path}")

@@ -13,7 +13,7 @@ from formats.layouts import AFTER, LAYOUTS, NOW, Layout, flat, pusht, random_epi
 import rlpipe
 from helpers import column
 from recordings import numbers
-from rlpipe.buffers.origins import Options, Origin
+from rlpipe.data.sources import LoadOptions, Source
 
 every_layout = pytest.mark.parametrize("name", LAYOUTS)
 STRAYS = (".DS_Store", "README", "README.md", "Thumbs.db", "desktop.ini", "notes.txt")
@@ -52,7 +52,7 @@ def test_random_episodes_load_and_stream_to_their_rows(tmp_path, name):
         rng = np.random.default_rng([seed, *name.encode()])
         episodes = random_episodes(rng, [*rng.integers(1, 8, rng.integers(12)).tolist(), 2])
         assert_rows(LAYOUTS[name], source := LAYOUTS[name](tmp_path / str(seed), episodes), episodes)
-        streamed = [length for piece in Origin(source, Options()).stream() for length in piece.lengths()]
+        streamed = [length for piece in Source(source, LoadOptions()).stream() for length in piece.lengths()]
         assert streamed == list(map(len, episodes))
 
 

@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 
 import rlpipe
 from helpers import column, fit, where
-from rlpipe.buffers.origins import Options, Origins
+from rlpipe.buffers.table_layout import build_table
+from rlpipe.data.sources import LoadOptions, Sources
 
 CORE = ("observation", "action", "episode", "step", "next")
 
@@ -281,8 +282,8 @@ def test_interleaved_episodes_come_whole_from_all_files_and_from_each_part(tmp_p
     for start in range(0, len(rows), per_file):
         lines(folder / f"output-{start}.json", [batch(rows[start : start + per_file])])
     expected = [row["obs"][0] for number in dict.fromkeys(turns) for row in episodes[number]]
-    origins = Origins(folder, Options())
-    assert origins.table()[:]["observation"][:, 0].tolist() == expected
-    parts = [origins.table_of([part]) for part in origins.parts()]
+    origins = Sources(folder, LoadOptions())
+    assert build_table(origins.episodes(), origins.options)[:]["observation"][:, 0].tolist() == expected
+    parts = [build_table(origins.episodes_of([part]), origins.options) for part in origins.parts()]
     assert [value for part in parts for value in part[:]["observation"][:, 0].tolist()] == expected
     assert sum(part.episodes for part in parts) == len(lengths)

@@ -8,8 +8,8 @@ from tensordict import TensorDict
 import rlpipe
 from helpers import fit, learned, tiny
 from recordings import write_comde
-from rlpipe.envs import lamps
-from rlpipe.experiments.rollouts import record
+from rlpipe.envs.sims import lamps
+from rlpipe.runs.collect import record
 from rlpipe.tasks import skills_demo
 
 

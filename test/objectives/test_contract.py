@@ -71,7 +71,7 @@ def test_it_trains_evaluates_and_reloads(train, algo, amp, device):
     def act(policy):
         policy.reset()
         with evaluating(policy, torch.device(device), seed=0):
-            if not policy.told:
+            if not policy.reset_infos:
                 return policy.to(device)(observations.to(device))
             told = {("info", name): torch.tensor([value] * 8) for name, value in ONE_SKILL.items()}
             return policy.to(device)(TensorDict({"observation": observations, **told}, [8], device=device))["action"]

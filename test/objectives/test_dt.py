@@ -12,8 +12,8 @@ import rlpipe
 from helpers import arrays, point_data, summary, tiny
 from rlpipe.envs.evaluator import Evaluator
 from rlpipe.envs.make import EnvSpec
-from rlpipe.envs.teams import Lineup
-from rlpipe.experiments.rollouts import record
+from rlpipe.envs.multi_agent import AgentMapping
+from rlpipe.runs.collect import record
 
 NOW = {"return_to_go": [0]}
 
@@ -95,7 +95,9 @@ def test_it_acts_as_it_would_be_trained_on_its_own_episodes(train, tmp_path):
     torch.testing.assert_close(replayed[::20], windows["action"][::20])
 
 
-@pytest.mark.parametrize("spec", [EnvSpec("Point-v0"), Lineup("Point-v0", {}, 1, {}, {})], ids=["alone", "in a team"])
+@pytest.mark.parametrize(
+    "spec", [EnvSpec("Point-v0"), AgentMapping("Point-v0", {}, 1, {}, {})], ids=["alone", "in a team"]
+)
 def test_evaluation_counts_the_return_down(spec):
     objective = agent(point_data(), context=20, target_return=7.0)
     seen = watch(objective)

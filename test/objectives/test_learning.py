@@ -7,7 +7,7 @@ import pytest
 
 import rlpipe
 from helpers import fit, point_env, roll_out, summary
-from rlpipe.experiments.scoring import evaluate_run
+from rlpipe.runs.evaluate import evaluate_run
 
 RUN = ("eval.episodes=30", "eval.video=false", "train.batch_size=128", "algo.hidden=[32,32]")
 

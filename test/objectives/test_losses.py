@@ -13,8 +13,8 @@ from torchrl.objectives import BCLoss, IQLLoss, TD3BCLoss
 
 import rlpipe
 from helpers import arrays, point_data
-from rlpipe.experiments.algorithms import build_objective
-from rlpipe.experiments.config import compose
+from rlpipe.config.compose import compose
+from rlpipe.runs.objective import build_objective
 
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
 

@@ -8,10 +8,10 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 import rlpipe
 from helpers import arrays, learned, point_data, tiny
-from rlpipe.experiments.algorithms import build_objective
-from rlpipe.experiments.config import compose
+from rlpipe.config.compose import compose
 from rlpipe.networks.actors import SquashedActor
 from rlpipe.networks.vision import shift
+from rlpipe.runs.objective import build_objective
 
 UNIT = {"observation_mean": torch.zeros(1), "observation_std": torch.zeros(1)}
 BOUNDS = {"action_low": -torch.ones(1), "action_high": torch.ones(1)}

@@ -18,7 +18,7 @@ from tensordict import TensorDict
 import rlpipe
 from helpers import ROOT, command, fit, need, write
 from recordings import frame, write_aloha, write_pickle, xarm_data
-from rlpipe.experiments.config import ALGORITHMS
+from rlpipe.config.compose import ALGORITHMS
 from rlpipe.images import resize, resize_in_integers
 from rlpipe.objectives.bc import BC
 from rlpipe.policies.export import export
@@ -45,7 +45,7 @@ def run_command(monkeypatch, capsys):
     def run(*arguments):
         monkeypatch.setattr("sys.argv", ["export", *map(str, arguments)])
         monkeypatch.setattr("signal.signal", lambda *_: None)
-        monkeypatch.setattr("rlpipe.experiments.command.showing_messages", nullcontext)
+        monkeypatch.setattr("rlpipe.cli.common.showing_messages", nullcontext)
         runpy.run_module("rlpipe.export", run_name="__main__")
         return capsys.readouterr().out
 

@@ -8,8 +8,8 @@ import yaml
 
 import rlpipe
 from helpers import ONE_PER_CLASS, assert_identical, learned, losses, summary
-from rlpipe.experiments import preparation
 from rlpipe.objectives.bc import BC
+from rlpipe.runs import preparation
 from rlpipe.training.checkpoints import Checkpoints
 
 RUN = ("log.every=1", "checkpoint.every=11", "train.clip=1.0")

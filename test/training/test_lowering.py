@@ -10,7 +10,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from helpers import Crash
-from rlpipe.training import lowering, products, rewrites
+from rlpipe.training.compile import lowering, matmul, rewrites
 
 SIZES = (1, 2, 6, 16, 17, 32, 33, 64, 70, 131)
 
@@ -48,7 +48,7 @@ def test_the_rewrites_give_the_same_numbers():
 
 @pytest.mark.parametrize("threads", [3, pytest.param(1, marks=pytest.mark.slow)])
 def test_the_own_products_are_exact_in_every_layout(monkeypatch, threads):
-    monkeypatch.setattr(products, "wanted", lambda: True)
+    monkeypatch.setattr(matmul, "wanted", lambda: True)
     monkeypatch.setattr(rewrites, "FOR_CPU", {})
     rng = np.random.default_rng(threads)
     tensors = [tensor for _ in range(80) for tensor in factors(rng)]

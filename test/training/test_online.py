@@ -22,7 +22,7 @@ from helpers import (
     summary,
     where,
 )
-from rlpipe.experiments.rollouts import record
+from rlpipe.runs.collect import record
 from rlpipe.training.checkpoints import Checkpoints
 
 POINT = ("env.id=Point-v0", "eval.episodes=1", "eval.video=false")
@@ -101,11 +101,11 @@ def test_only_an_untrained_policy_warms_up_at_random(train, tmp_path):
     torch.testing.assert_close(rows["action"], rlpipe.load_policy(folder, 20)(rows["observation"]))
 
 
-@pytest.mark.parametrize("lanes", [1, 2])
-def test_resume_restores_rows_priorities_and_counters_and_closes_episodes_as_timeouts(train, tmp_path, lanes):
+@pytest.mark.parametrize("num_envs", [1, 2])
+def test_resume_restores_rows_priorities_and_counters_and_closes_episodes_as_timeouts(train, tmp_path, num_envs):
     options = (*POINT, "train.steps=4", "online.steps=60", "checkpoint.every=30", "replay.prioritized=true")
     with pytest.raises(Crash):
-        train(*options, f"online.envs={lanes}", hooks=[At(33, crash)])
+        train(*options, f"online.envs={num_envs}", hooks=[At(33, crash)])
     folder, restored = tmp_path / "run", {}
     before, saved = collected(folder), Checkpoints(folder).load("last")["training"]["phases"]
 
@@ -120,7 +120,7 @@ def test_resume_restores_rows_priorities_and_counters_and_closes_episodes_as_tim
         assert len(set(restored[name][:count])) > 10
     after = collected(folder)
     assert torch.equal(after["next", "observation"][:26], before["next", "observation"])
-    assert where(after, "timeout") == ([19, 25, 45] if lanes == 1 else [24, 25])
+    assert where(after, "timeout") == ([19, 25, 45] if num_envs == 1 else [24, 25])
     assert after["episode"][26] == 2
     assert after["step"][26] == 0
 

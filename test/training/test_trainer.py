@@ -9,7 +9,7 @@ from matplotlib.image import imread
 
 import rlpipe
 from helpers import At, arrays, assert_identical, fit, learned, metrics, need, summary
-from rlpipe.buffers.batches import Batches, Pool, usable_rows
+from rlpipe.buffers.batch_loader import BatchLoader, RowSampler, usable_rows
 from rlpipe.buffers.windows import Windows
 from rlpipe.training.checkpoints import Checkpoints
 
@@ -45,7 +45,11 @@ def test_td_batches_skip_rows_without_a_target_and_depend_on_seed_and_update_alo
 
     def states(keys, seed=0, update=0):
         windows = Windows(table, keys, {})
-        return Batches({Pool(windows, usable_rows(windows)): 200}, seed=seed)[update]["observation"].flatten().tolist()
+        return (
+            BatchLoader({RowSampler(windows, usable_rows(windows)): 200}, seed=seed)[update]["observation"]
+            .flatten()
+            .tolist()
+        )
 
     assert set(states(["observation", ("next", "observation")])) == {0, 1, 100, 101}
     assert set(states(["observation"])) == {0, 1, 2, 100, 101}

@@ -11,7 +11,7 @@ import rlpipe
 from helpers import ALGORITHMS, assert_identical, metrics, point_data, tiny
 from rlpipe.objectives import Adam, Descend, Objective, Track
 from rlpipe.training.precision import LossScaler, Precision
-from rlpipe.training.updater import Tuning, Updater
+from rlpipe.training.updater import OptimizerOverrides, Updater
 
 CPU = Precision(torch.device("cpu"))
 
@@ -74,7 +74,9 @@ def test_the_moments_of_a_dead_unit_end_at_zero_and_never_turn_subnormal():
 def test_tuning_replaces_the_stages_schedule():
     objective = Regression(lambda self: [Descend(self.fit_loss, self.net, Adam(1.0, schedule="cosine"))])
     lines = run(
-        Updater(objective, CPU, steps=6, tuning=Tuning(schedule="linear", warmup=2)), 6, {"x": torch.ones(2, 3)}
+        Updater(objective, CPU, steps=6, tuning=OptimizerOverrides(schedule="linear", warmup=2)),
+        6,
+        {"x": torch.ones(2, 3)},
     )
     assert [line["lr/net"] for line in lines] == [0.5, 1, 1, 0.75, 0.5, 0.25]
 

@@ -21,10 +21,10 @@ def check_boundaries(walk: Walk, marks: Marks) -> None:
     after = np.concatenate([walk.states[1:], walk.states[-1:] if walk.following is None else walk.following])
     paired = real & np.append(real[1:], walk.following is not None)
     inside, stored, terminal = paired & ~walk.last, walk.known & real[ends], walk.terminal[ends]
-    blank = stored & ~walk.finals.any(1)
+    blank = stored & ~walk.final_observations.any(1)
     blank &= blank.any() and _is_fractional(walk.states)
     stored &= ~blank
-    chained = stored & paired[ends] & (walk.finals == after[ends]).all(1)
+    chained = stored & paired[ends] & (walk.final_observations == after[ends]).all(1)
     # Only the last of a run of terminals is followed by a reset. The run is a finding of its own.
     in_run = terminal & np.append(walk.terminal[1:], False)[ends]
 
@@ -32,7 +32,7 @@ def check_boundaries(walk: Walk, marks: Marks) -> None:
     if judge is None:
         marks.note(findings.NO_MOTION)
         mark(findings.FILLER.rated("warning"), np.flatnonzero(filler))
-        foreign = chained & ~in_run & _is_fractional(walk.finals)
+        foreign = chained & ~in_run & _is_fractional(walk.final_observations)
     else:
         steps = np.flatnonzero(inside & (judge.surprise > _SMOOTH * judge.surroundings))
         evidence, like_reset = judge.weigh(steps, after[steps])
@@ -41,7 +41,7 @@ def check_boundaries(walk: Walk, marks: Marks) -> None:
         mark(findings.JUMP, steps[(evidence >= _JUMP) & ~sure])
 
         smooth = paired[ends] & (judge.weigh(ends, after[ends])[0] < _SMOOTH)
-        evidence = judge.weigh(ends, walk.finals)[0]
+        evidence = judge.weigh(ends, walk.final_observations)[0]
         # A successor from elsewhere, where the following row would have fitted, needs less evidence.
         foreign = stored & ((evidence >= _JUMP) | ((evidence >= _SMOOTH) & (chained | (smooth & walk.unflagged))))
         for flag, which in (("terminal", terminal), ("timeout", ~terminal)):

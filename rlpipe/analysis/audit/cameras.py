@@ -11,7 +11,7 @@ from rlpipe.analysis.audit.values import Range
 from rlpipe.analysis.audit.walks import Walk
 from rlpipe.errors import DataError
 from rlpipe.progress import progress_bar
-from rlpipe.schema import Episodes, Footage, Key
+from rlpipe.schema import Episodes, Key, LazyFrames
 
 _SIDE = 120
 # Levels out of 255. Lossy video keeps neither black nor a still picture exact.
@@ -44,7 +44,7 @@ def check_cameras(piece: Episodes, walk: Walk, ranges: dict[Key, Range], marks: 
 
 
 def _frames(
-    key: Key, frames: np.ndarray | Footage, first: int, ranges: dict[Key, Range], marks: Marks
+    key: Key, frames: np.ndarray | LazyFrames, first: int, ranges: dict[Key, Range], marks: Marks
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Yield the frames that can be read, after their rows, and mark the others."""
     stop = 0

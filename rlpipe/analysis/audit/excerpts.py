@@ -12,9 +12,9 @@ from PIL import Image
 from rlpipe import schema
 from rlpipe.analysis.audit.survey import readers_warnings
 from rlpipe.analysis.audit.walks import flat_states
-from rlpipe.buffers.origins import Origin
+from rlpipe.data.sources import Source
 from rlpipe.errors import DataError
-from rlpipe.schema import Episodes, Footage
+from rlpipe.schema import Episodes, LazyFrames
 
 _THUMBNAIL = (320, 320)
 
@@ -37,7 +37,7 @@ class Excerpts:
     """JPEG pictures, by camera and row."""
 
     @classmethod
-    def of(cls, origin: Origin | None, rows: np.ndarray, frame_rows: np.ndarray) -> "Excerpts":
+    def of(cls, origin: Source | None, rows: np.ndarray, frame_rows: np.ndarray) -> "Excerpts":
         excerpts, first, last = cls(), 0, np.r_[rows, frame_rows, -1].max()
         with contextlib.suppress(DataError), readers_warnings():  # both are among the findings
             for piece in origin.stream() if origin and last >= 0 else ():
@@ -51,7 +51,10 @@ class Excerpts:
     def _keep_rows(self, piece: Episodes, first: int, rows: np.ndarray) -> None:
         if not len(rows):
             return
-        states, finals = flat_states(piece.observations, len(piece)), flat_states(piece.finals, len(piece.ends))
+        states, final_observations = (
+            flat_states(piece.observations, len(piece)),
+            flat_states(piece.final_observations, len(piece.ends)),
+        )
         rewards = piece.columns.get(schema.REWARD)
         for row, episode in zip(rows.tolist(), piece.ends.searchsorted(rows), strict=True):
             self.rows[first + row] = Row(
@@ -60,7 +63,9 @@ class Excerpts:
                 reward=None if rewards is None else rewards[row],
                 terminal=piece.columns[schema.TERMINAL][row],
                 timeout=piece.columns[schema.TIMEOUT][row],
-                successor=finals[episode].copy() if row == piece.ends[episode] and piece.known[episode] else None,
+                successor=final_observations[episode].copy()
+                if row == piece.ends[episode] and piece.known[episode]
+                else None,
             )
 
     def _keep_frames(self, piece: Episodes, first: int, wanted: np.ndarray) -> None:
@@ -73,12 +78,12 @@ class Excerpts:
                     self.frames[key[-1]][first + row] = jpeg.getvalue()
 
 
-def _chosen(frames: np.ndarray | Footage, wanted: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+def _chosen(frames: np.ndarray | LazyFrames, wanted: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Yield the wanted frames that can be read, after their rows."""
     stop = 0
     for part in schema.clips_apart(frames):
         start, stop = stop, stop + len(part)
         if (mask := wanted[start:stop]).any():
             with contextlib.suppress(DataError):
-                found = schema.each_frame(part.where(mask) if isinstance(part, Footage) else part[mask])
+                found = schema.each_frame(part.where(mask) if isinstance(part, LazyFrames) else part[mask])
                 yield from zip((start + np.flatnonzero(mask)).tolist(), found, strict=False)

@@ -8,7 +8,7 @@ import numpy as np
 from rlpipe.analysis.audit.findings import SEVERITIES, Finding, spelled
 from rlpipe.analysis.audit.survey import Audit
 from rlpipe.analysis.audit.values import Range
-from rlpipe.formats import Stored
+from rlpipe.formats import OpenedPath
 from rlpipe.schema import Key, name_of, within
 
 FORMAT = 1
@@ -20,7 +20,7 @@ def as_object(audit: Audit) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "source": audit.source,
-        "layout": content.reader.NAME if isinstance(content, Stored) else None,
+        "layout": content.reader.NAME if isinstance(content, OpenedPath) else None,
         "rows": int(ledger.lengths.sum()),
         "episodes": len(ledger.ends),
         "ends": {

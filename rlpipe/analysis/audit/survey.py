@@ -19,8 +19,8 @@ from rlpipe.analysis.audit.episodes import Bookkeeper, Ledger
 from rlpipe.analysis.audit.findings import Finding, Marks, Repair
 from rlpipe.analysis.audit.values import Bounds, Range, check_actions, check_constants, check_values
 from rlpipe.analysis.audit.walks import Walk, gathered
-from rlpipe.buffers.checks import non_finite
-from rlpipe.buffers.origins import Options, Origin, Source
+from rlpipe.data.sources import LoadOptions, Source, SourceLike
+from rlpipe.data.validation import non_finite
 from rlpipe.errors import DataError
 from rlpipe.progress import progress_bar
 from rlpipe.schema import Key
@@ -31,7 +31,7 @@ _MOST_UNREADABLE = 20
 @dataclass
 class Audit:
     source: str
-    origin: Origin | None
+    origin: Source | None
     """None for a source in no known format."""
     ledger: Ledger
     ranges: dict[Key, Range]
@@ -56,7 +56,7 @@ class Audit:
 
 
 def audit(
-    source: Source,
+    source: SourceLike,
     *,
     time_limit: int | None = None,
     cameras: Sequence[str] | None = None,
@@ -64,11 +64,11 @@ def audit(
     action_bounds: Bounds | None = None,
 ) -> Audit:
     """Whatever keeps the data from loading becomes a finding. Only a source that is not there raises."""
-    options = Options(time_limit=time_limit, cameras=cameras, policy=policy, skip_damaged=True, non_finite=True)
+    options = LoadOptions(time_limit=time_limit, cameras=cameras, policy=policy, skip_damaged=True, non_finite=True)
     survey, origin, reasons = _Survey(), None, []
     with readers_warnings() as messages:
         try:
-            origin = Origin(source, options)
+            origin = Source(source, options)
         except DataError as error:
             if not (isinstance(source, str | os.PathLike) and Path(source).expanduser().exists()):
                 raise
@@ -101,7 +101,7 @@ class _Survey:
     def __post_init__(self) -> None:
         self.bookkeeper = Bookkeeper(self.marks)
 
-    def walks(self, origin: Origin) -> Iterator[Walk]:
+    def walks(self, origin: Source) -> Iterator[Walk]:
         first = 0
         try:
             with progress_bar("Auditing", unit="row", unit_scale=True, delay=3) as bar:
@@ -140,7 +140,7 @@ def readers_warnings() -> Iterator[list[str]]:
         logger.propagate = propagate
 
 
-def _declared_bounds(origin: Origin, metadata: Mapping[str, Any], walk: Walk) -> Bounds | None:
+def _declared_bounds(origin: Source, metadata: Mapping[str, Any], walk: Walk) -> Bounds | None:
     """Every D4RL task acts between -1 and 1, and Minari records its space."""
     if origin.task and origin.task.urls:
         return -1, 1

@@ -28,7 +28,7 @@ class Walk:
     terminal: np.ndarray
     unpaid: np.ndarray
     """Per row, whether its reward is 0 or absent."""
-    finals: np.ndarray
+    final_observations: np.ndarray
     """Per episode, as are `known` and `unflagged`."""
     known: np.ndarray
     unflagged: np.ndarray
@@ -41,13 +41,19 @@ class Walk:
     @classmethod
     def of(cls, piece: Episodes, first: int, non_finite: Iterable[np.ndarray]) -> "Walk":
         states, actions = flat_states(piece.observations, len(piece)), piece.columns[schema.ACTION]
-        finals = flat_states(piece.finals, len(piece.ends)) if piece.finals else np.zeros_like(states[piece.ends])
+        final_observations = (
+            flat_states(piece.final_observations, len(piece.ends))
+            if piece.final_observations
+            else np.zeros_like(states[piece.ends])
+        )
         actions, sound, last = actions.reshape(len(piece), -1), np.ones(len(piece), bool), np.zeros(len(piece), bool)
         last[piece.ends] = True
         for rows in non_finite:
             sound[rows] = False
         if not sound.all():
-            states, actions, finals = (np.nan_to_num(each, posinf=0, neginf=0) for each in (states, actions, finals))
+            states, actions, final_observations = (
+                np.nan_to_num(each, posinf=0, neginf=0) for each in (states, actions, final_observations)
+            )
         return cls(
             first=first,
             states=states,
@@ -56,7 +62,7 @@ class Walk:
             last=last,
             terminal=piece.columns[schema.TERMINAL],
             unpaid=piece.columns.get(schema.REWARD, np.zeros(len(piece))) == 0,
-            finals=finals,
+            final_observations=final_observations,
             known=piece.known,
             unflagged=np.zeros(len(piece.ends), bool) if piece.unflagged is None else piece.unflagged,
         )

@@ -1,0 +1,64 @@
+"""A copy of a table's columns on the device that trains, so that only row numbers travel there."""
+
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import Tensor
+
+from rlpipe import schema
+from rlpipe.buffers.storage import Storage
+from rlpipe.buffers.table import Table
+from rlpipe.schema import Key
+
+# The rest is left for weights, moments and activations.
+_SHARE_OF_FREE_MEMORY = 1 / 3
+
+
+class DeviceStorage(Storage):
+    """Gives what `table` gives for `keys`, and never waits for the device.
+
+    The episodes' final observations stand below the others, so that every successor is a row of the same column.
+    """
+
+    def __init__(self, table: Table, keys: Collection[Key], device: torch.device) -> None:
+        self.source, self.keys, self.observed = table.source, list(keys), table.observed
+        self.columns = {}
+        for key, parts in _parts(table, keys).items():
+            column = parts[0].new_empty(sum(map(len, parts)), *parts[0].shape[1:], device=device)
+            for place, part in zip(column.split([len(part) for part in parts]), parts, strict=True):
+                place.copy_(part)
+            self.columns[key] = column
+        following = (len(table) + table.columns[schema.EPISODE]).where(table.last, torch.arange(len(table)) + 1)
+        self.following, self.firsts, self.lasts = (
+            rows.to(device) for rows in (following, table.starts, table.ends - 1)
+        )
+        self.steps: dict[tuple[int, ...], Tensor] = {}
+
+    def __len__(self) -> int:
+        return len(self.following)
+
+    def gather(self, index: Tensor, keys: Iterable[Key]) -> dict[Key, Tensor]:
+        return {
+            key: self.columns[self.observed[key]][self.following[index]]
+            if key in self.observed
+            else self.columns[key][index]
+            for key in keys
+        }
+
+    def shifted(self, index: Tensor, offsets: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        if offsets not in self.steps:
+            self.steps[offsets] = index.new_tensor(offsets)
+        episode, wanted = self.columns[schema.EPISODE][index, None], index[:, None] + self.steps[offsets]
+        rows = wanted.clamp(self.firsts[episode], self.lasts[episode])
+        return rows, rows == wanted
+
+
+def fits(table: Table, keys: Collection[Key], device: torch.device) -> bool:
+    size = sum(part.nbytes for parts in _parts(table, keys).values() for part in parts)
+    return size <= _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
+
+
+def _parts(table: Table, keys: Collection[Key]) -> dict[Key, list[Tensor]]:
+    parts = {key: [table.column(key)] for key in (schema.EPISODE, *keys) if key not in table.observed}
+    followed = (table.observed[key] for key in keys if key in table.observed)
+    return parts | {key: [table.columns[key], table.final_observations[key]] for key in followed}

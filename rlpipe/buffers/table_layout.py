@@ -1,0 +1,72 @@
+"""Lay validated episodes out as a table."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from rlpipe import schema
+from rlpipe.buffers import frame_cache
+from rlpipe.buffers.table import Table
+from rlpipe.data.episodes import ids
+from rlpipe.data.sources import LoadOptions
+from rlpipe.errors import DataError
+from rlpipe.images import ImageSize
+from rlpipe.schema import Episodes, Key
+
+
+def build_table(episodes: Episodes, options: LoadOptions) -> Table:
+    if not episodes.observations:
+        raise DataError(f"{episodes.source} has no state, and none of its cameras is in use")
+    last, known = np.zeros(len(episodes), bool), np.ones(len(episodes), bool)
+    last[episodes.ends], known[episodes.ends] = True, episodes.known
+    stored = dict(episodes.columns)
+    terminal, timeout = stored.pop(schema.TERMINAL), stored.pop(schema.TIMEOUT)
+    per_row = {
+        schema.KNOWN: known,
+        **{key: stored.pop(key) for key in (schema.REWARD, schema.SUCCESS) if key in stored},
+        schema.TERMINAL: terminal,
+        schema.TIMEOUT: timeout,
+        schema.DONE: terminal | timeout if options.use_timeout_as_done else terminal,
+        schema.TERMINATED: terminal,
+        schema.TRUNCATED: timeout,
+    }
+    columns: dict[Key, np.ndarray] = {
+        schema.ACTION: stored.pop(schema.ACTION),
+        **dict(zip((schema.EPISODE, schema.STEP), ids(episodes.ends), strict=True)),
+        **{key: array[:, None] for key, array in per_row.items()},
+        **stored,
+    }
+    observations, cameras = _tensors(episodes.observations, options.image_size)
+    final_observations, _ = _tensors(episodes.final_observations, options.image_size)
+    for key, final in final_observations.items():
+        if (after := tuple(final.shape[1:])) != (now := tuple(observations[key].shape[1:])):
+            raise DataError(f"{episodes.source}: {key!r} has rows of shape {now}, but its successors have {after}")
+    # Zeros that take no memory.
+    blanks = {key: part.new_zeros(()).expand(len(episodes.ends), *part.shape[1:]) for key, part in observations.items()}
+    return Table(
+        TensorDict(observations | {key: _tensor(array) for key, array in columns.items()}, [len(episodes)]),
+        last=_tensor(last),
+        final_observations=blanks | final_observations,
+        cameras=cameras,
+        source=episodes.source,
+        metadata=episodes.metadata,
+    )
+
+
+def _tensors(
+    parts: dict[Key, Any], image_size: ImageSize
+) -> tuple[dict[Key, torch.Tensor], dict[str, frame_cache.Frames]]:
+    cameras = frame_cache.prepare(
+        {key[-1]: parts[key] for key in parts if schema.within(key, schema.IMAGES)}, image_size
+    )
+    tensors = {
+        key: cameras[key[-1]].pixels if schema.within(key, schema.IMAGES) else _tensor(parts[key]) for key in parts
+    }
+    return tensors, {name: cameras[name] for name in sorted(cameras)}
+
+
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    array = np.asarray(array)
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))

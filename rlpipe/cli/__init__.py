@@ -1,0 +1,1 @@
+"""The commands' bodies and their arguments."""

@@ -1,0 +1,95 @@
+"""Train a policy: `python -m rlpipe.train task=walker2d-medium-replay-v2`."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rlpipe.cli.common import as_command, exit_on_mistake, showing_messages
+from rlpipe.config import compose
+from rlpipe.errors import RlpipeError
+from rlpipe.runs.fit import fit, train
+from rlpipe.runs.sweeps import run_job
+from rlpipe.tasks import TASKS
+from rlpipe.training.distributed import Ranks
+from rlpipe.training.hooks.evaluation import describe_results
+from rlpipe.training.hooks.validation import describe_validation
+
+log = logging.getLogger("rlpipe")
+
+
+def _job(composed: DictConfig, swept: set[str]) -> None:
+    job = HydraConfig.get()
+    if job.mode != RunMode.MULTIRUN:
+        with exit_on_mistake():  # before Hydra adds its own report
+            if job.runtime.choices["hydra/launcher"] == "slurm":
+                raise RlpipeError("hydra/launcher=slurm submits sweeps. Add -m, also for a single run")
+            _report(train(compose.settings_of(composed, job.runtime.choices["algo"])))
+        return
+    typed = cast(list[str], OmegaConf.to_container(job.overrides.task))  # with interpolations left as they are
+    # Hydra goes on with the other jobs, and raises this one's error at the end.
+    try:
+        settings = compose.settings_of(composed, job.runtime.choices["algo"])
+        with showing_messages():  # a launcher may have sent the job to another process
+            _report(run_job(settings, compose.parse(typed), Path(job.sweep.dir), swept))
+        return
+    except (RlpipeError, OSError) as error:
+        message = f"job {job.job.num} ({' '.join(typed)}): {error}"
+        log.error("Failed: %s", message)
+    raise RlpipeError(message)  # a new one, since the first holds on to the job's data
+
+
+def _report(result: dict[str, Any]) -> None:
+    if not Ranks.of_launcher().is_main:
+        return
+    for summary in result.get("runs", [result]):
+        _report_run(summary, f", seed {summary['seed']}" if "runs" in result else "")
+    if failed := result.get("failed"):
+        raise RlpipeError("\n".join(f"seed {seed} failed: {error}" for seed, error in failed.items()))
+
+
+def _report_run(summary: dict[str, Any], seed: str) -> None:
+    score = describe_results(summary["eval"]) if summary["eval"]["episodes"] else "no score"
+    if "validation" in summary:
+        score += f"; {describe_validation(summary['validation'])}"
+    published = (task := TASKS.get(summary["task"])) and (task.urls or task.hub_id)
+    unofficial = summary["dataset"]["rows"] and not summary["dataset"]["official"]
+    data = " (data not verified as the official file)" if published and unofficial else ""
+    online = f" and {summary['online']['env_steps']:,} environment steps" if "online" in summary else ""
+    subject = (
+        summary["env"] if summary["task"] == compose.CUSTOM and not summary["dataset"]["rows"] else summary["task"]
+    )
+    print(f"{summary['algo']} on {subject}{data}{seed}, {summary['steps']:,} updates{online}: {score}")
+    rate = summary["updates_per_second"]
+    print(f"{rate:.{0 if rate >= 10 else 2}f} updates/s. The run is in {summary['out']}")
+
+
+def main() -> None:
+    sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"}.intersection(sys.argv))
+    arguments = compose.quote_paths(sys.argv[1:], sweep=sweep)
+    # A sweep's `out` holds all its runs, unless it is made to differ from job to job.
+    sys.argv[1:] = [
+        f"hydra.sweep.dir={each[4:]}" if sweep and each.startswith("out='") and "${" not in each else each
+        for each in arguments
+    ]
+    with as_command():
+        if any(argument.startswith("resume=") and argument != "resume=null" for argument in arguments):
+            _report(fit(*arguments))  # its settings come from the folder, not from Hydra
+            return
+        compose.register()
+        os.environ["HYDRA_FULL_ERROR"] = "1"  # have Hydra raise its errors, not print them
+        swept = compose.swept(arguments) if sweep else set()
+        try:
+            hydra.main(str(compose.CONFIG_FOLDER), "train", version_base="1.3")(
+                lambda composed: _job(composed, swept)
+            )()
+        except (HydraException, OmegaConfBaseException) as error:
+            raise compose.explain(error, arguments) from error

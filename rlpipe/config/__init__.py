@@ -1,0 +1,1 @@
+"""Compose, validate and resolve settings. After that they are frozen."""

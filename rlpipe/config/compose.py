@@ -1,0 +1,186 @@
+"""Compose settings from `configs/`, the table of tasks and a command line."""
+
+import functools
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rlpipe.config.settings import Settings, validated
+from rlpipe.errors import RlpipeError, import_extra, unknown_name
+from rlpipe.tasks import TASKS
+
+CUSTOM = "custom"
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the configs inside the package; a checkout has them beside it.
+CONFIG_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+ALGORITHMS = sorted(path.stem for path in (CONFIG_FOLDER / "algo").glob("*.yaml"))
+
+_OPEN_SECTIONS = ("env.kwargs.", "eval.env_kwargs.", "eval.policies.", "eval.mapping.")
+_PATH_OVERRIDE = re.compile(
+    r"(data\.path|algo\.pretrained|algo\.table|\+*eval\.policies\.\w+|out|resume|init|run)=(?!null$|['\"])(.+)",
+    re.DOTALL,
+)
+
+
+@functools.cache
+def register() -> None:
+    """Offer the named tasks and the presets to Hydra."""
+    store = ConfigStore.instance()
+    store.store(CUSTOM, {"task": CUSTOM}, group="task", package="_global_")
+    for task in TASKS.values():
+        node: dict[str, Any] = {"defaults": ["_self_", {"override /algo": task.algo}], "task": task.name}
+        if task.env is not None:
+            node |= {"env": asdict(task.env), **{use: {"max_steps": task.step_limit} for use in ("eval", "online")}}
+        store.store(task.name, node, group="task", package="_global_")
+    _register_presets(store)
+
+
+def _register_presets(store: ConfigStore) -> None:
+    """Hydra copies its whole store whenever it composes, so pairs of algorithm and task share equal presets."""
+
+    def name(algo: str, task: str) -> str:
+        return "-".join(["entries", *_presets_for(algo, task)])
+
+    for distinct, pair in {name(*pair): pair for pair in itertools.product(ALGORITHMS, (*TASKS, CUSTOM))}.items():
+        merged = OmegaConf.merge({}, *_presets_for(*pair).values())
+        store.store(distinct, merged, group="hydra/preset", package="_global_")  # where --help does not list it
+    OmegaConf.register_new_resolver("rlpipe_preset", name, replace=True)
+
+
+@functools.cache
+def _presets() -> dict[str, Any]:
+    return yaml.safe_load((CONFIG_FOLDER / "presets.yaml").read_bytes())
+
+
+def _presets_for(algo: str, task: str) -> dict[str, Any]:
+    """Return the entries that apply, in order, each under a name of its own."""
+    return {
+        f"{section}_{number}": changes
+        for section, (algos, entries) in enumerate(_presets().items())
+        if fnmatchcase(algo, algos)
+        for number, (tasks, changes) in enumerate(entries.items())
+        if fnmatchcase(task, tasks)
+    }
+
+
+def defaults(algo: str, task: str) -> dict[str, Any]:
+    """Return the dotted settings that `algo` has on `task`, but for the task's environment. It is quick to repeat."""
+    values = dotted(_without_task(algo).model_dump())
+    for changes in _presets_for(algo, task).values():
+        values |= dotted(changes)
+    return values
+
+
+@functools.cache
+def _without_task(algo: str) -> Settings:
+    return compose([f"task={CUSTOM}", f"algo={algo}"])
+
+
+def quote_paths(arguments: Sequence[str], *, sweep: bool = False) -> list[str]:
+    """Keep Hydra from reading accents, commas or brackets in a path as its own syntax.
+
+    In a `sweep`, commas do part the paths to read, unless there is one of that whole name.
+    """
+
+    def quoted(key: str, value: str) -> str:
+        paths = value.split(",") if sweep and key != "out" and not os.path.lexists(value) else [value]
+        return ",".join(QuotedString(path, Quote.single).with_quotes() for path in paths)
+
+    return [
+        f"{match[1]}={quoted(match[1], match[2])}"
+        if (match := _PATH_OVERRIDE.fullmatch(argument)) and not _is_list(match[1], match[2])
+        else argument
+        for argument in arguments
+    ]
+
+
+def _is_list(key: str, value: str) -> bool:
+    return key == "data.path" and value[0] + value[-1] == "[]" and not os.path.lexists(value)
+
+
+def parse(overrides: Sequence[str]) -> dict[str, Any]:
+    """Return the value of each overridden key."""
+    with _short_errors():
+        return {item.key_or_group: item.value() for item in OverridesParser.create().parse_overrides(list(overrides))}
+
+
+def swept(arguments: Sequence[str]) -> set[str]:
+    """Return the keys to which a command line gives several values."""
+    with _short_errors():
+        overrides = OverridesParser.create().parse_overrides([each for each in arguments if re.match(r"[^-].*=", each)])
+    return {override.key_or_group for override in overrides if override.is_sweep_override()}
+
+
+def compose(overrides: Sequence[str]) -> Settings:
+    register()
+    # The caller may be a Hydra application itself.
+    outer, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+    try:
+        with _short_errors(overrides), hydra.initialize_config_dir(str(CONFIG_FOLDER), version_base="1.3"):
+            config = hydra.compose("train", list(overrides), return_hydra_config=True)
+    finally:
+        GlobalHydra.instance().hydra = outer
+    return settings_of(config, config.hydra.runtime.choices.algo)
+
+
+def settings_of(config: DictConfig, algo_name: str) -> Settings:
+    with _short_errors():
+        values = _plain(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
+    return validated(values | {"algo_name": algo_name})
+
+
+def explain(error: Exception, overrides: Sequence[str]) -> RlpipeError:
+    """Shorten an error of Hydra's. Where it found no such task, algorithm or key, name the nearest."""
+    text = str(error)
+    if isinstance(error, OverrideParseException):
+        return RlpipeError(
+            f"cannot read {error.override!r}. Write KEY=VALUE, and put odd values in quotes: \"KEY='a,b'\""
+        )
+    if missing := re.search(r"Could not find '(task|algo)/(.*)'", text):
+        known = ALGORITHMS if missing[1] == "algo" else [*TASKS, CUSTOM]
+        return RlpipeError(unknown_name("algorithm" if missing[1] == "algo" else "task", missing[2], known))
+    if "submitit_" in text:
+        import_extra("hydra_plugins.hydra_submitit_launcher", "slurm")
+    if missing := re.match(r"Could not override '([\w.]+)'", text):
+        others = [override for override in overrides if override.startswith(("task=", "algo="))]
+        known = list(dotted(compose(others).model_dump(exclude={"algo_name"})))
+        hint = f". To add it, write +{missing[1]}=VALUE" if missing[1].startswith(_OPEN_SECTIONS) else ""
+        return RlpipeError(unknown_name("setting", missing[1], known) + hint)
+    return RlpipeError(text.partition("\nSee https")[0].partition("\nConfig search path")[0].strip())
+
+
+def dotted(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flatten nested settings to the keys of a command line."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
+    return flat
+
+
+@contextmanager
+def _short_errors(overrides: Sequence[str] = ()) -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise explain(error, overrides) from error
+
+
+def _plain(config: Any) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))

@@ -1,0 +1,235 @@
+"""The types and ranges of the settings. Their default values stand in `configs/`.
+
+A default here is only for run folders that were written before the setting existed, and gives what those runs did.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from rlpipe.envs.make import EnvSpec
+from rlpipe.errors import RlpipeError
+
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Number = Annotated[int, Field(ge=0, lt=2**63)]
+Size = Annotated[int, Field(gt=0, le=10**6)]
+Side = Annotated[int, Field(gt=0, le=10**4)]
+Copies = Annotated[int, Field(gt=0, le=10**4)]
+
+# These change no score, beyond rounding. Any other setting, also a future one, keeps runs apart.
+NEUTRAL = ("device", "compile", "cuda.*", "log.*", "checkpoint.*", "eval.every", "eval.video", "eval.batch_size")
+
+_TYPES = ("bool", "float", "str")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Cuda(Section):
+    graph: bool = False
+    table: Literal["auto", "host"] = "auto"
+
+
+class Data(Section):
+    path: str | Annotated[list[str], Field(min_length=1)] | None
+    time_limit: PositiveInt | None
+    cameras: list[str] | None
+    image_size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None
+    fps: PositiveFloat | None
+    holdout: Annotated[float, Field(ge=0, lt=1)] | None
+    policy: str | None = None
+    skip_damaged: bool = False
+    timeout_at: PositiveInt | None = None
+    cut_at: list[Number] | None = None
+    exclude_episodes: list[Number] | None = None
+    window: PositiveInt | None = None
+    window_steps: PositiveInt | None = None
+    qlearning_dataset: bool = False
+    best_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    best_discount: Share = 0.99
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path or []
+
+
+class Env(Section):
+    id: str | list[str] | None
+    kwargs: dict[str, Any]
+    pad_observation: Annotated[int, Field(ge=0, le=10**6)]
+    one_hot: bool = True
+
+    @field_validator("id")
+    @classmethod
+    def _distinct(cls, ids: str | list[str] | None) -> str | list[str] | None:
+        if isinstance(ids, list) and len(set(ids)) < len(ids):
+            raise ValueError("each environment may stand once")
+        return ids or None
+
+    @property
+    def ids(self) -> list[str]:
+        return [self.id] if isinstance(self.id, str) else self.id or []
+
+    @property
+    def specs(self) -> list[EnvSpec]:
+        return [EnvSpec(name, self.kwargs, self.pad_observation, self.one_hot) for name in self.ids]
+
+
+class Action(Section):
+    low: float | list[float] | None
+    high: float | list[float] | None
+    count: Size | None = None
+
+
+class Train(Section):
+    steps: NonNegativeInt
+    batch_size: Size
+    clip: PositiveFloat | None
+    schedule: Literal["constant", "cosine", "linear"] | None
+    warmup: NonNegativeInt | None
+
+
+class Online(Section):
+    steps: NonNegativeInt
+    ratio: Share | None
+    warmup: NonNegativeInt | None
+    updates_per_step: PositiveFloat
+    envs: Copies
+    collect: Literal["step", "episode"]
+    capacity: PositiveInt
+    max_steps: PositiveInt | None
+
+
+class Replay(Section):
+    prioritized: bool
+    alpha: Share
+    beta: Share
+    final_beta: Share
+
+
+class Eval(Section):
+    every: NonNegativeInt
+    episodes: Annotated[int, Field(ge=0, le=10**6)]
+    steps: Annotated[int, Field(gt=0, le=10**7)] | None
+    epsilon: Share
+    batch_size: Copies
+    max_steps: PositiveInt | None
+    seed: Seed | None
+    video: bool | Literal["last"]
+    reference_returns: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    env: str | None = None
+    env_kwargs: dict[str, Any] = Field(default_factory=dict)
+    agents: Annotated[int, Field(gt=0, le=1000)] | None = None
+    policies: dict[str, str] = Field(default_factory=dict)
+    mapping: dict[str, str] = Field(default_factory=dict)
+
+    @field_validator("reference_returns")
+    @classmethod
+    def _apart(cls, returns: list[float] | None) -> list[float] | None:
+        if returns and returns[0] == returns[1]:
+            raise ValueError("the two returns must differ")
+        return returns
+
+
+class Stop(Section):
+    metric: str | None = None
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @model_validator(mode="after")
+    def _has_a_bound(self) -> Self:
+        if self.metric and self.at_least is None and self.at_most is None:
+            raise ValueError("stop.metric needs stop.at_least or stop.at_most")
+        return self
+
+
+class Log(Section):
+    every: NonNegativeInt
+    logger: Literal["tensorboard", "wandb"] | None
+    project: str
+
+
+class Checkpoint(Section):
+    every: NonNegativeInt
+    keep: PositiveInt
+
+
+class Settings(Section):
+    task: str
+    algo_name: str
+    algo: dict[str, Any]
+    seed: Seed
+    seeds: Annotated[list[Seed], Field(min_length=1)] | None = None
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+    amp: bool | Literal["bf16", "fp16"]
+    compile: bool | Literal["auto"]
+    cuda: Cuda = Cuda()
+    out: str | None
+    resume: str | None
+    init: str | None
+    data: Data
+    env: Env
+    action: Action
+    train: Train
+    online: Online
+    replay: Replay
+    eval: Eval
+    log: Log
+    checkpoint: Checkpoint
+    stop: Stop = Stop()
+
+    @field_validator("seeds")
+    @classmethod
+    def _distinct(cls, seeds: list[int] | None) -> list[int] | None:
+        if seeds and len(set(seeds)) < len(seeds):
+            raise ValueError("each seed may stand once")
+        return seeds
+
+    @property
+    def has_simulator(self) -> bool:
+        return self.env.id is not None or self.eval.env is not None
+
+    @property
+    def env_arguments(self) -> dict[str, Any]:
+        """Each environment's, by their keys on a command line."""
+        sections = {"env.kwargs": self.env.kwargs, "eval.env_kwargs": self.eval.env_kwargs}
+        return {f"{section}.{name}": value for section, own in sections.items() for name, value in own.items()}
+
+
+def matches(key: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def validated(values: dict[str, Any]) -> Settings:
+    with explained():
+        return Settings.model_validate(values)
+
+
+@contextmanager
+def explained(prefix: str = "") -> Iterator[None]:
+    """Turn pydantic's report into one line per setting, spelled as on the command line."""
+    try:
+        yield
+    except ValidationError as error:
+        causes: dict[str, list[str]] = {}
+        for problem in error.errors():
+            # A union adds the name of each type that it tried to the location.
+            parts = [str(part) for part in problem["loc"] if str(part).isidentifier() and part not in _TYPES]
+            given = "" if problem["type"].startswith("missing") else f"={problem['input']}"
+            causes.setdefault(f"{prefix}{'.'.join(parts)}{given}", []).append(problem["msg"].lower())
+        raise RlpipeError("\n".join(f"{name}: {', or '.join(cause)}" for name, cause in causes.items())) from error

@@ -1,0 +1,80 @@
+"""Join episodes that were read apart."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlpipe import schema
+from rlpipe.errors import DataError
+from rlpipe.schema import Clip, Episodes, Key, LazyFrames
+
+
+class Layout:
+    """What all episodes of one table must share."""
+
+    def __init__(self, piece: Episodes) -> None:
+        self.source = piece.source
+        arrays: dict[Key, Any] = piece.observations | {
+            key: piece.columns[key] for key in (schema.ACTION, schema.REWARD) if key in piece.columns
+        }
+        self.shapes = {key: () if schema.within(key, schema.IMAGES) else arrays[key].shape[1:] for key in arrays}
+
+    def require(self, piece: Episodes) -> None:
+        if (shapes := Layout(piece).shapes) != self.shapes:
+            key = next(key for key in self.shapes | shapes if shapes.get(key) != self.shapes.get(key))
+            here, there = (
+                f"has rows of shape {of[key]}" if key in of else "is missing" for of in (shapes, self.shapes)
+            )
+            raise DataError(f"{piece.source}: {key!r} {here}, but {there} in {self.source}")
+
+
+def join(pieces: Sequence[Episodes], source: str, warn: Callable[[str], None]) -> Episodes:
+    """Lay pieces of one layout end to end. The first one's metadata stands for all."""
+    columns = {}
+    for key in dict.fromkeys(key for piece in pieces for key in piece.columns):
+        found = [piece.columns[key] for piece in pieces if key in piece.columns]
+        if len(found) == len(pieces) and len({column.shape[1:] for column in found}) == 1:
+            columns[key] = joined(found)
+        else:
+            warn(f"{source}: {key!r} is left out, because not all episodes have it in one shape")
+    keys, firsts = list(pieces[0].observations), np.cumsum([0, *map(len, pieces)])
+    has_finals = any(piece.final_observations for piece in pieces)
+    return Episodes(
+        source=source,
+        observations={key: joined([piece.observations[key] for piece in pieces]) for key in keys},
+        columns=columns,
+        ends=np.concatenate([first + piece.ends for first, piece in zip(firsts, pieces, strict=False)]),
+        final_observations={key: joined([_finals(piece, key) for piece in pieces]) for key in keys if has_finals},
+        known=np.concatenate([piece.known for piece in pieces]),
+        metadata=pieces[0].metadata,
+    )
+
+
+def _finals(piece: Episodes, key: Key) -> np.ndarray | LazyFrames:
+    return (
+        piece.final_observations[key] if piece.final_observations else blank(piece.observations[key], len(piece.ends))
+    )
+
+
+def blank(part: np.ndarray | LazyFrames, rows: int) -> np.ndarray:
+    example = next(iter(part)).transpose(2, 0, 1) if isinstance(part, LazyFrames) else part[0]
+    return np.zeros((rows, *example.shape), example.dtype)
+
+
+def joined(parts: Sequence[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    if all(isinstance(part, np.ndarray) for part in parts) and len({part.shape[1:] for part in parts}) == 1:
+        return np.concatenate(parts)
+    return LazyFrames(
+        [clip for part in parts for clip in (part.clips if isinstance(part, LazyFrames) else [_clip(part)])]
+    )
+
+
+def _clip(pixels: np.ndarray) -> Clip:
+    digest = hashlib.sha256(pixels.data).digest()
+    return Clip(
+        source="frames", count=len(pixels), decode=lambda: schema.each_frame(pixels), files=[], selection=digest
+    )

@@ -1,0 +1,132 @@
+"""The repairs that a user may ask for. They change the rows in memory, and never the source."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from rlpipe import schema
+from rlpipe.data.joining import blank, joined
+from rlpipe.data.validation import require_finite
+from rlpipe.errors import DataError
+from rlpipe.schema import Episodes, LazyFrames
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repairs:
+    """As in `rlpipe.load`. Rows and episodes are numbered as before any repair, which is how the audit gives them."""
+
+    timeout_at: int | None = None
+    cut_at: Sequence[int] | None = None
+    exclude_episodes: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.timeout_at is not None and not (isinstance(self.timeout_at, Integral) and self.timeout_at > 0):
+            raise ValueError(f"timeout_at must be a positive whole number, not {self.timeout_at!r}")
+        _numbers("cut_at", self.cut_at), _numbers("exclude_episodes", self.exclude_episodes)
+
+    @property
+    def by_number(self) -> bool:
+        """Tell whether a repair counts rows or episodes, and so needs the whole source in order."""
+        return any(numbers is not None and len(numbers) for numbers in (self.cut_at, self.exclude_episodes))
+
+    @property
+    def wants_repair(self) -> bool:
+        return self.by_number or self.timeout_at is not None
+
+    def repaired(self, pieces: Iterable[Episodes], source: str) -> Iterator[Episodes]:
+        """Repair all of a source's pieces. Non-finite values are refused only now, when they may be gone."""
+        if not self.wants_repair:
+            yield from pieces
+            return
+        cuts, excluded = _numbers("cut_at", self.cut_at), _numbers("exclude_episodes", self.exclude_episodes)
+        rows = episodes = 0
+        for piece in pieces:
+            kept = np.isin(np.arange(len(piece.ends)) + episodes, excluded, invert=True)
+            own_cuts = cuts[(rows <= cuts) & (cuts < rows + len(piece))] - rows
+            kept_rows = np.repeat(kept, piece.lengths())
+            if kept.any():
+                rest = _without(_cut(piece, own_cuts), kept_rows)
+                if self.by_number:  # otherwise reading has checked them
+                    require_finite(rest, rows + np.flatnonzero(kept_rows), source)
+                yield self._with_timeouts(rest)
+            rows, episodes = rows + len(piece), episodes + len(piece.ends)
+        for name, numbers, count, unit in (
+            ("cut_at", cuts, rows, "row"),
+            ("exclude_episodes", excluded, episodes, "episode"),
+        ):
+            if count and len(numbers) and numbers[-1] >= count:
+                raise DataError(f"{source}: {name} names {unit} {numbers[-1]}, but the last is {count - 1}")
+        if episodes and len(excluded) == episodes:
+            raise DataError(f"{source}: exclude_episodes leaves none of its {episodes:,} episodes")
+
+    def _with_timeouts(self, piece: Episodes) -> Episodes:
+        rows = piece.ends[piece.lengths() == self.timeout_at]
+        terminal, timeout = (piece.columns[flag].copy() for flag in (schema.TERMINAL, schema.TIMEOUT))
+        terminal[rows], timeout[rows] = False, True
+        return replace(piece, columns=piece.columns | {schema.TERMINAL: terminal, schema.TIMEOUT: timeout})
+
+
+def _numbers(name: str, given: Sequence[int] | None) -> np.ndarray:
+    numbers = np.asarray(() if given is None else given)
+    if numbers.ndim != 1 or (numbers.size and (numbers.dtype.kind not in "iu" or numbers.min() < 0)):
+        raise ValueError(f"{name} must be a list of whole numbers from 0, not {given!r}")
+    return np.unique(numbers).astype(np.int64)
+
+
+def _cut(piece: Episodes, cuts: np.ndarray) -> Episodes:
+    """End an episode at each row. What follows it, stored as its successor or not, belongs to another."""
+    if not len(cuts):
+        return piece
+    ends = np.union1d(piece.ends, cuts)
+    former, intact = piece.ends.searchsorted(ends), np.isin(ends, cuts, invert=True)
+    timeout = piece.columns[schema.TIMEOUT].copy()
+    timeout[cuts] |= ~piece.columns[schema.TERMINAL][cuts]
+    return replace(
+        piece,
+        columns=piece.columns | {schema.TIMEOUT: timeout},
+        ends=ends,
+        final_observations={key: _spread(part, former, intact) for key, part in piece.final_observations.items()},
+        known=piece.known[former] & intact,
+    )
+
+
+def _spread(
+    final_observations: np.ndarray | LazyFrames, former: np.ndarray, intact: np.ndarray
+) -> np.ndarray | LazyFrames:
+    """Return `finals[former]`, with zeros where an episode's end is not `intact`."""
+    if isinstance(final_observations, np.ndarray):
+        spread = final_observations[former]
+        spread[~intact] = 0
+        return spread
+    runs = [list(run) for _, run in groupby(range(len(former)), intact.__getitem__)]
+    every = np.arange(len(final_observations))
+    return joined(
+        [
+            final_observations.where(np.isin(every, former[run]))
+            if intact[run[0]]
+            else blank(final_observations, len(run))
+            for run in runs
+        ]
+    )
+
+
+def _without(piece: Episodes, kept_rows: np.ndarray) -> Episodes:
+    if kept_rows.all():
+        return piece
+    kept = kept_rows[piece.ends]
+
+    def chosen(parts: dict[schema.Key, Any], mask: np.ndarray) -> dict[schema.Key, Any]:
+        return {key: part.where(mask) if isinstance(part, LazyFrames) else part[mask] for key, part in parts.items()}
+
+    return replace(
+        piece,
+        observations=chosen(piece.observations, kept_rows),
+        columns=chosen(piece.columns, kept_rows),
+        ends=np.cumsum(piece.lengths()[kept]) - 1,
+        final_observations=chosen(piece.final_observations, kept),
+        known=piece.known[kept],
+    )

@@ -1,0 +1,144 @@
+"""Validate a recording, and bring its arrays to the dtypes and shapes of a row."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rlpipe import schema
+from rlpipe.errors import DataError
+from rlpipe.schema import Episodes, LazyFrames, Recording
+
+
+def checked(recording: Recording) -> Recording:
+    """Return the recording with float32 values, int64 discrete actions, rewards and flags of shape (N,), and arrays
+    of frames as (N, 3, H, W). Non-finite values are left for `require_finite`.
+    """
+    source = recording.source
+    conversions: dict[str, Callable[[np.ndarray, str], np.ndarray]] = {
+        "observations": _floats,
+        "actions": _actions,
+        "rewards": _rewards,
+        "terminals": _flags,
+        "timeouts": _flags,
+        "successes": _flags,
+        "dones": _flags,
+        "next_observations": _floats,
+    }
+    columns = {field: _named(field, value) for field in conversions if (value := getattr(recording, field)) is not None}
+    if not columns["observations"]:
+        raise DataError(f"{source}: there is neither a state nor a camera to observe")
+    first, rows = next(iter(columns["observations"].items()))
+    for field, named in (*columns.items(), ("infos", _named("infos", recording.infos))):
+        _require_tree(named, source)
+        for name, array in named.items():
+            if isinstance(array, np.ndarray) and (array.dtype.kind not in "biuf" or array.ndim == 0):
+                raise DataError(
+                    f"{source}: {name!r} must hold numbers per row, but is {array.dtype} of shape {array.shape}"
+                )
+            if len(array) != len(rows):
+                counts = f"{name!r} has {len(array):,} rows and {first!r} has {len(rows):,}"
+                raise DataError(f"{source}: arrays differ in length: {counts}")
+            if isinstance(array, np.ndarray) and field != "infos":
+                if array.size == 0:
+                    raise DataError(f"{source}: {name!r} is empty, with shape {array.shape}")
+                convert = _frames if name.startswith(f"{field}/images/") else conversions[field]
+                named[name] = convert(array, f"{source}: {name!r}")
+
+    if "next_observations" in columns:
+        now = {name: getattr(part, "shape", None) for name, part in columns["observations"].items()}
+        after = {
+            name[len("next_") :]: getattr(part, "shape", None) for name, part in columns["next_observations"].items()
+        }
+        for name in now | after:
+            if now.get(name, 0) != after.get(name, 0):
+                raise DataError(f"{source}: 'next_{name}' has shape {after.get(name)} and {name!r} has {now.get(name)}")
+    if "dones" in columns and columns.keys() & {"terminals", "timeouts"}:
+        raise DataError(f"{source}: 'dones' stands in place of 'terminals' and 'timeouts', not beside them")
+    if recording.steps is not None and np.shape(recording.steps) != (len(rows),):
+        raise DataError(f"{source}: 'steps' must hold one number for each of the {len(rows):,} rows")
+    lengths = recording.episode_lengths
+    if lengths is not None and (sum(lengths) != len(rows) or min(lengths) < 1):
+        raise DataError(f"{source}: the episodes' lengths must be positive and add up to the {len(rows):,} rows")
+    return replace(recording, **{field: _unnamed(field, named) for field, named in columns.items()})
+
+
+def _named(field: str, value: Any) -> dict[str, Any]:
+    """Return a field's arrays under the names that messages use."""
+    named = {f"{field}/{name}": value[name] for name in value} if isinstance(value, Mapping) else {field: value}
+    return {name: part if isinstance(part, LazyFrames) else np.asarray(part) for name, part in named.items()}
+
+
+def _require_tree(named: Mapping[str, Any], source: str) -> None:
+    for name in named:
+        group = name
+        while group := group.rpartition("/")[0]:
+            if group in named:
+                raise DataError(f"{source}: {group!r} names both an array and the group that holds {name!r}")
+
+
+def _unnamed(field: str, named: dict[str, Any]) -> Any:
+    return named[field] if field in named else {name.removeprefix(f"{field}/"): part for name, part in named.items()}
+
+
+def non_finite(piece: Episodes) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the name and the rows of each array that holds NaN or infinite values."""
+    arrays = {"/".join(["observations", *schema.parts(key)[1:]]): part for key, part in piece.observations.items()}
+    arrays |= {"actions": piece.columns[schema.ACTION], "rewards": piece.columns.get(schema.REWARD, np.empty(0))}
+    # All other successors are equal to an observation.
+    final_observations = {
+        "/".join(["next_observations", *schema.parts(key)[1:]]): part for key, part in piece.final_observations.items()
+    }
+    for name, array in (arrays | final_observations).items():
+        if isinstance(array, LazyFrames) or array.dtype.kind != "f":
+            continue
+        with np.errstate(over="ignore", invalid="ignore"):
+            # One fast pass: the sum of squares is finite only if every value is.
+            suspect = not np.isfinite(np.vdot(array, array))
+        if suspect and (rows := np.flatnonzero(~np.isfinite(array).reshape(len(array), -1).all(axis=1))).size:
+            yield name, piece.ends[rows] if name in final_observations else rows
+
+
+def require_finite(piece: Episodes, row_numbers: np.ndarray | None = None, source: str | None = None) -> None:
+    for name, rows in non_finite(piece):
+        first = rows[0] if row_numbers is None else row_numbers[rows[0]]
+        raise DataError(
+            f"{source or piece.source}: {name!r} has NaN or infinite values in {rows.size:,} of its rows, first in "
+            f"row {first}. python -m rlpipe.audit lists the episodes to leave out"
+        )
+
+
+def _floats(array: np.ndarray, name: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return np.ascontiguousarray(array[:, None] if array.ndim == 1 else array, dtype=np.float32)
+
+
+def _frames(array: np.ndarray, name: str) -> np.ndarray:
+    if array.dtype != np.uint8 or array.ndim != 4 or 3 not in (array.shape[1], array.shape[3]):
+        raise DataError(f"{name} must hold RGB frames as uint8, but is {array.dtype} of shape {array.shape}")
+    return np.ascontiguousarray(array if array.shape[1] == 3 else array.transpose(0, 3, 1, 2))
+
+
+def _actions(array: np.ndarray, name: str) -> np.ndarray:
+    if array.dtype.kind != "f" and array.size == len(array):
+        return array.reshape(-1).astype(np.int64, copy=False)
+    return _floats(array, name)
+
+
+def _rewards(array: np.ndarray, name: str) -> np.ndarray:
+    return _floats(_one_per_row(array, name), name)[:, 0]
+
+
+def _flags(array: np.ndarray, name: str) -> np.ndarray:
+    array = _one_per_row(array, name)
+    flags = array.astype(bool)
+    if array.dtype != bool and (rows := np.flatnonzero(flags != array)).size:
+        raise DataError(f"{name} must be 0 or 1, but row {rows[0]} holds {array[rows[0]]}")
+    return flags
+
+
+def _one_per_row(array: np.ndarray, name: str) -> np.ndarray:
+    if array.size != len(array):
+        raise DataError(f"{name} must hold one value per row, but has shape {array.shape}")
+    return array.reshape(-1)

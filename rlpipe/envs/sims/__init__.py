@@ -1,0 +1,1 @@
+"""One module for each simulator that needs code of its own."""

@@ -1,0 +1,62 @@
+"""gym-xarm, in the published data's frame and steps, with a renderer that works under Gymnasium 1."""
+
+from typing import Any
+
+import gymnasium
+import mujoco
+import numpy as np
+from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
+
+from rlpipe.envs.renderer import focus, release, require_renderer
+from rlpipe.envs.sims.robot import Robot
+from rlpipe.schema import Size
+
+_REPEATS = 2  # as in the published data
+
+
+def _site(name: str) -> property:
+    return property(lambda simulator: simulator.data.site(name).xpos.copy())
+
+
+class XArm(Robot):
+    time_limit = 300 // _REPEATS
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        # gym-xarm measures the cube from the table and its goal from the floor, so that no lift would ever count.
+        env.__class__ = type("InTheWorldFrame", (type(env),), {"eef": _site("grasp"), "obj": _site("object_site")})
+        super().__init__(env)
+        self.renderers: dict[Size, MujocoRenderer] = {}
+
+    def sense(self) -> dict[str, np.ndarray]:
+        arm = self.simulator
+        return {"state": np.concatenate([arm.eef, arm.gripper_angle]), "environment_state": arm._get_obs()}
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        # gym-xarm would settle the new start under the last episode's controls.
+        mujoco.mj_resetData(self.simulator.model, self.simulator.data)
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        total = 0.0
+        for _ in range(_REPEATS):
+            observation, reward, _, timeout, info = super().step(np.clip(action, -1, 1, dtype=np.float32))
+            total += reward
+        # gym-xarm stops at a success. Holding the cube up goes on paying, so stopping would teach not to succeed.
+        return observation, total, False, timeout, info
+
+    def render_camera(self, camera: str, size: Size) -> np.ndarray:
+        require_renderer()
+        if size in self.renderers:
+            focus(self.renderers[size])
+        else:
+            model = self.simulator.model
+            model.vis.global_.offheight, model.vis.global_.offwidth = size
+            self.renderers[size] = MujocoRenderer(model, self.simulator.data, None, *size[::-1], camera_name="camera0")
+        return self.renderers[size].render("rgb_array")
+
+    def render(self) -> Any:
+        return self.render_camera("image", (360, 360))
+
+    def close(self) -> None:
+        while self.renderers:
+            release(self.renderers.popitem()[1])

@@ -1,0 +1,1 @@
+"""Build a run from its settings, train it, resume it and evaluate it."""

@@ -1,0 +1,189 @@
+"""The data that a run's settings ask for."""
+
+import logging
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchrl.data import TensorDictReplayBuffer
+
+from rlpipe import schema
+from rlpipe.buffers import holdout
+from rlpipe.buffers.buffer import table_behind
+from rlpipe.buffers.d4rl import qlearning_recording
+from rlpipe.buffers.shards import Shards
+from rlpipe.buffers.table import Table
+from rlpipe.buffers.table_layout import build_table
+from rlpipe.buffers.windows import Store, Windows
+from rlpipe.config.settings import Data, Settings
+from rlpipe.data.sources import LoadOptions, Sources
+from rlpipe.errors import DataError, RlpipeError
+from rlpipe.objectives import Objective
+from rlpipe.policies.profile import Profile
+from rlpipe.tasks import TASKS, is_official
+
+log = logging.getLogger(__name__)
+
+_HOLDOUT = 0.1
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """All rows in one table."""
+
+    table: Table
+    official: bool = False
+    best: Tensor | None = None
+    """The episodes to use, if not all."""
+
+    def tables(self) -> Iterable[Table]:
+        return [self.table]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.table.fingerprint()
+
+    def held_out(self, share: float) -> Tensor:
+        """Return the episodes of `table` to validate on."""
+        episodes = torch.arange(self.table.episodes) if self.best is None else self.best
+        if share and len(episodes) == 1:
+            log.info("%s has one episode, so none is held out for validation", self.table.source)
+        return episodes[np.sort(holdout.shuffled(len(episodes))[: holdout.held_out_count(len(episodes), share)])]
+
+    def summary(self) -> dict[str, object]:
+        table = self.table
+        skipped = {"skipped": len(table.metadata["skipped"])} if isinstance(table.metadata.get("skipped"), list) else {}
+        found = {"source": table.source, "rows": len(table), "episodes": table.episodes, "official": self.official}
+        best = {} if self.best is None else {"best_episodes": len(self.best)}
+        return found | skipped | best | {"fingerprint": self.fingerprint}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardedDataset(Dataset):
+    """`table` holds the held-out files, or else a sample. All else is known once `tables` has been gone through."""
+
+    shards: Shards
+
+    def tables(self) -> Iterable[Table]:
+        return self.shards.survey()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        if not self.shards.fingerprint:
+            for table in self.tables():
+                del table
+        return self.shards.fingerprint
+
+    def held_out(self, share: float) -> Tensor:
+        return torch.arange(self.table.episodes if self.shards.held_out else 0)
+
+    def summary(self) -> dict[str, object]:
+        shards = self.shards
+        skipped = sum(len(origin.request.skipped) for origin in shards.origins.each)
+        found = {"rows": shards.rows, "episodes": shards.episodes, "windows": len(shards.windows)}
+        return super().summary() | found | ({"skipped": skipped} if skipped else {})
+
+
+class Split(NamedTuple):
+    windows: Windows[Table]
+    held_out: Tensor
+    """The episodes to validate on."""
+    best: Tensor | None
+
+    def untrained(self) -> Tensor:
+        """Return all but the best episodes, and the held-out ones with their copies, unless that would leave none."""
+        table = self.windows.rows
+        every = torch.arange(table.episodes)
+        worse = every[:0] if self.best is None else every[~torch.isin(every, self.best)]
+        if not len(self.held_out):
+            return worse
+        digests = list(holdout.digests(table))
+        found = holdout.copies(table, {digests[number] for number in self.held_out.tolist()})
+        if len(torch.cat([found, worse]).unique()) == table.episodes:
+            log.warning(holdout.ALL_COPIES, table.source)
+            found = self.held_out
+        if copied := len(found) - len(self.held_out):
+            log.info("%s: %d episodes are copies of held-out ones, so they are not trained on", table.source, copied)
+        return torch.cat([found, worse])
+
+
+def open_dataset(settings: Settings, buffer: TensorDictReplayBuffer | None, *, images: bool) -> Dataset:
+    """Without `images`, no camera is decoded."""
+    task, data = TASKS.get(settings.task), settings.data
+    given = data.model_dump(include={field.name for field in fields(LoadOptions)} - {"cameras"})
+    options = LoadOptions(cameras=data.cameras if images else [], **given)
+    if buffer is not None:
+        if options.wants_repair:
+            raise RlpipeError("a buffer has its rows already. Give the repairs to rlpipe.load")
+        if len(buffer.transform):
+            raise RlpipeError("training reads the buffer's stored rows, so its transform would be ignored")
+        if data.window:
+            raise RlpipeError("a buffer is in memory already. To rotate through files, give them as data.path")
+        if data.qlearning_dataset:
+            raise RlpipeError("a buffer has its rows already. Make it with D4RLExperienceReplay(from_env=False)")
+        return Dataset(table := table_behind(buffer), best=_best_episodes(table, data))
+    if data.cameras and not images:
+        raise RlpipeError(f"{settings.algo_name} reads no images, so data.cameras cannot be used. Try algo=act")
+    if data.path is None and not (task and task.has_data):
+        online = ". To learn online without data, set train.steps=0 online.steps=N and leave online.ratio at 1"
+        raise RlpipeError(f"task={settings.task} needs data.path=FILE{online if settings.env.id else ''}")
+    origins = Sources(settings.task if data.path is None else data.path, options, task)
+    first, *others = origins.each
+    as_published = not (others or options.wants_repair)
+    official = bool(as_published and first.task and first.path and is_official(first.task, first.path))
+    if data.qlearning_dataset:
+        if not as_published or data.window:
+            raise RlpipeError("data.qlearning_dataset needs a single source, no repairs and no data.window")
+        origins = Sources(qlearning_recording(first, terminate_on_end=False), options, first.task)
+    if data.window is None:
+        return Dataset(table := build_table(origins.episodes(), options), official, _best_episodes(table, data))
+    if data.best_fraction < 1:
+        raise RlpipeError("data.best_fraction ranks all episodes at once, so it cannot be used with data.window")
+    if options.by_number:
+        raise RlpipeError(
+            "data.cut_at and data.exclude_episodes count through the whole source, so they cannot be used with "
+            "data.window. python -m rlpipe.convert takes them too, and writes a repaired copy"
+        )
+    if data.holdout is None:
+        data.holdout = _HOLDOUT
+    shards = Shards(origins, size=data.window, holdout_share=data.holdout)
+    return ShardedDataset(shards.sample(), official, shards=shards)
+
+
+def _best_episodes(table: Table, data: Data) -> Tensor | None:
+    if data.best_fraction == 1:
+        return None
+    if schema.REWARD not in table.columns:
+        raise DataError(f"{table.source} has no rewards, so data.best_fraction cannot rank its episodes")
+    count = max(1, math.floor(round(data.best_fraction * table.episodes, 6)))  # in floats, 100 * 0.29 is less than 29
+    best = table.returns(data.best_discount).argsort(descending=True, stable=True)[:count]
+    log.info("Using the best %s of %s episodes", f"{count:,}", f"{table.episodes:,}")
+    return best.sort().values
+
+
+def windows_for(objective: Objective, profile: Profile, table: Store) -> Windows[Store]:
+    """Return what the objective reads of each row. Of a whole observation, that is the profile's inputs."""
+    groups = {schema.OBSERVATION: profile.inputs, schema.NEXT_OBSERVATION: map(schema.next_key, profile.inputs)}
+    wanted = [group for group in objective.in_keys if not schema.within(group, schema.MASK)]  # windows bring those
+    readable = [*table.keys, *table.on_request]
+    if missing := [group for group in wanted if not any(schema.within(key, group) for key in readable)]:
+        hint = ". Without rewards, imitate: algo=act, algo=diffusion or algo=bc" if schema.REWARD in missing else ""
+        hint = ". Only recorded episodes have that, so set online.steps=0" if schema.RETURN_TO_GO in missing else hint
+        raise DataError(
+            f"{table.source}: the algorithm needs {', '.join(map(repr, missing))}, which the data lacks{hint}"
+        )
+    keys = [key for group in wanted for key in groups.get(group) or table.leaves(group)]
+    return Windows(table, keys, objective.windows)
+
+
+def split(dataset: Dataset, windows: Windows[Table], settings: Settings) -> Split:
+    """Hold episodes out. This settles `data.holdout`, where it was left to its default."""
+    if settings.data.holdout is None:
+        imitates = not windows.reads(schema.NEXT_OBSERVATION)
+        settings.data.holdout = _HOLDOUT if imitates and not settings.has_simulator else 0
+    return Split(windows, dataset.held_out(settings.data.holdout), dataset.best)

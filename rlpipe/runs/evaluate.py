@@ -1,0 +1,125 @@
+"""Evaluate as a run's settings say, during training or afterwards."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import torch
+
+from rlpipe.config import compose
+from rlpipe.config.settings import Settings
+from rlpipe.envs.evaluator import Evaluator
+from rlpipe.envs.multi_agent import MAIN, RANDOM, AgentMapping
+from rlpipe.errors import DataError, RlpipeError
+from rlpipe.policies.cameras import CameraPolicy
+from rlpipe.policies.policy import Policy
+from rlpipe.policies.stored import acting_names
+from rlpipe.runs.dataset import Split, open_dataset
+from rlpipe.runs.folder import RunFolder
+from rlpipe.runs.policy import load_policy, policy_of
+from rlpipe.schema import NEXT_OBSERVATION
+from rlpipe.tasks import TASKS
+from rlpipe.training.hooks.checkpointing import Best
+from rlpipe.training.hooks.predictions import draw_predictions
+from rlpipe.training.hooks.validation import Validate, predict
+from rlpipe.training.precision import Precision, choose_device
+
+ACTING_SETTINGS = ("env.*", "device", "amp", *(f"algo.{name}" for name in acting_names()))
+
+
+def make_evaluator(settings: Settings) -> Evaluator | None:
+    task = TASKS.get(settings.task)
+    if not settings.has_simulator or not settings.eval.episodes:
+        return None
+    return Evaluator(
+        settings.env.specs if settings.eval.env is None else [_lineup(settings)],
+        episodes=settings.eval.episodes,
+        steps=settings.eval.steps,
+        epsilon=settings.eval.epsilon,
+        batch_size=settings.eval.batch_size,
+        seed=settings.seed if settings.eval.seed is None else settings.eval.seed,
+        max_steps=settings.eval.max_steps,
+        reference_returns=settings.eval.reference_returns or (task.reference_returns if task else None),
+        video=bool(settings.eval.video),
+    )
+
+
+def _lineup(settings: Settings) -> AgentMapping:
+    wanted = settings.eval
+    if taken := wanted.policies.keys() & {MAIN, RANDOM}:
+        raise RlpipeError(f"eval.policies.{min(taken)}: that name is taken. Choose another")
+    rivals = {name: load_policy(folder) for name, folder in wanted.policies.items()}
+    return AgentMapping(str(wanted.env), wanted.env_kwargs, wanted.agents, wanted.mapping, rivals)
+
+
+def make_validation(settings: Settings, folder: RunFolder, recorded: Split, *, decides_best: bool) -> Validate | None:
+    windows, episodes = recorded.windows, recorded.held_out
+    if not len(episodes):
+        return None
+    # A TD loss can be low for a bad policy, so only imitation's may choose the best one.
+    decides_best &= not windows.reads(NEXT_OBSERVATION)
+    best = Best(folder.checkpoints, "validation_loss") if decides_best else None
+    draw = partial(draw_predictions, picture=folder.predictions)
+    return Validate(windows, episodes, every=settings.eval.every, best=best, draw=draw)
+
+
+def why_no_score(settings: Settings) -> str:
+    if settings.has_simulator:
+        return "evaluation is off (eval.episodes=0)"
+    task = TASKS.get(settings.task)
+    return f"{task.name} has no matching simulator" if task and task.env is None else "no env.id was given"
+
+
+def evaluate_run(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Evaluate a checkpoint of the folder `run`, and write `eval.json` there."""
+    overrides = dict(overrides)
+    if overrides.get("run") is None:
+        raise RlpipeError("say which run to evaluate: run=FOLDER")
+    folder = RunFolder(str(overrides.pop("run")))
+    which = overrides.pop("eval.checkpoint", "last")
+    changeable = ("eval.*", "data.path", *ACTING_SETTINGS)
+    settings = folder.read_settings({"device": "auto"} | overrides, changeable, builds=("env", "eval"))
+    if not settings.eval.episodes and "eval.episodes" not in overrides:  # the run itself was not evaluated
+        settings.eval.episodes = compose.compose([]).eval.episodes
+    policy, step, precision = load_for_acting(folder, settings, which, overrides)
+
+    with precision.autocast(frozen=True):
+        if evaluator := make_evaluator(settings):
+            with closing(evaluator):
+                evaluator.require_fit(policy)
+                results = evaluator(policy, precision.device, folder.videos / f"eval-{step:09d}.mp4")
+        else:
+            results = _validate(policy, settings, folder, precision.device)
+    report = {"task": settings.task, "env": settings.eval.env or settings.env.id, "checkpoint": which, "step": step}
+    report |= ({"acting": acting} if (acting := _acting(overrides)) else {}) | results
+    folder.write_json(folder.path / "eval.json", report)
+    return report
+
+
+def load_for_acting(
+    folder: RunFolder, settings: Settings, which: str | int, overrides: Mapping[str, Any]
+) -> tuple[Policy, int, Precision]:
+    """Return the checkpoint's policy on its device, and its step."""
+    precision = Precision(choose_device(settings.device), settings.amp)
+    checkpoint = folder.checkpoints.load(which)
+    return policy_of(checkpoint, **_acting(overrides)).to(precision.device), checkpoint["step"], precision
+
+
+def _acting(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: overrides[f"algo.{name}"] for name in acting_names() if f"algo.{name}" in overrides}
+
+
+def _validate(policy: Policy, settings: Settings, folder: RunFolder, device: torch.device) -> dict[str, Any]:
+    """With no simulator, hold the policy's actions against those of the run's held-out episodes."""
+    if settings.data.holdout and (settings.data.path or settings.task in TASKS):
+        dataset = open_dataset(settings, None, images=isinstance(policy, CameraPolicy))
+        table = dataset.table
+        if dataset.fingerprint != folder.checkpoints.load("last")["fingerprint"]:
+            raise DataError(f"{table.source} differs from the data that the run was trained on")
+        if len(episodes := dataset.held_out(settings.data.holdout)):
+            predictions = predict(policy, table, episodes, device, batch_size=settings.train.batch_size)
+            draw_predictions(predictions, folder.path / "eval-predictions.png")
+            return {"validation": {"episodes": len(episodes), "action_error": predictions.error}}
+    remedy = "" if settings.has_simulator else ". Add env.id=NAME"
+    raise RlpipeError(f"nothing to evaluate: {why_no_score(settings)}{remedy}")

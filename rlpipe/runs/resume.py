@@ -1,0 +1,147 @@
+"""Start from an earlier run: `resume` continues it, and `init` borrows its weights."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from rlpipe import schema
+from rlpipe.config.compose import dotted
+from rlpipe.config.settings import Settings
+from rlpipe.errors import DataError, RlpipeError
+from rlpipe.objectives import Objective, Track
+from rlpipe.policies.policy import Policy
+from rlpipe.policies.stored import describe
+from rlpipe.runs.context import RunContext
+from rlpipe.runs.folder import RunFolder
+from rlpipe.runs.profile import warn_if_out_of_bounds
+from rlpipe.training.checkpoints import Fingerprints
+from rlpipe.training.online import OnlinePhase
+from rlpipe.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+_CHANGEABLE = (
+    "train.steps",
+    "online.*",
+    "data.path",
+    "device",
+    "amp",
+    "compile",
+    "cuda.*",
+    "eval.*",
+    "log.*",
+    "checkpoint.*",
+    "stop.*",
+)
+
+
+def resumed_folder(overrides: Mapping[str, Any]) -> Path:
+    folder = Path(str(overrides["resume"])).expanduser()
+    if "out" in overrides and Path(str(overrides["out"])).expanduser().resolve() != folder.resolve():
+        raise RlpipeError("resume continues a run in its own folder. To start a new one from its weights, use init")
+    return folder
+
+
+def resumed_settings(path: Path, overrides: Mapping[str, Any]) -> Settings:
+    folder = RunFolder(path)
+    changes = {key: value for key, value in overrides.items() if key not in ("resume", "out")}
+    settings = folder.read_settings(changes, _CHANGEABLE)
+    settings.resume = str(folder.path)
+    return settings
+
+
+def initialise(objective: Objective, settings: Settings, context: RunContext) -> None:
+    """Give a new run the weights that it starts from."""
+    if not settings.resume:
+        _initialise(objective, settings, context)
+
+
+def resume(trainer: Trainer, settings: Settings, context: RunContext) -> None:
+    """Bring a resumed run to its newest whole checkpoint."""
+    if not settings.resume:
+        return
+    folder = RunFolder(settings.resume)
+    checkpoint = folder.checkpoints.newest()
+    if checkpoint is None:
+        if folder.checkpoints.steps():
+            raise RlpipeError(f"every checkpoint in {folder.checkpoints.folder} is damaged. Remove them to start over")
+        log.info("The run has no checkpoint yet, so it starts from the beginning")
+        _initialise(trainer.objective, settings, context)
+        return
+    if online := checkpoint["training"]["phases"].get(OnlinePhase.name):
+        _require_same_course(settings, folder.recorded(), online["ring"]["written"])
+    if changed := context.fingerprints.changed_since(Fingerprints.of(checkpoint)):
+        raise DataError(
+            f"{context.dataset.table.source if context.dataset else 'no data'} differs from the data that the run was "
+            f"trained on, in {', '.join(changed)}. To go on with other data, start a new run with init={folder.path}"
+        )
+    if checkpoint["step"] > settings.train.steps and not online:
+        raise RlpipeError(
+            f"train.steps={settings.train.steps}, but the run has made {checkpoint['step']} updates already"
+        )
+    _require_same_shapes(trainer.objective.state_dict(), checkpoint["training"]["objective"], f"resume={folder.path}")
+    trainer.load_state_dict(checkpoint["training"])
+    log.info("Resuming from step %d", trainer.step)
+    if trainer.step and trainer.compile and not trainer.compiled and folder.recorded().compile:
+        log.info("Running eager instead, as the run did before")  # the two paths round differently
+        trainer.compile = False
+
+
+def _initialise(objective: Objective, settings: Settings, context: RunContext) -> None:
+    """Load the policy of the run `init`, with its normaliser, and all else that the two objectives share.
+
+    Pretrained weights are fetched unless that run has every weight.
+    """
+    if settings.init is None:
+        objective.load_pretrained()
+        return
+    checkpoint, what = RunFolder(settings.init).checkpoints.load("last"), f"init={settings.init}"
+    here, there = describe(objective.policy), checkpoint["policy"]["description"]
+    for name in ("inputs", "action_shape", "action_count"):
+        if here and there and here[name] != there[name]:
+            raise DataError(f"{what} does not fit this data: {name} is {there[name]} there and {here[name]} here")
+    own, saved = objective.state_dict(), checkpoint["training"]["objective"]
+    shared = {name: saved[name] for name in own if name in saved}
+    _require_same_shapes({name: own[name] for name in shared}, shared, what)
+    fresh = {name: weight for name, weight in objective.named_parameters() if name not in shared}
+    if len(fresh) == len(list(objective.parameters())):
+        raise RlpipeError(f"{what} has none of this algorithm's weights")
+
+    if fresh:
+        objective.load_pretrained()
+    objective.load_state_dict(shared, strict=False)
+    for stage in objective.stages():
+        if isinstance(stage, Track):  # a target that the other algorithm lacks starts from its source
+            for source, target in zip(stage.sources, stage.targets, strict=True):
+                if any(target is weight for weight in fresh.values()):
+                    target.copy_(source.detach())
+    log.info("Starting from step %d of %s", checkpoint["step"], settings.init)
+    if parts := dict.fromkeys(name.partition(".")[0] for name in fresh if fresh[name].requires_grad):
+        log.info("That run lacks some or all weights of: %s. Those start afresh", ", ".join(parts))
+    policy = objective.policy
+    if context.dataset and isinstance(policy, Policy) and policy.action_count is None:
+        table = context.dataset.table
+        low, high = policy.module.action_low.cpu(), policy.module.action_high.cpu()
+        warn_if_out_of_bounds(table.columns[schema.ACTION], low, high, source=table.source)
+
+
+def _require_same_course(settings: Settings, recorded: Settings, collected: int) -> None:
+    """Once a run has gone online, only its end may move."""
+    if settings.online.steps < collected:
+        raise RlpipeError(f"online.steps={settings.online.steps}, but the run has made {collected} steps already")
+    now, before = dotted(settings.model_dump()), dotted(recorded.model_dump())
+    for key in ("train.steps", *(key for key in now if key.startswith("online.") and key != "online.steps")):
+        if now[key] != before[key]:
+            raise RlpipeError(f"{key} cannot change once the run is online. It has {before[key]}")
+
+
+def _require_same_shapes(own: Mapping[str, Any], saved: Mapping[str, Any], what: str) -> None:
+    for name in dict.fromkeys([*own, *saved]):
+        here, there = (
+            tuple(value.shape) if isinstance(value := side.get(name), Tensor) else None for side in (own, saved)
+        )
+        if here != there:
+            raise RlpipeError(f"{what} has other network sizes: {name} has shape {there} there and {here} here")

@@ -1,0 +1,1 @@
+"""Trace an update into one graph, and compile it."""

@@ -1,0 +1,1 @@
+"""What runs between updates: logging, evaluation, validation and checkpoints."""

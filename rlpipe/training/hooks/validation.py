@@ -1,0 +1,155 @@
+"""Judge a policy on episodes that it was not trained on, where there may be no simulator."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+
+from rlpipe import schema
+from rlpipe.buffers.batch_loader import usable_rows
+from rlpipe.buffers.table import Table
+from rlpipe.buffers.windows import Offsets, Windows
+from rlpipe.envs.evaluator import evaluating
+from rlpipe.errors import DataError
+from rlpipe.policies.chunks import ChunkPolicy
+from rlpipe.policies.mppi import PlanningPolicy
+from rlpipe.policies.returns import ReturnPolicy
+from rlpipe.policies.skills import SkillPolicy
+from rlpipe.training.hooks.base import Hook
+from rlpipe.training.hooks.checkpointing import Best
+from rlpipe.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+# Limits that keep a validation as cheap as a few dozen updates.
+_LOSS_BATCHES = 32
+_PREDICTED_STEPS = 2000
+_PLANS = 32
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """A policy's actions for recorded observations, with shape (steps, values), over consecutive held-out steps."""
+
+    predicted: Tensor
+    recorded: Tensor
+    episode: Tensor
+
+    @property
+    def error(self) -> float:
+        """The mean absolute difference, in the actions' own units. For discrete actions, the share that differ."""
+        difference = self.predicted - self.recorded
+        return float((difference.abs() if self.predicted.is_floating_point() else difference != 0).float().mean())
+
+
+def predict(
+    policy: TensorDictModuleBase, table: Table, episodes: Tensor, device: torch.device, *, batch_size: int
+) -> Predictions:
+    """A policy that gives several actions at once is asked at each episode's start, and whenever they run out."""
+    span, offsets, act = _way_to_ask(policy)
+    starts = torch.cat(
+        [torch.arange(int(table.starts[each]), int(table.ends[each]), span) for each in episodes[:_PREDICTED_STEPS]]
+    )
+    plans = isinstance(policy, ChunkPolicy | PlanningPolicy)
+    starts = starts[: min(math.ceil(_PREDICTED_STEPS / span), _PLANS if plans else _PREDICTED_STEPS)]
+    read = [*policy.in_keys, *(key for key in offsets if key != schema.OBSERVATION)]
+    read += SkillPolicy.GUIDANCE if isinstance(policy, SkillPolicy) else ()
+    keys = [key for key in (*table.keys, *table.on_request) if any(schema.within(key, group) for group in read)]
+    inputs = Windows(table, keys, offsets)
+    with evaluating(policy, device, seed=0):
+        batches = (
+            inputs.take(rows).set(schema.IS_INIT, torch.ones(len(rows), 1, dtype=torch.bool)).to(device)
+            for rows in starts.split(batch_size)
+        )
+        parts = [act(batch) for batch in batches]
+    predicted = torch.cat(parts).cpu().reshape(len(starts), span, -1)
+    recorded = Windows(
+        table, [schema.ACTION, schema.EPISODE], dict.fromkeys([schema.ACTION, schema.EPISODE], range(span))
+    ).take(starts)
+    real = recorded[schema.MASK, schema.ACTION]
+    actions = recorded[schema.ACTION].reshape(predicted.shape)
+    return Predictions(predicted[real], actions[real], recorded[schema.EPISODE][real])
+
+
+def _way_to_ask(policy: TensorDictModuleBase) -> tuple[int, Offsets, Callable[[TensorDictBase], Tensor]]:
+    """Return the number of actions in one answer, the windows of the question, and the call."""
+    if isinstance(policy, ChunkPolicy):
+        return policy.chunk, policy.windows, lambda batch: policy.plan(batch[schema.OBSERVATION])
+    if isinstance(policy, ReturnPolicy):
+        return policy.context, policy.windows, lambda batch: policy.from_unit(policy.replay(batch))
+    return 1, {}, lambda batch: policy(batch)[schema.ACTION]
+
+
+class Validate(Hook):
+    """Measures the objective's loss on the same rows and with the same noise each time, so that values compare."""
+
+    def __init__(
+        self,
+        windows: Windows[Table],
+        episodes: Tensor,
+        *,
+        every: int,
+        best: Best | None,
+        draw: Callable[[Predictions], None],
+    ) -> None:
+        rows = usable_rows(windows)
+        self.rows = rows[torch.isin(windows.rows.columns[schema.EPISODE][rows], episodes)]
+        self.windows = windows
+        self.episodes = episodes
+        self.every = every
+        self.best = best
+        self.draw = draw
+        self.step: int | None = None
+        self.results: dict[str, float] = {}
+
+    def on_start(self, trainer: Trainer) -> None:
+        if self.best and self.step == trainer.step:  # this replaces a damaged best.pt, also in a finished run
+            self.best.offer(self.results["loss"], trainer)
+
+    def measure(self, trainer: Trainer) -> Mapping[str, float]:
+        if trainer.interrupted or self.step == trainer.step:
+            return {}
+        device, size = trainer.precision.device, trainer.batch_size
+        with trainer.precision.autocast(frozen=True):
+            measured = self._measure(trainer)
+            predictions = predict(trainer.objective.policy, self.windows.rows, self.episodes, device, batch_size=size)
+        self.step = trainer.step
+        self.results = {"episodes": len(self.episodes), **measured, "action_error": predictions.error}
+        self.draw(predictions)
+        if self.best:
+            self.best.offer(measured["loss"], trainer)
+        if not trainer.finished:
+            log.info("%s: %s", trainer.position, describe_validation(self.results))
+        return {f"validation/{name}": self.results[name] for name in self.results if name != "episodes"}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "results": self.results}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step, self.results = state["step"], state["results"]
+
+    def _measure(self, trainer: Trainer) -> dict[str, float]:
+        size, device = trainer.batch_size, trainer.precision.device
+        if not len(rows := self.rows[:: max(1, math.ceil(len(self.rows) / (_LOSS_BATCHES * size)))]):
+            raise DataError(f"{self.windows.rows.source}: no held-out row has a TD target. Change data.holdout")
+        total = 0.0
+        tallies: dict[str, Tensor] = {}
+        with evaluating(trainer.objective, device, seed=0):
+            for part in rows.split(size):
+                outputs = trainer.objective(batch := self.windows.take(part).to(device))
+                total += len(part) * sum(float(value) for name, value in outputs.items() if name.startswith("loss"))
+                for name, counts in trainer.objective.tallies(batch).items():
+                    tallies[name] = torch.stack(counts) + tallies.get(name, 0)
+        ratios = {name: float(hits / tries) if tries else 1.0 for name, (hits, tries) in tallies.items()}
+        return {"loss": total / len(rows), **ratios}
+
+
+def describe_validation(results: Mapping[str, float]) -> str:
+    values = ", ".join(f"{name.replace('_', ' ')} {results[name]:.4g}" for name in results if name != "episodes")
+    return f"validation {values} ({results['episodes']} held-out episodes)"

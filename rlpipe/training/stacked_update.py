@@ -1,0 +1,124 @@
+"""Several agents' updates as one: a lone agent's traced update, mapped over stacked tensors.
+
+Everything in that update is thereby per agent: clipping, optimiser state, metrics and pure hooks.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from rlpipe.training.compile.cuda_graph import captured
+from rlpipe.training.compile.tracing import Untraceable, Update, UpdateMetrics, lowered, traced
+from rlpipe.training.optimizer import flush
+from rlpipe.training.updater import Batch, Due, Updater
+
+aten = torch.ops.aten
+
+_DRAWS = {
+    aten.rand: Tensor.uniform_,
+    aten.rand_like: Tensor.uniform_,
+    aten.randn: Tensor.normal_,
+    aten.randn_like: Tensor.normal_,
+}
+
+
+class Stack:
+    """Works on copies of the updaters' tensors: `load` an agent before its updates, and `store` it afterwards.
+
+    Args:
+        generators: Each agent's own. It gets from it the noise that it would get if it trained alone.
+        batch: An example for one agent.
+    """
+
+    def __init__(self, updaters: Sequence[Updater], generators: Sequence[torch.Generator], batch: Batch) -> None:
+        self.first = updaters[0]
+        self.generators = generators
+        self.own = [[tensor.detach() for tensor in updater.tensors()] for updater in updaters]
+        self.state = [torch.stack(tensors) for tensors in zip(*self.own, strict=True)]
+        self.done = self.state[0]
+        stacked = dict(zip(map(id, self.first.tensors()), self.state, strict=True))
+        self.moments = [stacked[id(moment)] for moment in self.first.moments]
+        self.keys = list(batch)
+        self.example = self._stacked([batch] * len(updaters))
+        self.names: dict[Due, tuple[str, ...]] = {}
+        self.noises: dict[Due, list[tuple[Callable[..., Any], Tensor]]] = {}
+        self.graphs: dict[Due, fx.GraphModule] = {}
+        self.compiled: dict[Due, Update] = {}
+        for due, (graph, names) in self.first.traces(batch).items():
+            self.names[due] = names
+            self.noises[due] = [
+                (_DRAWS[node.target.overloadpacket], self._blank(node.meta["val"])) for node in _random_nodes(graph)
+            ]
+            self.graphs[due] = traced(_mapped(graph), self.state, self._inputs(due, self.example))
+
+    def compile(self, *, capture: bool = False) -> None:
+        """Raise `Untraceable` and stay as it is, if Inductor fails."""
+        compiled = {}
+        for due, graph in self.graphs.items():
+            update = lowered(graph, self.state, inputs := self._inputs(due, self.example))
+            compiled[due] = captured(update, self.state, inputs) if capture else update
+        self.compiled = compiled
+
+    def load(self, agent: int) -> None:
+        torch._foreach_copy_([tensor[agent] for tensor in self.state], self.own[agent])
+
+    def store(self, agent: int) -> None:
+        torch._foreach_copy_(self.own[agent], [tensor[agent] for tensor in self.state])
+
+    @torch.no_grad()
+    def update(self, batches: Sequence[Batch], step: int, agents: Iterable[int]) -> dict[int, UpdateMetrics]:
+        """Make the update that follows `step` earlier ones. The places of other than `agents` compute for nothing."""
+        due, agents = self.first.due(step), list(agents)
+        self.done.fill_(step)
+        flush(self.moments, step)
+        for draw, noise in self.noises[due]:
+            for agent in agents:
+                draw(noise[agent], generator=self.generators[agent])
+        inputs = self._inputs(due, self._stacked(batches))
+        results = self.compiled[due](inputs) if self.compiled else self.graphs[due](*self.state, *inputs)
+        values, priorities = (stacked.unbind() for stacked in results)
+        return {agent: UpdateMetrics(self.names[due], values[agent], priorities[agent]) for agent in agents}
+
+    def _blank(self, like: Tensor) -> Tensor:
+        return torch.zeros(len(self.own), *like.shape, dtype=like.dtype, device=self.done.device)
+
+    def _stacked(self, batches: Sequence[Batch]) -> list[Tensor]:
+        return [torch.stack([batch[key] for batch in batches]) for key in self.keys]
+
+    def _inputs(self, due: Due, batch: list[Tensor]) -> list[Tensor]:
+        return [*batch, *(noise for _, noise in self.noises[due])]
+
+
+def _random_nodes(graph: fx.GraphModule) -> list[Any]:
+    seeded = torch.Tag.nondeterministic_seeded
+    nodes: list[Any] = [node for node in graph.graph.nodes if seeded in getattr(node.target, "tags", ())]
+    if others := [node.target for node in nodes if node.target.overloadpacket not in _DRAWS]:
+        raise Untraceable(f"it draws noise with {others[0]}, not with torch.rand or torch.randn")
+    return nodes
+
+
+def _mapped(graph: fx.GraphModule) -> Callable[..., Any]:
+    """Return `graph` as a function of its stacked inputs, and then of its stacked random numbers."""
+    inputs = [*graph.graph.find_nodes(op="placeholder"), *_random_nodes(graph)]
+    return torch.vmap(lambda *tensors: _Mappable(graph).run(initial_env=dict(zip(inputs, tensors, strict=True))))
+
+
+class _Mappable(fx.Interpreter):
+    """Spells out the operators on lists of tensors, for which `vmap` has no rule."""
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (name := target.__name__.partition(".")[0]).startswith("_foreach_"):
+            return target(*args, **kwargs)
+        single = name.removeprefix("_foreach_").removesuffix("_")
+        function = _addcmul if single == "addcmul" else getattr(torch, single)
+        results = [
+            function(*(part[place] if isinstance(part, list) else part for part in args), **kwargs)
+            for place in range(len(args[0]))
+        ]
+        return [old.copy_(new) for old, new in zip(args[0], results, strict=True)] if name.endswith("_") else results
+
+
+def _addcmul(base: Tensor, first: Tensor, second: Tensor, value: float = 1) -> Tensor:
+    return torch.addcmul(base, first, second, value=value)
