@@ -1,17 +1,24 @@
-"""The cache folder, and writes that a crash cannot leave half done."""
+"""The cache folder, and writes that neither a crash nor a signal can leave half done."""
 
+import _thread
 import logging
 import os
 import shutil
+import signal
+import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import AcquireReturnProxy, BaseFileLock, FileLock, Timeout
 
 from rlpipe.errors import RlpipeError
 
 log = logging.getLogger(__name__)
+
+_signals: list[int] = []
+"""Those that have arrived inside `stoppable`."""
 
 
 def home() -> Path:
@@ -20,7 +27,57 @@ def home() -> Path:
 
 
 def offline() -> bool:
+    """Tell whether `RLPIPE_OFFLINE` forbids downloads."""
     return os.environ.get("RLPIPE_OFFLINE", "").lower() not in ("", "0", "false")
+
+
+@contextmanager
+def stoppable() -> Iterator[None]:
+    """Make SIGINT and SIGTERM unwind a command's stack, and exit with the status 130 or 143.
+
+    Python drops an exception that is raised in a destructor or a callback, and libraries may swallow one. So the
+    signal is repeated until the block ends, and `atomic` looks for it before it renames anything.
+    """
+    ended, unraisable_hook = threading.Event(), sys.unraisablehook
+
+    def repeat() -> None:
+        while not ended.wait(0.02):
+            _thread.interrupt_main(signal.Signals(_signals[0]))
+
+    repeater = threading.Thread(target=repeat, daemon=True)
+
+    def handle(number: int, _frame: object) -> None:
+        first = not _signals
+        _signals.append(number)
+        if first and not ended.is_set():
+            sys.unraisablehook = lambda _: None  # it would print each dropped exit
+            repeater.start()
+        if not ended.is_set():
+            _exit_if_signalled()
+
+    handlers = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        ended.set()
+        if repeater.is_alive():
+            repeater.join()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        sys.unraisablehook = unraisable_hook
+        if _signals:  # also in place of an error that a library has made of the exit
+            status = 128 + _signals[0]
+            _signals.clear()
+            sys.exit(status)
+
+
+def _exit_if_signalled() -> None:
+    """Exit if a signal has arrived, unless the stack is unwinding already: its clean-up must not be cut short."""
+    error = sys.exception()
+    while isinstance(error, Exception):
+        error = error.__context__
+    if _signals and error is None:
+        sys.exit(128 + _signals[0])
 
 
 @contextmanager
@@ -36,6 +93,7 @@ def atomic(target: Path) -> Iterator[Path]:
         for path in filter(Path.is_file, partial.rglob("*")) if partial.is_dir() else [partial]:
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
+        _exit_if_signalled()
         partial.replace(target)
     finally:
         _remove(partial)
@@ -52,20 +110,30 @@ def claimed(target: Path) -> Iterator[None]:
     """Refuse a path that a user has named for output, unless it is new and no one else is writing it."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with file_lock(target) as lock:
-            try:
-                if os.path.lexists(target):
-                    raise RlpipeError(f"{target} exists already, and is never overwritten. Choose another path")
-                yield
-            finally:
+        lock = _lock_of(target)
+        try:
+            _acquire(lock, target)
+            if os.path.lexists(target):
+                raise RlpipeError(f"{target} exists already, and is never overwritten. Choose another path")
+            yield
+        finally:
+            with suppress(Timeout), lock.acquire(blocking=False):  # never remove another process's lock
                 Path(lock.lock_file).unlink(missing_ok=True)  # the folder is the user's
+            lock.release(force=True)
     except OSError as error:
         raise RlpipeError(f"cannot write {target}: {error}") from error
 
 
 def file_lock(target: Path) -> AcquireReturnProxy:
     """Wait until no other process is making `target`."""
-    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    return _acquire(_lock_of(target), target)
+
+
+def _lock_of(target: Path) -> BaseFileLock:
+    return FileLock(target.with_name(f".{target.name}.lock"))
+
+
+def _acquire(lock: BaseFileLock, target: Path) -> AcquireReturnProxy:
     try:
         return lock.acquire(blocking=False)
     except Timeout:

@@ -1,14 +1,18 @@
-"""Choosing cameras and resizing frames. The cache and the policies share this, so both see the same pixels."""
+"""Choose cameras and resize frames. The frame cache and the policies share this code, so both see the same pixels."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from rlpipe.errors import DataError
 from rlpipe.schema import Size
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 ImageSize = int | Sequence[int] | None
 
@@ -21,7 +25,7 @@ def choose_cameras(available: Collection[str], wanted: Sequence[str] | None, sou
 
 
 def target_size(recorded: Size, wanted: ImageSize) -> Size:
-    """A pair is the height and width. One number limits the shorter side, and keeps the proportions."""
+    """Return the size to resize to. `wanted` is a height and a width, or an upper limit on the shorter side."""
     if wanted is None:
         return recorded
     if isinstance(wanted, int):
@@ -32,6 +36,8 @@ def target_size(recorded: Size, wanted: ImageSize) -> Size:
 
 def resize(frames: Tensor, size: Size) -> Tensor:
     """Resize uint8 frames of shape (..., 3, H, W). Always on the CPU, where uint8 is supported."""
+    import torch
+
     if frames.shape[-2:] == size:
         return frames
     flat = frames.reshape(-1, *frames.shape[-3:]).cpu()
@@ -40,14 +46,16 @@ def resize(frames: Tensor, size: Size) -> Tensor:
 
 
 def resize_in_integers(frames: Tensor, size: Size) -> Tensor:
-    """Give the very pixels of `resize`, from operations that any runtime has and none rounds differently."""
+    """Resize exactly as `resize` does, with integer operations that give the same pixels in every runtime."""
     if frames.shape[-2:] == size:
         return frames
     return _resize_rows(_resize_rows(frames.mT, size[1]).mT, size[0])
 
 
 def _resize_rows(frames: Tensor, count: int) -> Tensor:
-    """PyTorch filters with a triangle, whose weights it scales by the largest power of 2 that fits an int16."""
+    """Resize the height with PyTorch's triangle filter, scaled by the largest power of 2 that fits an int16."""
+    import torch
+
     recorded = frames.shape[-2]
     if recorded == count:
         return frames

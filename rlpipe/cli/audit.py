@@ -8,7 +8,7 @@ from pathlib import Path
 from rlpipe.analysis.audit.summary import as_object, as_text
 from rlpipe.analysis.audit.survey import audit
 from rlpipe.cli.common import as_command
-from rlpipe.files import write_output
+from rlpipe.files import stoppable, write_output
 
 
 def main() -> None:
@@ -28,7 +28,7 @@ def main() -> None:
         parser.error("--action-bounds takes the lower bound first")
     if page and page.suffix.lower() not in (".html", ".htm") and page.expanduser().exists():
         parser.error(f"--html would replace {page}, which is not a web page")
-    with as_command():
+    with as_command(), stoppable():
         result = audit(source, **given)
         print(json.dumps(as_object(result), allow_nan=False) if wants_json else as_text(result), flush=True)
         if page:

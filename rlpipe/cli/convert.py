@@ -1,13 +1,12 @@
 """Write a data set in another tool's format, and say what that format cannot hold."""
 
 import argparse
-import signal
-import sys
 from pathlib import Path
 
 from rlpipe.cli.common import as_command
 from rlpipe.data.conversion import TARGETS, convert
 from rlpipe.data.sources import LoadOptions
+from rlpipe.files import stoppable
 
 
 def main() -> None:
@@ -29,8 +28,7 @@ def main() -> None:
         options = LoadOptions(**given)
     except ValueError as error:
         parser.error(str(error))
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the partial target is removed
-    with as_command():
+    with as_command(), stoppable():
         result = convert(source, target.expanduser(), kind, options)
     print(f"Wrote {result.episodes:,} episodes ({result.rows:,} rows) to {target}")
     for loss in result.losses:

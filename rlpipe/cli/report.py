@@ -7,7 +7,7 @@ from rlpipe.analysis.report.cells import gather
 from rlpipe.analysis.report.markup import as_csv, as_latex, as_markdown, as_text
 from rlpipe.analysis.report.page import as_html
 from rlpipe.cli.common import as_command
-from rlpipe.files import write_output
+from rlpipe.files import stoppable, write_output
 
 _WRITERS = {"markdown": as_markdown, "csv": as_csv, "latex": as_latex, "html": as_html}
 
@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--latex", type=Path, metavar="FILE", help="write the tables for \\input")
     parser.add_argument("--html", type=Path, metavar="FILE", help="write one page, with curves and each run's settings")
     given = parser.parse_args()
-    with as_command():
+    with as_command(), stoppable():
         cells = gather([folder.expanduser() for folder in given.folders])
         print(as_text(cells), end="")
         for name, writer in _WRITERS.items():
