@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 import rlpipe
-from rlpipe.analysis.audit.survey import Audit, audit
+from rlpipe.analysis.audit.scan import Audit, audit
 
 Data = dict[str, np.ndarray]
 """Arrays under D4RL's names, and `frames` where there is a camera."""
@@ -40,7 +40,7 @@ MOST_FRAMES = 800
 def arrays_of(path: Path, report: Audit) -> Data:
     """Return the rows as `load` gives them, with all of the state in one vector, and one camera."""
     cameras = [key[-1] for key in report.ranges if key[:2] == ("observation", "images")]
-    cameras = cameras[: int(report.ledger.lengths.sum() <= MOST_FRAMES)]
+    cameras = cameras[: int(report.table.lengths.sum() <= MOST_FRAMES)]
     rows = rlpipe.load(path, cameras=cameras, image_size=120, skip_damaged=True)[:]
 
     def state(observation: Any) -> np.ndarray:
@@ -115,8 +115,8 @@ def flag_without_reset(data: Data, rng: np.random.Generator, report: Audit) -> P
 
 
 def terminal_at_time_limit(data: Data, rng: np.random.Generator, report: Audit) -> Planted:
-    ledger = report.ledger
-    rows = ledger.ends[~ledger.terminal & (ledger.lengths == ledger.time_limit)]
+    table = report.table
+    rows = table.ends[~table.terminal & (table.lengths == table.time_limit)]
     data["terminals"][rows], data["timeouts"][rows] = True, False
     return rows.tolist() if len(rows) > 1 else None
 
@@ -140,7 +140,7 @@ def terminal_run(data: Data, rng: np.random.Generator, report: Audit) -> Planted
 
 def cut_episode(data: Data, rng: np.random.Generator, report: Audit) -> Planted:
     """Stop an episode in its first half, with a timeout, in data that has another whole one."""
-    whole = [rows for rows, cut in zip(episodes_of(data), report.ledger.cut, strict=True) if not cut and len(rows) > 5]
+    whole = [rows for rows, cut in zip(episodes_of(data), report.table.cut, strict=True) if not cut and len(rows) > 5]
     if len(whole) < 2:
         return None
     rows = whole[rng.integers(len(whole))]

@@ -1,4 +1,4 @@
-"""Errors that a user can put right. Commands print them without a traceback."""
+"""Errors that a user can fix. Commands print them without a traceback."""
 
 import difflib
 import importlib
@@ -10,7 +10,7 @@ _AFTER_EXTRA = {"xarm": "pip install --no-deps gym-xarm==0.1.1"}
 
 
 class RlpipeError(Exception):
-    """A mistake in the settings or the surroundings, or a run that cannot go on."""
+    """A mistake in the settings or the setup, or a run that cannot continue."""
 
 
 class DataError(RlpipeError, ValueError):

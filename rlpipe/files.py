@@ -82,9 +82,9 @@ def _exit_if_signalled() -> None:
 
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
-    """Give a path for a file or a new folder, which becomes `target` only if the block ends without an error.
+    """Yield a temporary path for a file or a folder, which becomes `target` if the block ends without an error.
 
-    The path is always the same, so a write that was killed is cleared by the next one. Writers must take turns.
+    The path is always the same, so a write that was killed is cleared by the next one. Hold a `file_lock` around it.
     """
     partial = target.with_name(f".{target.name}.part")
     _remove(partial)  # also a link, which would lead the write elsewhere
@@ -107,7 +107,7 @@ def _remove(path: Path) -> None:
 
 @contextmanager
 def claimed(target: Path) -> Iterator[None]:
-    """Refuse a path that a user has named for output, unless it is new and no one else is writing it."""
+    """Lock an output path that a user has named, and refuse it if it exists already."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         lock = _lock_of(target)
@@ -125,7 +125,7 @@ def claimed(target: Path) -> Iterator[None]:
 
 
 def file_lock(target: Path) -> AcquireReturnProxy:
-    """Wait until no other process is making `target`."""
+    """Wait until no other process is writing `target`, and lock it."""
     return _acquire(_lock_of(target), target)
 
 

@@ -1,1 +1,1 @@
-"""Pictures of runs."""
+"""Audits of data sets, and reports that compare runs."""

@@ -1,4 +1,4 @@
-"""What all web pages share. Each needs no other file and runs no script."""
+"""Render web pages that need no other file and run no script."""
 
 import base64
 import io

@@ -5,8 +5,8 @@ import json
 import sys
 from pathlib import Path
 
+from rlpipe.analysis.audit.scan import audit
 from rlpipe.analysis.audit.summary import as_object, as_text
-from rlpipe.analysis.audit.survey import audit
 from rlpipe.cli.common import as_command
 from rlpipe.files import stoppable, write_output
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from rlpipe.analysis.report.cells import gather
+from rlpipe.analysis.report.cells import find_cells
 from rlpipe.analysis.report.markup import as_csv, as_latex, as_markdown, as_text
 from rlpipe.analysis.report.page import as_html
 from rlpipe.cli.common import as_command
@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("--html", type=Path, metavar="FILE", help="write one page, with curves and each run's settings")
     given = parser.parse_args()
     with as_command(), stoppable():
-        cells = gather([folder.expanduser() for folder in given.folders])
+        cells = find_cells([folder.expanduser() for folder in given.folders])
         print(as_text(cells), end="")
         for name, writer in _WRITERS.items():
             if target := getattr(given, name):

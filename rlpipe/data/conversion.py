@@ -27,41 +27,42 @@ class Result:
     """What the target cannot hold."""
 
 
-def convert(source: SourceLike, target: Path, kind: str, options: LoadOptions) -> Result:
-    origin, result = Source(source, options), Result()
-    if origin.path and origin.path.resolve() in target.resolve().parents:
+def convert(given: SourceLike, target: Path, kind: str, options: LoadOptions) -> Result:
+    """Write a source at `target`, which must be new, in the format `kind`."""
+    source, result = Source(given, options), Result()
+    if source.path and source.path.resolve() in target.resolve().parents:
         raise RlpipeError(f"{target} lies inside the source, which is never changed. Choose another path")
     with claimed(target):
-        formats.modules()[kind].export(target, _pieces(origin, result), result.losses.setdefault)
-    origin.report_skipped()
+        formats.modules()[kind].export(target, _stream(source, result), result.losses.setdefault)
+    source.report_skipped()
     return result
 
 
-def _pieces(origin: Source, result: Result) -> Iterator[Episodes]:
-    of_task = _task_metadata(origin.task)
-    usual: dict[Key, np.ndarray] = {}
+def _stream(source: Source, result: Result) -> Iterator[Episodes]:
+    of_task = _task_metadata(source.task)
+    expected: dict[Key, np.ndarray] = {}
     with progress_bar("Converting", unit="row", unit_scale=True, delay=3) as bar:
-        for piece in origin.stream():
-            if not usual:
-                usual = {key: column[:0].copy() for key, column in piece.columns.items()}
-            _conform(piece, usual, origin)
-            piece.metadata = of_task | piece.metadata
-            yield piece
-            result.episodes, result.rows = result.episodes + len(piece.ends), result.rows + len(piece)
-            bar.update(len(piece))
+        for episodes in source.stream():
+            if not expected:
+                expected = {key: column[:0].copy() for key, column in episodes.columns.items()}
+            _match_columns(episodes, expected, source)
+            episodes.metadata = of_task | episodes.metadata
+            yield episodes
+            result.episodes, result.rows = result.episodes + len(episodes.ends), result.rows + len(episodes)
+            bar.update(len(episodes))
     if not result.rows:
-        raise origin.nothing_read()
+        raise source.nothing_read()
 
 
-def _conform(piece: Episodes, usual: dict[Key, np.ndarray], origin: Source) -> None:
-    """Give a piece the first one's infos, since a writer cannot go back."""
-    for key in piece.columns.keys() - usual.keys():
-        origin.warn(f"{origin.name}: {key!r} is left out, because the first episode lacks it")
-        del piece.columns[key]
-    for key, example in usual.items():
-        if key not in piece.columns or piece.columns[key].shape[1:] != example.shape[1:]:
-            origin.warn(f"{origin.name}: some episodes lack {key!r} in its usual shape, and get zeros there")
-            piece.columns[key] = np.zeros((len(piece), *example.shape[1:]), example.dtype)
+def _match_columns(episodes: Episodes, expected: dict[Key, np.ndarray], source: Source) -> None:
+    """Give the episodes the same columns as the first ones, because a writer cannot go back."""
+    for key in episodes.columns.keys() - expected.keys():
+        source.warn(f"{source.name}: {key!r} is left out, because the first episode lacks it")
+        del episodes.columns[key]
+    for key, example in expected.items():
+        if key not in episodes.columns or episodes.columns[key].shape[1:] != example.shape[1:]:
+            source.warn(f"{source.name}: some episodes lack {key!r} in its usual shape, and get zeros there")
+            episodes.columns[key] = np.zeros((len(episodes), *example.shape[1:]), example.dtype)
 
 
 def _task_metadata(task: Task | None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The one place that decides where episodes end, and how."""
+"""Decide where episodes end, and whether by a terminal or a timeout. No other module does."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,14 +16,14 @@ _BLOCK = 2**17
 
 
 def settle(recording: Recording, *, time_limit: int | None, cameras: Sequence[str] | None) -> Episodes:
-    """Check a recording and find its ends. `time_limit` stands in where it tells nothing of time limits.
+    """Validate a recording and split it into episodes. `time_limit` applies if it marks no time limits itself.
 
     Its `dones` count as terminals, until a `DonesRule` has seen the whole source.
     """
     recording = checked(recording)
-    nowhere = np.zeros(len(recording.actions), bool)
-    terminal = next(flag for flag in (recording.terminals, recording.dones, nowhere) if flag is not None)
-    timeout = nowhere if recording.timeouts is None else recording.timeouts
+    unset = np.zeros(len(recording.actions), bool)
+    terminal = next(flag for flag in (recording.terminals, recording.dones, unset) if flag is not None)
+    timeout = unset if recording.timeouts is None else recording.timeouts
     resets = recording.terminal_resets or recording.dones is not None
     marked = _marked_ends(recording, timeout | terminal if resets else timeout.copy(), time_limit)
     last = marked | _broken(recording)
@@ -43,8 +43,8 @@ def settle(recording: Recording, *, time_limit: int | None, cameras: Sequence[st
         columns[schema.INFO] = np.asarray(recording.infos)
 
     parts = schema.by_key(recording.observations)
-    footage = {key[-1]: parts.pop(key) for key in list(parts) if schema.within(key, schema.IMAGES)}
-    parts |= {schema.camera_key(name): footage[name] for name in choose_cameras(footage, cameras, recording.source)}
+    frames = {key[-1]: parts.pop(key) for key in list(parts) if schema.within(key, schema.IMAGES)}
+    parts |= {schema.camera_key(name): frames[name] for name in choose_cameras(frames, cameras, recording.source)}
     lengths = np.diff(ends, prepend=-1)
     if recording.steps is not None:
         lengths = np.maximum(lengths, np.asarray(recording.steps)[ends].astype(np.int64) + 1)
@@ -53,7 +53,7 @@ def settle(recording: Recording, *, time_limit: int | None, cameras: Sequence[st
         observations=parts,
         columns={key: column for key, column in columns.items() if column is not None},
         ends=ends,
-        final_observations=_finals(recording, parts, ends),
+        final_observations=_final_observations(recording, parts, ends),
         known=np.full(len(ends), recording.next_observations is not None),
         metadata=recording.metadata,
         undecided=None if recording.dones is None else np.where(terminal[ends], lengths, 0),
@@ -62,9 +62,9 @@ def settle(recording: Recording, *, time_limit: int | None, cameras: Sequence[st
 
 
 def marks_time_limits(recording: Recording) -> bool:
-    return any(
-        sign is not None for sign in (recording.timeouts, recording.next_observations, recording.episode_lengths)
-    )
+    """Tell whether a recording shows by itself where time limits end its episodes."""
+    signs = recording.timeouts, recording.next_observations, recording.episode_lengths
+    return any(sign is not None for sign in signs)
 
 
 @dataclass(frozen=True)
@@ -76,12 +76,12 @@ class DonesRule:
     """What the rule does to this source. None if no episode ends in a done."""
 
     @classmethod
-    def of(cls, pieces: Iterable[Episodes], time_limit: int | None) -> "DonesRule":
-        """Without `time_limit`, the greatest length is taken for it if more than one episode ends there."""
+    def of(cls, groups: Iterable[Episodes], time_limit: int | None) -> "DonesRule":
+        """Make the rule for a source. Without `time_limit`, it is the greatest length, if several episodes have it."""
         found, longest = [np.empty(0, np.int64)], 0
-        for piece in pieces:
-            longest = max(longest, int(piece.lengths().max()))
-            found += [] if piece.undecided is None else [piece.undecided[piece.undecided > 0]]
+        for episodes in groups:
+            longest = max(longest, int(episodes.lengths().max()))
+            found += [] if episodes.undecided is None else [episodes.undecided[episodes.undecided > 0]]
         if not len(lengths := np.concatenate(found)):
             return cls(time_limit, None)
         longest = max(longest, int(lengths.max()))
@@ -96,10 +96,10 @@ class DonesRule:
         guess = f". That limit is a guess, from the longest episodes. Give the true one {remedy}"
         return cls(limit, counts + guess * (time_limit is None))
 
-    def apply(self, piece: Episodes) -> None:
-        if piece.undecided is not None and self.limit is not None:
-            rows = piece.ends[piece.undecided >= self.limit]
-            piece.columns[schema.TERMINAL][rows], piece.columns[schema.TIMEOUT][rows] = False, True
+    def apply(self, episodes: Episodes) -> None:
+        if episodes.undecided is not None and self.limit is not None:
+            rows = episodes.ends[episodes.undecided >= self.limit]
+            episodes.columns[schema.TERMINAL][rows], episodes.columns[schema.TIMEOUT][rows] = False, True
 
 
 def _marked_ends(recording: Recording, last: np.ndarray, time_limit: int | None) -> np.ndarray:
@@ -111,7 +111,7 @@ def _marked_ends(recording: Recording, last: np.ndarray, time_limit: int | None)
     return last
 
 
-def _finals(recording: Recording, keys: Iterable[Key], ends: np.ndarray) -> dict[Key, Any]:
+def _final_observations(recording: Recording, keys: Iterable[Key], ends: np.ndarray) -> dict[Key, Any]:
     if recording.next_observations is None:
         return {}
     successors = schema.by_key(recording.next_observations)

@@ -8,7 +8,7 @@ import numpy as np
 
 from rlpipe import schema
 from rlpipe.errors import DataError
-from rlpipe.schema import Episodes, LazyFrames, Recording
+from rlpipe.schema import Episodes, Key, LazyFrames, Recording
 
 
 def checked(recording: Recording) -> Recording:
@@ -82,29 +82,32 @@ def _unnamed(field: str, named: dict[str, Any]) -> Any:
     return named[field] if field in named else {name.removeprefix(f"{field}/"): part for name, part in named.items()}
 
 
-def non_finite(piece: Episodes) -> Iterator[tuple[str, np.ndarray]]:
+def non_finite(episodes: Episodes) -> Iterator[tuple[str, np.ndarray]]:
     """Yield the name and the rows of each array that holds NaN or infinite values."""
-    arrays = {"/".join(["observations", *schema.parts(key)[1:]]): part for key, part in piece.observations.items()}
-    arrays |= {"actions": piece.columns[schema.ACTION], "rewards": piece.columns.get(schema.REWARD, np.empty(0))}
+    arrays = {_name("observations", key): part for key, part in episodes.observations.items()}
+    arrays |= {"actions": episodes.columns[schema.ACTION], "rewards": episodes.columns.get(schema.REWARD, np.empty(0))}
     # All other successors are equal to an observation.
-    final_observations = {
-        "/".join(["next_observations", *schema.parts(key)[1:]]): part for key, part in piece.final_observations.items()
-    }
-    for name, array in (arrays | final_observations).items():
+    successors = {_name("next_observations", key): part for key, part in episodes.final_observations.items()}
+    for name, array in (arrays | successors).items():
         if isinstance(array, LazyFrames) or array.dtype.kind != "f":
             continue
         with np.errstate(over="ignore", invalid="ignore"):
             # One fast pass: the sum of squares is finite only if every value is.
             suspect = not np.isfinite(np.vdot(array, array))
         if suspect and (rows := np.flatnonzero(~np.isfinite(array).reshape(len(array), -1).all(axis=1))).size:
-            yield name, piece.ends[rows] if name in final_observations else rows
+            yield name, episodes.ends[rows] if name in successors else rows
 
 
-def require_finite(piece: Episodes, row_numbers: np.ndarray | None = None, source: str | None = None) -> None:
-    for name, rows in non_finite(piece):
+def _name(field: str, key: Key) -> str:
+    return "/".join([field, *schema.parts(key)[1:]])
+
+
+def require_finite(episodes: Episodes, row_numbers: np.ndarray | None = None, source: str | None = None) -> None:
+    """Refuse NaN and infinite values. `row_numbers` are the rows' numbers in the source, for the message."""
+    for name, rows in non_finite(episodes):
         first = rows[0] if row_numbers is None else row_numbers[rows[0]]
         raise DataError(
-            f"{source or piece.source}: {name!r} has NaN or infinite values in {rows.size:,} of its rows, first in "
+            f"{source or episodes.source}: {name!r} has NaN or infinite values in {rows.size:,} of its rows, first in "
             f"row {first}. python -m rlpipe.audit lists the episodes to leave out"
         )
 

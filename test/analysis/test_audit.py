@@ -11,13 +11,13 @@ import recordings
 import rlpipe
 from helpers import browse, command, read, where, write
 from rlpipe.analysis.audit.page import as_html
+from rlpipe.analysis.audit.scan import audit
 from rlpipe.analysis.audit.summary import as_object, as_text
-from rlpipe.analysis.audit.survey import audit
 
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J"
 
 
-def walks(*lengths, seed=0, terminal=False, successors=False, width=4):
+def random_walks(*lengths, seed=0, terminal=False, successors=False, width=4):
     """Random walks with steps of 0.1, each from a start of its own. Every reward is 1."""
     rng = np.random.default_rng(seed)
     paths = [rng.normal(0, 5, width) + rng.normal(0, 0.1, (length + 1, width)).cumsum(0) for length in lengths]
@@ -44,8 +44,8 @@ def found(source, **options):
     return [(each["severity"], each["kind"], each["rows"]) for each in findings if each["severity"] != "info"]
 
 
-def test_the_description_of_sound_data():
-    data = walks(100, 30, 100)
+def test_the_description_of_valid_data():
+    data = random_walks(100, 30, 100)
     data["terminals"][129], data["timeouts"][129], data["rewards"][:100] = True, False, 2
     got = report(data)
     assert (got["rows"], got["episodes"], got["time_limit"], got["findings"]) == (230, 3, 100, [])
@@ -59,7 +59,7 @@ def test_the_description_of_sound_data():
 
 @pytest.mark.parametrize("width", [1, 4])
 def test_a_random_walk_with_one_jump_has_its_row_named(width):
-    data = walks(500, width=width)
+    data = random_walks(500, width=width)
     data["observations"][318:] += 10
     assert found(data)[0] == ("error", "unflagged_reset", [317])
     rows = rlpipe.load(data, **report(data)["repair"])[:]
@@ -69,7 +69,7 @@ def test_a_random_walk_with_one_jump_has_its_row_named(width):
 @settings(max_examples=25)
 @given(st.lists(st.integers(20, 90), min_size=3, max_size=6), st.integers(0, 999), st.booleans(), st.data())
 def test_the_repair_of_any_lost_flag_gives_the_true_episodes(lengths, seed, successors, draw):
-    data = walks(*lengths, seed=seed, successors=successors)
+    data = random_walks(*lengths, seed=seed, successors=successors)
     assert not [each for each in found(data) if each[1] not in ("cut_episode", "overlong_episode")]
     ends = (np.cumsum(lengths) - 1).tolist()
     data["timeouts"][row := draw.draw(st.sampled_from(ends[:-1]))] = False
@@ -79,14 +79,14 @@ def test_the_repair_of_any_lost_flag_gives_the_true_episodes(lengths, seed, succ
 
 
 def test_a_doubtful_jump_is_an_error_just_at_the_time_limit():
-    data = walks(400, 400, width=12)
+    data = random_walks(400, 400, width=12)
     data["observations"][200:400, 0] += 5  # one sensor alone
     assert found(data) == [("warning", "unflagged_reset", [199])]
     assert found(data, time_limit=200)[0] == ("error", "unflagged_reset", [199])
 
 
 def test_a_timeout_at_step_40_of_1000_counts_as_cut_in_the_returns():
-    got = report(walks(1000, 40, 1000))
+    got = report(random_walks(1000, 40, 1000))
     assert got["ends"] == {"terminal": 0, "timeout": 2, "cut": 1}
     assert (got["returns"]["mean"], got["returns_with_cut"]["mean"]) == (1000, 680)
     assert [(each["kind"], each["rows"], each["episodes"]) for each in got["findings"]] == [
@@ -95,12 +95,12 @@ def test_a_timeout_at_step_40_of_1000_counts_as_cut_in_the_returns():
 
 
 def test_demonstrations_of_many_lengths_are_not_cut_unless_one_is_far_shorter():
-    assert found(walks(71, 88, 93, 64, 79, 103)) == []
-    assert found(walks(71, 88, 9, 93, 64, 79, 103)) == [("warning", "cut_episode", [167])]
+    assert found(random_walks(71, 88, 93, 64, 79, 103)) == []
+    assert found(random_walks(71, 88, 9, 93, 64, 79, 103)) == [("warning", "cut_episode", [167])]
 
 
 def test_filler_rows_are_counted_and_are_not_taken_for_resets():
-    data = walks(100, 100, successors=True)
+    data = random_walks(100, 100, successors=True)
     for array in data.values():
         array[[30, 140, 141, 142]] = 0
     (finding,) = [each for each in report(data)["findings"] if each["severity"] == "error"]
@@ -109,57 +109,57 @@ def test_filler_rows_are_counted_and_are_not_taken_for_resets():
 
 
 def test_whole_numbers_and_a_start_at_the_origin_are_no_filler():
-    grid = walks(50, 50)
+    grid = random_walks(50, 50)
     grid["observations"], grid["actions"] = np.tile(np.arange(50) // 5, 2), np.arange(100) % 3
     grid["rewards"][:] = 0
-    still = walks(50, 50)
+    still = random_walks(50, 50)
     still["observations"] -= still["observations"][np.repeat([0, 50], 50)]
     assert "filler_rows" not in [kind for _, kind, _ in found(grid) + found(still)]
 
 
 @pytest.mark.parametrize("flag", ["terminals", "timeouts"])
 def test_a_flag_with_no_reset(flag):
-    data = walks(100, 100, 100)
+    data = random_walks(100, 100, 100)
     data[flag][150] = True
     assert ("warning", "flag_without_reset", [150]) in found(data)
 
 
 def test_terminals_at_a_time_limit_are_an_error_and_its_repair_keeps_the_true_ones():
-    data = walks(100, 37, 100, 100, terminal=True)
+    data = random_walks(100, 37, 100, 100, terminal=True)
     assert found(data) == [("error", "terminal_at_time_limit", [99, 236, 336])]
     rows = rlpipe.load(data, **report(data)["repair"])[:]
     assert (where(rows, "terminal"), where(rows, "timeout")) == ([136], [99, 236, 336])
     data["terminals"][236] = False
     assert sorted(found(data)) == [("error", "terminal_at_time_limit", [99, 336]), ("error", "unflagged_reset", [236])]
-    assert found(walks(61, 37, 95, 88, terminal=True)) == []
+    assert found(random_walks(61, 37, 95, 88, terminal=True)) == []
 
 
 def test_an_episode_past_the_given_limit():
-    assert found(walks(50, 120), time_limit=50) == [("warning", "overlong_episode", [99, 149])]
+    assert found(random_walks(50, 120), time_limit=50) == [("warning", "overlong_episode", [99, 149])]
 
 
 def test_successors_from_another_episode_or_of_zeros():
-    data = walks(100, 100, 100, successors=True)
+    data = random_walks(100, 100, 100, successors=True)
     data["next_observations"][99], data["next_observations"][199] = data["observations"][100], 0
     assert sorted(found(data)) == [("warning", "foreign_successor", [99]), ("warning", "foreign_successor", [199])]
 
 
 def test_a_run_of_terminals_is_a_warning_unless_the_agent_walks_on():
-    data = walks(100, 100)
+    data = random_walks(100, 100)
     data["terminals"][97:100] = True
     assert ("warning", "terminal_run", [97, 98, 99]) in found(data)
     assert found(data | {"infos/goal": np.ones((200, 2), np.float32)}) == []
 
 
 def test_a_duplicate_is_named_by_its_first_row():
-    data = {name: array[np.r_[:200, :100]] for name, array in walks(100, 100).items()}
+    data = {name: array[np.r_[:200, :100]] for name, array in random_walks(100, 100).items()}
     assert found(data) == [("warning", "duplicate_episode", [200])]
 
 
 @pytest.mark.parametrize("name", ["observations", "actions", "rewards", "next_observations"])
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
 def test_data_that_load_refuses_is_reported_and_its_repair_loads(tmp_path, name, value):
-    data = walks(100, 100, 100, successors=True)
+    data = random_walks(100, 100, 100, successors=True)
     data[name][199] = value
     path = write(tmp_path / "data.hdf5", data)
     with pytest.raises(rlpipe.DataError):
@@ -171,14 +171,14 @@ def test_data_that_load_refuses_is_reported_and_its_repair_loads(tmp_path, name,
 
 
 def test_constant_columns_and_actions_out_of_bounds():
-    data = walks(200, 200)
+    data = random_walks(200, 200)
     data["observations"][:, 2], data["actions"][77, 1] = 3, 1.4
     outside, constant = report(data)["findings"]
     assert (outside["kind"], outside["rows"]) == ("action_out_of_bounds", [77])
     assert (constant["kind"], constant["rows"]) == ("constant_column", None)
     assert "'observation' never changes in column 2" in constant["message"]
     assert found(data, action_bounds=(-2, 2)) == []
-    data["actions"] = 70 + 10 * walks(200, 200)["actions"]
+    data["actions"] = 70 + 10 * random_walks(200, 200)["actions"]
     assert found(data) == []
     data["actions"][5, 0], data["actions"][9, 1] = 85, 54
     assert found(data) == [("warning", "action_out_of_bounds", [5, 9])]
@@ -187,7 +187,7 @@ def test_constant_columns_and_actions_out_of_bounds():
 @pytest.mark.parametrize("rows", [20, 100, 1000])
 def test_the_tail_of_normal_actions_is_not_out_of_bounds(rows):
     for seed in range(10):
-        assert found(walks(rows) | {"actions": np.random.default_rng(seed).normal(size=(rows, 2))}) == []
+        assert found(random_walks(rows) | {"actions": np.random.default_rng(seed).normal(size=(rows, 2))}) == []
 
 
 def with_cameras(folder, *lengths, cameras=("top",), jpeg=False):
@@ -237,12 +237,12 @@ def test_rows_are_numbered_without_a_damaged_file_as_the_repair_loads_them(tmp_p
     assert rlpipe.load(tmp_path, **got["repair"])[:]["episode"].bincount().tolist() == [10, 13]
 
 
-def test_memory_does_not_grow_with_the_file_and_faults_at_its_seams_are_found(tmp_path, monkeypatch):
-    monkeypatch.setattr("rlpipe.analysis.audit.walks._ROWS", 2**13)
+def test_memory_does_not_grow_with_the_file_and_faults_between_its_blocks_are_found(tmp_path, monkeypatch):
+    monkeypatch.setattr("rlpipe.analysis.audit.blocks._ROWS", 2**13)
     monkeypatch.setattr("rlpipe.formats.d4rl._BLOCK_BYTES", 2**20)
     peaks = []
     for episodes in (60, 240):
-        data = walks(*[1000] * episodes, width=17)
+        data = random_walks(*[1000] * episodes, width=17)
         lost = np.arange(2999, 1000 * episodes - 1, 3000)
         data["timeouts"][lost] = False
         path = write(tmp_path / "data.hdf5", data)
@@ -293,7 +293,7 @@ def test_a_lost_flag_in_a_real_file(real_files, name):
 
 
 def test_the_command_fails_only_for_errors_and_never_changes_the_source(tmp_path):
-    data = walks(100, 40, 100)
+    data = random_walks(100, 40, 100)
     warned = command("rlpipe.audit", write(path := tmp_path / "data.hdf5", data))
     assert (warned.returncode, warned.stderr) == (0, "")
     assert "0 errors, 1 warning, 0 notes." in warned.stdout
@@ -309,8 +309,10 @@ def test_the_command_fails_only_for_errors_and_never_changes_the_source(tmp_path
     assert (absent.returncode, absent.stdout, absent.stderr.startswith("error: ")) == (1, "", True)
 
 
-@pytest.mark.parametrize("data", [walks(1), walks(2, 1), walks(9) | {"observations": np.full((9, 2), np.nan)}, None])
-def test_next_to_no_data_gets_a_report_and_a_page(tmp_path, data):
+@pytest.mark.parametrize(
+    "data", [random_walks(1), random_walks(2, 1), random_walks(9) | {"observations": np.full((9, 2), np.nan)}, None]
+)
+def test_almost_no_data_gets_a_report_and_a_page(tmp_path, data):
     (junk := tmp_path / "junk").write_text("hello")
     result = audit(junk if data is None else data)
     assert (verdict := as_text(result).split("\n\n")[-1].splitlines()[0]) in as_html(result)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import rlpipe
 from helpers import ROOT, browse, command, compose_once
-from rlpipe.analysis.report.cells import gather
+from rlpipe.analysis.report.cells import find_cells
 from rlpipe.analysis.report.markup import as_csv, as_latex, as_markdown, as_text
 from rlpipe.analysis.report.page import as_html, band
 from rlpipe.analysis.report.statistics import interquartile_mean, stratified_interval
@@ -52,12 +52,12 @@ def add(tmp_path):
 
 
 def table(tmp_path, number=0):
-    _, header, rows = document(gather([tmp_path])).tables[number]
+    _, header, rows = document(find_cells([tmp_path])).tables[number]
     return [header, *rows]
 
 
 def notes(tmp_path):
-    return "\n".join(document(gather([tmp_path])).notes)
+    return "\n".join(document(find_cells([tmp_path])).notes)
 
 
 def test_the_table_by_hand(add, tmp_path):
@@ -96,16 +96,16 @@ def test_the_table_by_hand(add, tmp_path):
 def test_runs_that_differ_are_never_averaged(add, tmp_path, change, options, labels):
     add(WALKER, 10)
     add(f"{WALKER} {change}", 20, first_seed=1, **options)
-    assert sorted(cell.scores for cell in gather([tmp_path])) == [[10], [20]]
+    assert sorted(cell.scores for cell in find_cells([tmp_path])) == [[10], [20]]
     assert table(tmp_path)[0][1:] == labels
-    assert "IQM" not in as_text(gather([tmp_path]))  # one task, however its data or environment is varied
+    assert "IQM" not in as_text(find_cells([tmp_path]))  # one task, however its data or environment is varied
 
 
 def test_what_cannot_change_a_score_keeps_no_runs_apart_and_a_seed_counts_once(add, tmp_path):
     add(WALKER, 10)
     add(f"{WALKER} log.every=3 compile=true device=cpu eval.seed=1 algo.beta=3", 20, first_seed=1)
     add(WALKER, 90)
-    assert [cell.scores for cell in gather([tmp_path, tmp_path / "runs/run00"])] == [[10, 20]]
+    assert [cell.scores for cell in find_cells([tmp_path, tmp_path / "runs/run00"])] == [[10, 20]]
     assert "run02 repeats it" in notes(tmp_path)
 
 
@@ -139,13 +139,13 @@ def test_the_interval_is_scipys_stratified_bootstrap():
 
 def test_the_band_covers_the_runs_that_the_score_counts(add, tmp_path):
     add(WALKER, 10, 20, None)
-    steps, mean, std = band(*gather([tmp_path]))
+    steps, mean, std = band(*find_cells([tmp_path]))
     assert (steps, mean.tolist(), std.tolist()) == ([500, 1000], [45, 15], pytest.approx([50**0.5] * 2))
 
 
-def test_users_text_stays_text(add, tmp_path):
+def test_names_from_users_are_escaped(add, tmp_path):
     add(WALKER, -10, name=HOSTILE)
-    cells = gather([tmp_path])
+    cells = find_cells([tmp_path])
     (row,) = csv.DictReader(as_csv(cells).splitlines())
     assert (row["algorithm"], row["mean"]) == (f"'{HOSTILE}", "-10.0")
     assert r"=1+1 \<img src=x onerror=alert(1)\> \\input{x} \& 5% \$a\_\$ \| \*b\* \[c\](d) |" in as_markdown(cells)
@@ -157,17 +157,17 @@ def test_what_cannot_be_read_is_named_and_left_out(add, tmp_path, caplog):
     add(WALKER, 20, first_seed=1).summary.write_text('{"format": 1, "eval": {"normalized_score": "high"}}')
     add(WALKER, 30, first_seed=2).config.write_text("lr: 3")
     (tmp_path / "runs/loop").symlink_to(tmp_path)
-    assert [cell.scores for cell in gather([tmp_path])] == [[10]]
+    assert [cell.scores for cell in find_cells([tmp_path])] == [[10]]
     assert caplog.text.count("Leaving out") == 2
     (tmp_path / "empty").mkdir()
     for folder, message in {"empty": "found no run", "absent": "no such folder"}.items():
         with pytest.raises(rlpipe.RlpipeError, match=message):
-            gather([tmp_path / folder])
+            find_cells([tmp_path / folder])
 
 
 def test_stored_runs_of_every_format_are_reported():
     stored = list(ROOT.glob("test/fixtures/run-format-*/*/config.yaml"))
-    cells = gather([ROOT / "test/fixtures"])
+    cells = find_cells([ROOT / "test/fixtures"])
     assert sum(len(cell.summaries) for cell in cells) == len(stored)
     assert as_html(cells).count("<details>") == len(stored)
 

@@ -12,7 +12,7 @@ import yaml
 
 import rlpipe
 from helpers import ROOT, SMALL, command, point_data, summary, write
-from rlpipe.analysis.report.cells import gather
+from rlpipe.analysis.report.cells import find_cells
 from rlpipe.config.compose import CONFIG_FOLDER, compose, parse
 from rlpipe.config.trust import require_consent
 from rlpipe.objectives.bc import BC
@@ -131,7 +131,7 @@ def test_arguments_that_name_no_module_or_are_the_callers_need_no_consent():
 def test_what_needs_only_weights_or_scores_imports_nothing(folder, stranger, tmp_path):
     edit(folder, FOREIGN)
     rlpipe.load_policy(folder)
-    assert len(gather([folder])) == 1
+    assert len(find_cells([folder])) == 1
     own = (*SMALL, "algo=bc", "algo.hidden=[2]", f"data.path={STORED / 'data.hdf5'}", f"out={tmp_path / 'own'}")
     rivals = ("eval.env=Pendulum-v1", "eval.agents=2", f"+eval.policies.old={folder}", "eval.mapping.others=old")
     rlpipe.fit(*own, f"init={folder}", *rivals, "eval.episodes=1", "eval.max_steps=2", "eval.video=false")
@@ -207,7 +207,7 @@ def test_a_config_past_its_limits_is_refused(folder, stranger, caplog, text, mes
         with pytest.raises(rlpipe.RlpipeError, match=message):
             way_in(folder)
     with pytest.raises(rlpipe.RlpipeError, match="found no run"):
-        gather([folder])
+        find_cells([folder])
     assert (message in caplog.text, "stranger" in sys.modules) == (True, False)
 
 

@@ -125,7 +125,7 @@ def test_lerobots_frames_tasks_and_statistics(tmp_path):
 def test_a_flat_file_is_streamed_in_whole_episodes(tmp_path, monkeypatch):
     monkeypatch.setattr("rlpipe.formats.d4rl._BLOCK_BYTES", 3000)
     source = write(tmp_path / "point.hdf5", point_data() | {"metadata/fps": 7})
-    lengths = [len(piece) for piece in Source(source, LoadOptions()).stream()]
+    lengths = [len(episodes) for episodes in Source(source, LoadOptions()).stream()]
     assert (sum(lengths), max(lengths) <= 140) == (2000, True)
     convert(source, tmp_path / "copy.hdf5", "d4rl")
     assert_same_rows(source, tmp_path / "copy.hdf5")

@@ -1,1 +1,1 @@
-"""Find what is wrong with a data set. `survey.audit` reads it once, and each other module looks for its own faults."""
+"""Find what is wrong with a data set. `scan.audit` reads it once, and runs the checks of the other modules."""

@@ -1,93 +1,92 @@
-"""Compare where the flags end episodes with where the state jumps."""
+"""Check that the flags end episodes where the state jumps, and nowhere else."""
 
 import numpy as np
 
 from rlpipe.analysis.audit import findings
-from rlpipe.analysis.audit.findings import Marks, runs
-from rlpipe.analysis.audit.motion import Motion, Starts, surroundings
-from rlpipe.analysis.audit.walks import Walk
+from rlpipe.analysis.audit.blocks import Block
+from rlpipe.analysis.audit.dynamics import DynamicsModel, InitialStates, neighbour_anomaly
+from rlpipe.analysis.audit.findings import FaultLog, true_ranges
 
-# Bounds on a step's evidence: its surprise over that of its neighbours, times its approach to a start.
-_SMOOTH, _JUMP, _SURE = 2, 8, 12
+# Thresholds on a step's evidence: its anomaly over that of its neighbours, times its approach to an initial state.
+_SMOOTH, _JUMP, _CERTAIN = 2, 8, 12
 _MOST_APPROACH = 4
 
 
-def check_boundaries(walk: Walk, marks: Marks) -> None:
+def check_boundaries(block: Block, faults: FaultLog) -> None:
     def mark(fault: findings.Fault, rows: np.ndarray) -> None:
-        marks.add(fault, walk.first + rows)
+        faults.add(fault, block.first + rows)
 
-    ends, filler = np.flatnonzero(walk.last), _filler(walk)
-    real = walk.sound & ~filler
-    after = np.concatenate([walk.states[1:], walk.states[-1:] if walk.following is None else walk.following])
-    paired = real & np.append(real[1:], walk.following is not None)
-    inside, stored, terminal = paired & ~walk.last, walk.known & real[ends], walk.terminal[ends]
-    blank = stored & ~walk.final_observations.any(1)
-    blank &= blank.any() and _is_fractional(walk.states)
+    ends, filler = np.flatnonzero(block.last), _filler(block)
+    real = block.finite & ~filler
+    after = np.concatenate([block.states[1:], block.states[-1:] if block.following is None else block.following])
+    paired = real & np.append(real[1:], block.following is not None)
+    inside, stored, terminal = paired & ~block.last, block.known & real[ends], block.terminal[ends]
+    blank = stored & ~block.final_observations.any(1)
+    blank &= blank.any() and _is_fractional(block.states)
     stored &= ~blank
-    chained = stored & paired[ends] & (walk.final_observations == after[ends]).all(1)
+    chained = stored & paired[ends] & (block.final_observations == after[ends]).all(1)
     # Only the last of a run of terminals is followed by a reset. The run is a finding of its own.
-    in_run = terminal & np.append(walk.terminal[1:], False)[ends]
+    in_run = terminal & np.append(block.terminal[1:], False)[ends]
 
-    judge = _Judge.of(walk, after, inside, real)
-    if judge is None:
-        marks.note(findings.NO_MOTION)
+    if (model := DynamicsModel.of(block.states, block.actions, np.flatnonzero(inside))) is None:
+        faults.note(findings.NO_DYNAMICS)
         mark(findings.FILLER.rated("warning"), np.flatnonzero(filler))
-        foreign = chained & ~in_run & _is_fractional(walk.final_observations)
+        foreign = chained & ~in_run & _is_fractional(block.final_observations)
     else:
-        steps = np.flatnonzero(inside & (judge.surprise > _SMOOTH * judge.surroundings))
-        evidence, like_reset = judge.weigh(steps, after[steps])
-        sure = like_reset & (evidence >= _SURE)
-        mark(findings.RESET, steps[sure])
-        mark(findings.JUMP, steps[(evidence >= _JUMP) & ~sure])
+        detector = _JumpDetector(block, model, after, inside, real)
+        steps = np.flatnonzero(inside & (detector.anomaly > _SMOOTH * detector.neighbour_anomaly))
+        evidence, like_reset = detector.score(steps, after[steps])
+        certain = like_reset & (evidence >= _CERTAIN)
+        mark(findings.RESET, steps[certain])
+        mark(findings.JUMP, steps[(evidence >= _JUMP) & ~certain])
 
-        smooth = paired[ends] & (judge.weigh(ends, after[ends])[0] < _SMOOTH)
-        evidence = judge.weigh(ends, walk.final_observations)[0]
+        smooth = paired[ends] & (detector.score(ends, after[ends])[0] < _SMOOTH)
+        evidence = detector.score(ends, block.final_observations)[0]
         # A successor from elsewhere, where the following row would have fitted, needs less evidence.
-        foreign = stored & ((evidence >= _JUMP) | ((evidence >= _SMOOTH) & (chained | (smooth & walk.unflagged))))
+        foreign = stored & ((evidence >= _JUMP) | ((evidence >= _SMOOTH) & (chained | (smooth & block.unflagged))))
         for flag, which in (("terminal", terminal), ("timeout", ~terminal)):
-            mark(findings.NO_RESET.about(flag=flag), ends[smooth & which & ~in_run & ~walk.unflagged])
+            mark(findings.NO_RESET.about(flag=flag), ends[smooth & which & ~in_run & ~block.unflagged])
 
         edges = np.flatnonzero(filler[:-1] != filler[1:])
-        abrupt = (judge.surprise[np.setdiff1d(edges, ends[~walk.unflagged])] > _SMOOTH).any()
+        abrupt = (detector.anomaly[np.setdiff1d(edges, ends[~block.unflagged])] > _SMOOTH).any()
         mark(findings.FILLER.rated("error" if abrupt else "warning"), np.flatnonzero(filler))
     mark(findings.BLANK_SUCCESSOR, ends[blank & ~terminal])
     mark(findings.FOREIGN_SUCCESSOR, ends[foreign & ~terminal])
     mark(findings.FOREIGN_AFTER_TERMINAL, ends[foreign & terminal])
-    mark(findings.BROKEN_CHAIN, ends[walk.unflagged & walk.known & paired[ends] & ~foreign & ~chained & ~blank])
+    mark(findings.BROKEN_CHAIN, ends[block.unflagged & block.known & paired[ends] & ~foreign & ~chained & ~blank])
 
 
-class _Judge:
-    def __init__(self, walk: Walk, after: np.ndarray, inside: np.ndarray, motion: Motion, starts: Starts) -> None:
-        self.walk, self.motion, self.starts = walk, motion, starts
-        self.surprise = motion.surprise(walk.states, walk.actions, after)
-        self.surroundings = surroundings(self.surprise, inside)
+class _JumpDetector:
+    """Scores how much a step looks like a reset."""
 
-    @classmethod
-    def of(cls, walk: Walk, after: np.ndarray, inside: np.ndarray, real: np.ndarray) -> "_Judge | None":
-        if (motion := Motion.of(walk.states, walk.actions, np.flatnonzero(inside))) is None:
-            return None
-        starts = np.flatnonzero(np.roll(walk.last, 1) & inside)
-        states = walk.states if real.all() else walk.states[real]
-        return cls(walk, after, inside, motion, Starts.of(walk.states[starts] if len(starts) else states, states))
+    def __init__(
+        self, block: Block, model: DynamicsModel, after: np.ndarray, inside: np.ndarray, real: np.ndarray
+    ) -> None:
+        starts = np.flatnonzero(np.roll(block.last, 1) & inside)
+        states = block.states if real.all() else block.states[real]
+        self.block, self.model = block, model
+        self.starts = InitialStates.of(block.states[starts] if len(starts) else states, states)
+        self.anomaly = model.anomaly(block.states, block.actions, after)
+        self.neighbour_anomaly = neighbour_anomaly(self.anomaly, inside)
 
-    def weigh(self, rows: np.ndarray, successors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the evidence that each successor is a jump, and whether that is a reset's and not one sensor's."""
-        states = self.walk.states[rows]
-        isolated = self.motion.surprise(states, self.walk.actions[rows], successors) / self.surroundings[rows]
+    def score(self, rows: np.ndarray, successors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the evidence that each successor is a jump, and whether it looks like a reset, not a sensor fault."""
+        states = self.block.states[rows]
+        isolated = self.model.anomaly(states, self.block.actions[rows], successors) / self.neighbour_anomaly[rows]
         approach = self.starts.approach(states, successors)
-        broad = (np.abs(self.motion.changes(states, successors)) > 3).mean(1) > 0.5
+        broad = (np.abs(self.model.changes(states, successors)) > 3).mean(1) > 0.5
         return isolated * (approach - 1).clip(1, _MOST_APPROACH), broad | (approach > 2)
 
 
-def _filler(walk: Walk) -> np.ndarray:
+def _filler(block: Block) -> np.ndarray:
     """Mark the rows of zeros. Where states are whole numbers, 0 is an ordinary one."""
-    blank = ~walk.states.any(1) & walk.sound
-    if not walk.states.shape[1] or not blank.any():
-        return np.zeros(len(walk), bool)
-    fractional = _is_fractional(walk.states)
-    filler = blank & ~walk.actions.any(1) & walk.unpaid & (fractional or _is_fractional(walk.actions))
-    if fractional and walk.states.shape[1] > 2:
-        for start, stop in zip(*runs(blank), strict=True):
+    blank = ~block.states.any(1) & block.finite
+    if not block.states.shape[1] or not blank.any():
+        return np.zeros(len(block), bool)
+    fractional = _is_fractional(block.states)
+    filler = blank & ~block.actions.any(1) & block.zero_reward & (fractional or _is_fractional(block.actions))
+    if fractional and block.states.shape[1] > 2:
+        for start, stop in zip(*true_ranges(blank), strict=True):
             filler[start:stop] |= stop - start > 1
     return filler
 

@@ -1,4 +1,4 @@
-"""The faults that the audit knows, and the rows where it has seen each."""
+"""The kinds of fault that the audit reports, and the rows where it has found each."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -33,8 +33,6 @@ class Fault:
         return replace(self, severity=severity)
 
 
-_CUT = "End the episodes there"
-_LEAVE_OUT = "Leave these episodes out"
 _WRONG_TARGET = "Values bootstrap from another episode, and windows and returns run across the two."
 
 UNREADABLE = Fault(
@@ -50,7 +48,7 @@ RESET = Fault(
     "error",
     "The state jumps as in a reset, with no flag",
     _WRONG_TARGET,
-    _CUT,
+    "End the episodes there",
     "cut_at",
 )
 JUMP = Fault(
@@ -93,7 +91,7 @@ FOREIGN_AFTER_TERMINAL = Fault(
     "For such a model, forget these successors",
     "cut_at",
 )
-NO_MOTION = Fault(
+NO_DYNAMICS = Fault(
     "resets_unchecked",
     "info",
     "No state shows which row follows which",
@@ -135,7 +133,7 @@ CUT = Fault(
     "cut_episode",
     "warning",
     "The recording of an episode stops before the task ends or its time is up",
-    "Its transitions are sound, but its return is too low for ranking episodes or conditioning on returns. "
+    "Its transitions are valid, but its return is too low for ranking episodes or conditioning on returns. "
     "The statistics here leave it out.",
     "For those methods, leave these episodes out",
     "exclude_episodes",
@@ -153,7 +151,7 @@ FILLER = Fault(
     "error",
     "Rows of zeros stand among the real ones",
     "They teach transitions that never happened, and shift the normaliser.",
-    _LEAVE_OUT,
+    "Leave these episodes out",
     "exclude_episodes",
 )
 NON_FINITE = Fault(
@@ -161,7 +159,7 @@ NON_FINITE = Fault(
     "error",
     "{name!r} holds NaN or infinite values",
     "One such row would make every weight NaN, so loading refuses the data.",
-    _LEAVE_OUT,
+    "Leave these episodes out",
     "exclude_episodes",
 )
 CONSTANT = Fault(
@@ -216,7 +214,7 @@ class Finding:
     def where(self) -> str:
         if not len(self.rows):
             return ""
-        return f"{counted(self.rows, 'row')}, in {counted(self.episodes, 'episode')}"
+        return f"{describe_numbers(self.rows, 'row')}, in {describe_numbers(self.episodes, 'episode')}"
 
     @property
     def repair(self) -> Repair:
@@ -227,7 +225,7 @@ class Finding:
 
     @property
     def remedy(self) -> str:
-        return f"{self.fault.remedy}: {spelled(self.repair)}" if self.repair else f"{self.fault.remedy}."
+        return f"{self.fault.remedy}: {as_overrides(self.repair)}" if self.repair else f"{self.fault.remedy}."
 
     @property
     def headline(self) -> str:
@@ -235,8 +233,8 @@ class Finding:
 
 
 @dataclass
-class Marks:
-    """Collects rows under their faults, as the pieces of a source go by."""
+class FaultLog:
+    """Collects the rows of each fault while a source is read."""
 
     rows: dict[Fault, list[np.ndarray]] = field(default_factory=lambda: defaultdict(list))
 
@@ -258,36 +256,36 @@ class Marks:
         return rows
 
     def findings(self, ends: np.ndarray) -> list[Finding]:
-        """The gravest come first. `ends` are the episodes' last rows."""
+        """Return the findings, the most severe first. `ends` are the episodes' last rows."""
         return [
             Finding(fault, rows := self.of(fault), np.unique(ends.searchsorted(rows)))
             for fault in sorted(self.rows, key=lambda fault: SEVERITIES.index(fault.severity))
         ]
 
 
-def runs(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the start and the stop of each stretch where `mask` is true."""
+def true_ranges(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the start and the stop of each range where `mask` is true."""
     edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
     return edges[::2], edges[1::2]
 
 
-def stretches(numbers: np.ndarray) -> np.ndarray:
-    """Return the first and the last of each stretch of consecutive numbers, with shape (N, 2)."""
+def consecutive_ranges(numbers: np.ndarray) -> np.ndarray:
+    """Return the first and the last of each range of consecutive numbers, with shape (N, 2)."""
     breaks = np.flatnonzero(np.diff(numbers) > 1)
     return np.column_stack([numbers[np.r_[0, breaks + 1]], numbers[np.r_[breaks, -1]]])
 
 
-def counted(numbers: np.ndarray, unit: str) -> str:
-    """Such as `row 7`, or `5 rows (7, 10-13)`."""
+def describe_numbers(numbers: np.ndarray, unit: str) -> str:
+    """Describe numbers in words such as `row 7` or `5 rows (7, 10-13)`."""
     if len(numbers) == 1:
         return f"{unit} {numbers[0]}"
-    spans = stretches(numbers)
+    spans = consecutive_ranges(numbers)
     named = [str(first) if first == last else f"{first}-{last}" for first, last in spans[:_PLACES_NAMED].tolist()]
     return f"{len(numbers):,} {unit}s ({', '.join(named)}{', ...' * (len(spans) > _PLACES_NAMED)})"
 
 
-def spelled(repair: Repair) -> str:
-    """Return the settings for `rlpipe.train`, quoted for any shell."""
+def as_overrides(repair: Repair) -> str:
+    """Write a repair as overrides for `rlpipe train`, quoted for any shell."""
     words = []
     for option, value in repair.items():
         if isinstance(value, int):

@@ -1,4 +1,4 @@
-"""An audit as one web page."""
+"""Render an audit as one web page."""
 
 from collections.abc import Container
 from typing import NamedTuple
@@ -7,14 +7,14 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from rlpipe.analysis.audit.episodes import Ledger
-from rlpipe.analysis.audit.excerpts import Excerpts
-from rlpipe.analysis.audit.findings import Finding, spelled, stretches
+from rlpipe.analysis.audit.episodes import EpisodeTable
+from rlpipe.analysis.audit.findings import Finding, as_overrides, consecutive_ranges
+from rlpipe.analysis.audit.page_data import PageData
+from rlpipe.analysis.audit.scan import Audit
 from rlpipe.analysis.audit.summary import facts, key_table, verdict
-from rlpipe.analysis.audit.survey import Audit
 from rlpipe.analysis.web import embedded, embedded_figure, render
 
-_PLACES, _REACH = 3, 20
+_PLACES, _CONTEXT_ROWS = 3, 20
 _COLUMNS = 6
 _FRAMES = 8
 _BINS = 40
@@ -28,70 +28,70 @@ class _Frame(NamedTuple):
     faulty: bool
 
 
-class _Shown(NamedTuple):
+class _Section(NamedTuple):
     finding: Finding
     traces: dict[int, str]
     frames: list[_Frame]
 
 
 def as_html(audit: Audit) -> str:
-    ledger, places = audit.ledger, [_places(finding) for finding in audit.findings]
+    table, places = audit.table, [_places(finding) for finding in audit.findings]
     # Frames at even distances would show the same step of episodes of one length.
-    spread = np.sort((np.arange(_FRAMES) * 0.618 % 1 * ledger.lengths.sum()).astype(int))
+    spread = np.sort((np.arange(_FRAMES) * 0.618 % 1 * table.lengths.sum()).astype(int))
     around = [
         own[0] + _FRAMES_AROUND if finding.fault.camera and own else np.empty(0, int)
         for finding, own in zip(audit.findings, places, strict=True)
     ]
-    rows = np.add.outer([row for own in places for row in own], np.arange(-_REACH, _REACH + 1)).ravel()
-    excerpts = Excerpts.of(audit.origin, rows, np.concatenate([spread[: _FRAMES * audit.has_cameras], *around]))
+    rows = np.add.outer([row for own in places for row in own], np.arange(-_CONTEXT_ROWS, _CONTEXT_ROWS + 1)).ravel()
+    data = PageData.of(audit.source, rows, np.concatenate([spread[: _FRAMES * audit.has_cameras], *around]))
 
     def strip(camera: str | None, rows: np.ndarray, faulty: Container[int] = ()) -> list[_Frame]:
-        found = excerpts.frames.get(camera or "", {})
+        found = data.frames.get(camera or "", {})
         return [
-            _Frame(row, ledger.ends.searchsorted(row), embedded(found[row], "jpeg"), row in faulty)
+            _Frame(row, table.ends.searchsorted(row), embedded(found[row], "jpeg"), row in faulty)
             for row in dict.fromkeys(rows.tolist())
             if row in found
         ]
 
-    shown = [
-        _Shown(
+    sections = [
+        _Section(
             finding,
-            {row: _traces(excerpts, finding, row) for row in own if row in excerpts.rows},
+            {row: _traces(data, finding, row) for row in own if row in data.rows},
             strip(finding.fault.camera, frame_rows, finding.rows),
         )
         for finding, own, frame_rows in zip(audit.findings, places, around, strict=True)
     ]
     return render(
         "audit.html.jinja",
-        source=audit.source,
+        source=audit.name,
         verdict=verdict(audit),
-        repair=spelled(audit.repair),
+        repair=as_overrides(audit.repair),
         facts=facts(audit),
         histograms={
-            name: _histogram(ledger, name, values)
-            for name, values in (("returns", ledger.returns), ("lengths", ledger.lengths))
+            name: _histogram(table, name, values)
+            for name, values in (("returns", table.returns), ("lengths", table.lengths))
             if values is not None and np.isfinite(values).any()
         },
-        findings=shown,
-        cameras={camera: strip(camera, spread) for camera in excerpts.frames},
+        findings=sections,
+        cameras={camera: strip(camera, spread) for camera in data.frames},
         keys=key_table(audit),
     )
 
 
 def _places(finding: Finding) -> list[int]:
-    """Return the first row of some stretches of the finding, which one picture would not show together."""
+    """Return a few rows of the finding to plot, so far apart that no plot shows two of them."""
     places: list[int] = []
-    for row in stretches(finding.rows)[:, 0] if len(finding.rows) else ():
-        if not places or row > places[-1] + _REACH:
+    for row in consecutive_ranges(finding.rows)[:, 0] if len(finding.rows) else ():
+        if not places or row > places[-1] + _CONTEXT_ROWS:
             places.append(int(row))
         if len(places) == _PLACES:
             break
     return places
 
 
-def _histogram(ledger: Ledger, name: str, values: np.ndarray) -> str:
+def _histogram(table: EpisodeTable, name: str, values: np.ndarray) -> str:
     finite = np.isfinite(values)
-    kinds = {"terminal": ledger.terminal, "timeout": ~ledger.terminal & ~ledger.cut, "cut": ledger.cut}
+    kinds = {"terminal": table.terminal, "timeout": ~table.terminal & ~table.cut, "cut": table.cut}
     low, high = float(values[finite].min()), float(values[finite].max())
     margin = max(0.5, abs(high) / 100) * (values.dtype.kind == "i" or np.isclose(low, high))
     bins = np.linspace(low - margin, high + margin, _BINS + 1)
@@ -110,9 +110,9 @@ def _histogram(ledger: Ledger, name: str, values: np.ndarray) -> str:
     return embedded_figure(figure)
 
 
-def _traces(excerpts: Excerpts, finding: Finding, place: int) -> str:
-    numbers = np.array([row for row in range(place - _REACH, place + _REACH + 1) if row in excerpts.rows])
-    rows, middle = [excerpts.rows[number] for number in numbers], int(numbers.searchsorted(place))
+def _traces(data: PageData, finding: Finding, place: int) -> str:
+    numbers = np.array([row for row in range(place - _CONTEXT_ROWS, place + _CONTEXT_ROWS + 1) if row in data.rows])
+    rows, middle = [data.rows[number] for number in numbers], int(numbers.searchsorted(place))
     unknown = np.full(len(rows[0].state), np.nan)
     states, successors = _scaled(
         np.array([row.state for row in rows]),
@@ -134,7 +134,7 @@ def _traces(excerpts: Excerpts, finding: Finding, place: int) -> str:
             for line, column in zip(lines, columns, strict=True):
                 axes.plot(numbers + 1, successors[:, column], "o", color=line.get_color(), fillstyle="none")
             axes.set_yticks([])
-        for first, last in stretches(np.intersect1d(numbers, finding.rows)):
+        for first, last in consecutive_ranges(np.intersect1d(numbers, finding.rows)):
             axes.axvspan(first - 0.5, last + 0.5, color="C3", alpha=0.2, linewidth=0)
         for number, row in zip(numbers, rows, strict=True):
             if row.terminal or row.timeout:

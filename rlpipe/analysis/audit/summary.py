@@ -1,12 +1,13 @@
-"""An audit as one JSON object, and as text."""
+"""Render an audit as a JSON object or as text."""
 
 import textwrap
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from rlpipe.analysis.audit.findings import SEVERITIES, Finding, spelled
-from rlpipe.analysis.audit.survey import Audit
+from rlpipe.analysis.audit.findings import SEVERITIES, Finding, as_overrides
+from rlpipe.analysis.audit.scan import Audit
 from rlpipe.analysis.audit.values import Range
 from rlpipe.formats import OpenedPath
 from rlpipe.schema import Key, name_of, within
@@ -16,22 +17,22 @@ _WIDTH = 100
 
 
 def as_object(audit: Audit) -> dict[str, Any]:
-    ledger, content = audit.ledger, audit.origin.content if audit.origin else None
+    table, content = audit.table, audit.source.content if audit.source else None
     return {
         "format": FORMAT,
-        "source": audit.source,
+        "source": audit.name,
         "layout": content.reader.NAME if isinstance(content, OpenedPath) else None,
-        "rows": int(ledger.lengths.sum()),
-        "episodes": len(ledger.ends),
+        "rows": int(table.lengths.sum()),
+        "episodes": len(table.ends),
         "ends": {
-            "terminal": int(ledger.terminal.sum()),
-            "timeout": int((~ledger.terminal & ~ledger.cut).sum()),
-            "cut": int(ledger.cut.sum()),
+            "terminal": int(table.terminal.sum()),
+            "timeout": int((~table.terminal & ~table.cut).sum()),
+            "cut": int(table.cut.sum()),
         },
-        "time_limit": ledger.time_limit,
-        "lengths": _statistics(ledger.lengths),
-        "returns": None if ledger.returns is None else _statistics(ledger.returns[~ledger.cut]),
-        "returns_with_cut": None if ledger.returns is None else _statistics(ledger.returns),
+        "time_limit": table.time_limit,
+        "lengths": _statistics(table.lengths),
+        "returns": None if table.returns is None else _statistics(table.returns[~table.cut]),
+        "returns_with_cut": None if table.returns is None else _statistics(table.returns),
         "keys": {name_of(key): _described(key, known) for key, known in audit.ranges.items()},
         "findings": [_as_object(finding) for finding in audit.findings],
         "repair": audit.repair,
@@ -39,10 +40,10 @@ def as_object(audit: Audit) -> dict[str, Any]:
 
 
 def facts(audit: Audit) -> dict[str, str]:
-    found = as_object(Audit(audit.source, audit.origin, audit.ledger, {}, []))
+    found = as_object(replace(audit, ranges={}, findings=[]))
     if not found["rows"]:
         return {"Layout": found["layout"] or "unknown", "Rows": "none could be read"}
-    ends, returns = found["ends"], "no rewards" if audit.ledger.returns is None else _line(found["returns"])
+    ends, returns = found["ends"], "no rewards" if audit.table.returns is None else _line(found["returns"])
     return {
         "Layout": found["layout"] or "arrays",
         "Rows": f"{found['rows']:,}",
@@ -55,7 +56,7 @@ def facts(audit: Audit) -> dict[str, str]:
 
 
 def key_table(audit: Audit) -> list[list[str]]:
-    """The first row is the header."""
+    """Return each key's shape, type and range, below a header row."""
     lines = [["Key", "Shape", "Type", "Lowest", "Highest"]]
     for key, known in audit.ranges.items():
         shape, dtype, low, high = _described(key, known).values()
@@ -70,7 +71,7 @@ def verdict(audit: Audit) -> str:
 
 
 def as_text(audit: Audit) -> str:
-    lines = [audit.source, "", *(f"{name:<15}{value}" for name, value in facts(audit).items()), ""]
+    lines = [audit.name, "", *(f"{name:<15}{value}" for name, value in facts(audit).items()), ""]
     if audit.ranges:
         table = key_table(audit)
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -81,8 +82,8 @@ def as_text(audit: Audit) -> str:
         lines += [*wrapper.wrap(finding.headline), *wrapper.wrap(f"{finding.fault.effect} {finding.remedy}"), ""]
     lines.append(verdict(audit))
     if audit.repair:
-        lines.append(f"To train with the errors' repairs: {spelled(audit.repair)}")
-    # Names come from the file, and must not steer the terminal.
+        lines.append(f"To train with the errors' repairs: {as_overrides(audit.repair)}")
+    # Names come from the file, and must not send control codes to the terminal.
     return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
 
 

@@ -1,4 +1,4 @@
-"""Each key's shape and range, and the values that should not be there."""
+"""Record each key's shape and range, and find non-finite, constant and out-of-bounds values."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,8 +8,8 @@ import numpy as np
 
 from rlpipe import schema
 from rlpipe.analysis.audit import findings
-from rlpipe.analysis.audit.findings import Marks, counted
-from rlpipe.analysis.audit.walks import Walk
+from rlpipe.analysis.audit.blocks import Block
+from rlpipe.analysis.audit.findings import FaultLog, describe_numbers
 from rlpipe.schema import Episodes, Key
 
 Bounds = tuple[Any, Any]
@@ -17,12 +17,12 @@ Bounds = tuple[Any, Any]
 
 _ROUNDING = 1e-4
 _SAMPLE = 10**5
-_BENEATH = 20
+_TAIL_VALUES = 20
 
 
 @dataclass
 class Range:
-    """Of finite values, by column."""
+    """The lowest and the highest finite value of each column."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -41,56 +41,56 @@ class Range:
 
 
 def check_values(
-    piece: Episodes, first: int, non_finite: Mapping[str, np.ndarray], ranges: dict[Key, Range], marks: Marks
+    episodes: Episodes, first: int, non_finite: Mapping[str, np.ndarray], ranges: dict[Key, Range], faults: FaultLog
 ) -> None:
-    for key, values in (piece.observations | piece.columns).items():
+    for key, values in (episodes.observations | episodes.columns).items():
         if isinstance(values, np.ndarray) and values.size and not schema.within(key, schema.IMAGES):
             known = ranges.setdefault(key, Range(values.shape[1:], values.dtype.name))
             if known.shape == values.shape[1:]:  # only infos can differ
                 known.add(values)
     for name, rows in non_finite.items():
-        marks.add(findings.NON_FINITE.about(name=name), first + rows)
+        faults.add(findings.NON_FINITE.about(name=name), first + rows)
 
 
-def check_constants(ranges: dict[Key, Range], marks: Marks) -> None:
+def check_constants(ranges: dict[Key, Range], faults: FaultLog) -> None:
     for key, known in ranges.items():
         read = key == schema.ACTION or (
             schema.within(key, schema.OBSERVATION) and not schema.within(key, schema.IMAGES)
         )
         if read and len(columns := np.flatnonzero(known.low == known.high)):
-            marks.note(findings.CONSTANT.about(name=schema.name_of(key), columns=counted(columns, "column")))
+            faults.note(findings.CONSTANT.about(name=schema.name_of(key), columns=describe_numbers(columns, "column")))
 
 
-def check_actions(walk: Walk, bounds: Bounds | None, marks: Marks) -> None:
+def check_actions(block: Block, bounds: Bounds | None, faults: FaultLog) -> None:
     if bounds is not None:
         (low, high), words = bounds, f"the bounds of {_number(bounds[0])} to {_number(bounds[1])}"
-    elif walk.actions.dtype.kind != "f":
+    elif block.actions.dtype.kind != "f":
         return
     else:
-        values = walk.actions[:: walk.actions.size // _SAMPLE + 1]
+        values = block.actions[:: block.actions.size // _SAMPLE + 1]
         sizes = np.abs(values)
-        beneath, beyond = (
+        below, beyond = (
             np.count_nonzero((edge < sizes) & (sizes <= edge + 0.05)) for edge in (0.95 + _ROUNDING, 1.001)
         )
-        if (sizes <= 1 + _ROUNDING).mean() > 0.8 and beneath > 3 + 10 * beyond:
+        if (sizes <= 1 + _ROUNDING).mean() > 0.8 and below > 3 + 10 * beyond:
             low, high, words = -1, 1, "-1 to 1, where the others stop"
         else:
             least, most = np.quantile(values.astype(np.float64), [0.01, 0.99], method="nearest").tolist()
-            low, high = -_reach(-walk.actions, -most, -least), _reach(walk.actions, least, most)
+            low, high = -_upper_bound(-block.actions, -most, -least), _upper_bound(block.actions, least, most)
             words = "the range of the others, by far"
-    outside = ((walk.actions < low - _ROUNDING) | (walk.actions > high + _ROUNDING)).any(1)
-    marks.add(findings.OUT_OF_BOUNDS.about(bounds=words), walk.first + np.flatnonzero(outside))
+    outside = ((block.actions < low - _ROUNDING) | (block.actions > high + _ROUNDING)).any(1)
+    faults.add(findings.OUT_OF_BOUNDS.about(bounds=words), block.first + np.flatnonzero(outside))
 
 
-def _reach(actions: np.ndarray, low: float, high: float) -> float:
-    """Follow the actions up from `high` to the first wide gap, but no further than `low` is from it.
+def _upper_bound(actions: np.ndarray, low: float, high: float) -> float:
+    """Return where the first wide gap in the actions above `high` begins, or at most `2 * high - low`.
 
-    A thin tail has gaps of its own, so a gap must also be wide beside the values just beneath it.
+    A thin tail has gaps of its own, so a gap must also be wide beside the values just below it.
     """
-    count = min(actions.size, int(np.sum(actions > high)) + 1 + _BENEATH)
+    count = min(actions.size, int(np.sum(actions > high)) + 1 + _TAIL_VALUES)
     tail = np.sort(np.partition(actions, -count, axis=None)[-count:]).astype(np.float64)
-    edges = tail[_BENEATH:-1]
-    wide = tail[_BENEATH + 1 :] - edges > np.maximum((edges - low) / 5, 2 * (edges - tail[: len(edges)]))
+    edges = tail[_TAIL_VALUES:-1]
+    wide = tail[_TAIL_VALUES + 1 :] - edges > np.maximum((edges - low) / 5, 2 * (edges - tail[: len(edges)]))
     return float(edges[wide].min(initial=2 * high - low)) if high > low else np.inf
 
 

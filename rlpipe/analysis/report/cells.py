@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from rlpipe.analysis.report.results import Cell, Result
-from rlpipe.analysis.report.tables import spelled, spelled_value
+from rlpipe.analysis.report.tables import as_overrides, format_value
 from rlpipe.config import compose
 from rlpipe.config.settings import NEUTRAL, explained, matches
 from rlpipe.errors import RlpipeError
@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
-# These say what the problem is, and so make a row. The rest say how it was solved, and make a column.
-_PROBLEM = (
+# These settings define the task, which is a row of the table. The others define the method, which is a column.
+_TASK_SETTINGS = (
     "task",
     "data.path",
     "env.*",
@@ -34,8 +34,8 @@ _PROBLEM = (
     "eval.mapping*",
     "eval.policies*",
 )
-# A run fills these in where they are left open.
-_FILLED_IN = ("data.holdout", "data.window_steps", "online.ratio", "online.warmup")
+# A run resolves these to a value where they are null.
+_RESOLVED = ("data.holdout", "data.window_steps", "online.ratio", "online.warmup")
 
 
 class _Dataset(BaseModel):
@@ -50,7 +50,7 @@ class _Evaluation(BaseModel, strict=True):
 
 
 class _Summary(BaseModel):
-    """What a report relies on."""
+    """The fields of `summary.json` that a report needs."""
 
     seed: int
     steps: int
@@ -60,7 +60,7 @@ class _Summary(BaseModel):
     simulator: dict[str, str] = {}
 
 
-def gather(folders: Sequence[Path]) -> list[Cell]:
+def find_cells(folders: Sequence[Path]) -> list[Cell]:
     """Return the cells, by row and then by column. A folder that cannot be read is left out, with a warning."""
     results = []
     for path in _run_folders(folders):
@@ -75,7 +75,7 @@ def gather(folders: Sequence[Path]) -> list[Cell]:
     cells = [
         _cell(row, f"{column} {suffix}".strip(), runs)
         for (row, column), same_settings in alike.items()
-        for suffix, runs in _by_circumstance(same_settings).items()
+        for suffix, runs in _by_conditions(same_settings).items()
     ]
     return sorted(cells, key=lambda cell: (cell.row, cell.column))
 
@@ -110,15 +110,15 @@ def _read(folder: RunFolder) -> Result:
     )
 
 
-def _problem(result: Result) -> dict[str, Any]:
-    return {key: value for key, value in result.settings.items() if matches(key, _PROBLEM)}
+def _task_settings(result: Result) -> dict[str, Any]:
+    return {key: value for key, value in result.settings.items() if matches(key, _TASK_SETTINGS)}
 
 
-def _method(result: Result) -> dict[str, Any]:
+def _method_settings(result: Result) -> dict[str, Any]:
     method: dict[str, Any] = {
         key: int(value) if isinstance(value, float) and str(value).endswith(".0") else value  # 3.0 is 3
         for key, value in result.settings.items()
-        if not matches(key, ("seed", *NEUTRAL, *_PROBLEM))
+        if not matches(key, ("seed", *NEUTRAL, *_TASK_SETTINGS))
     }
     if method["eval.seed"] == result.seed:
         method["eval.seed"] = None
@@ -134,8 +134,8 @@ def _changes(result: Result) -> dict[str, Any]:
     usual = compose.defaults(algo, result.settings["task"])
     return {
         key: value
-        for key, value in _method(result).items()
-        if value != usual.get(key) and not (key in _FILLED_IN and usual.get(key) is None)
+        for key, value in _method_settings(result).items()
+        if value != usual.get(key) and not (key in _RESOLVED and usual.get(key) is None)
     }
 
 
@@ -143,8 +143,8 @@ def _row_names(results: Sequence[Result]) -> dict[Path, str]:
     """Name a row by its task, and by whatever sets it apart from the others of that task."""
     names = {}
     for task, runs in _grouped(results, lambda result: result.settings["task"]).items():
-        problems = [_problem(run) for run in runs]
-        paths = {spelled_value(problem["data.path"]) for problem in problems}
+        problems = [_task_settings(run) for run in runs]
+        paths = {format_value(problem["data.path"]) for problem in problems}
         if len({Path(path).name for path in paths}) == len(paths):
             for problem in problems:
                 if isinstance(problem["data.path"], str):
@@ -153,7 +153,7 @@ def _row_names(results: Sequence[Result]) -> dict[Path, str]:
         for run, problem in zip(runs, problems, strict=True):
             always = [key for key in ("data.path", "env.id") if task == compose.CUSTOM and problem[key]]
             shown = {key: problem[key] for key in (*always, *varying) if key in problem}
-            names[run.folder] = f"{task} {spelled(shown)}".strip()
+            names[run.folder] = f"{task} {as_overrides(shown)}".strip()
     return names
 
 
@@ -164,30 +164,30 @@ def _column_names(results: Sequence[Result]) -> dict[Path, str]:
     """
     names: dict[Path, str] = {}
     for algo, runs in _grouped(results, lambda result: result.settings["algo_name"]).items():
-        methods = [_method(run) for run in runs]
+        methods = [_method_settings(run) for run in runs]
         changes = [_changes(run) for run in runs]
         shown: list[dict[str, Any]] = [{} for _ in runs]
         for key in _varying(methods):
-            by_default = algo in compose.ALGORITHMS and key not in _FILLED_IN
-            chosen = changes if by_default and _kinds(changes, key) <= _kinds(methods, key) else methods
+            by_default = algo in compose.ALGORITHMS and key not in _RESOLVED
+            chosen = changes if by_default and _count_values(changes, key) <= _count_values(methods, key) else methods
             for label, values in zip(shown, chosen, strict=True):
                 label |= {key: values[key]} if key in values else {}
-        names |= {run.folder: f"{algo} {spelled(label)}".strip() for run, label in zip(runs, shown, strict=True)}
+        names |= {run.folder: f"{algo} {as_overrides(label)}".strip() for run, label in zip(runs, shown, strict=True)}
     return names
 
 
-def _by_circumstance(runs: Sequence[Result]) -> dict[str, list[Result]]:
-    """Part runs whose settings are equal, but whose data or simulator was not. Unfinished ones join the first."""
-    finished = [(run, _circumstances(run.summary)) for run in runs if run.summary]
-    varying = _varying([circumstances for _, circumstances in finished])
+def _by_conditions(runs: Sequence[Result]) -> dict[str, list[Result]]:
+    """Separate runs with equal settings but different data or simulators. Unfinished ones join the first group."""
+    finished = [(run, _conditions(run.summary)) for run in runs if run.summary]
+    varying = _varying([conditions for _, conditions in finished])
     parts: dict[str, list[Result]] = defaultdict(list)
-    for run, circumstances in finished:
-        parts[spelled({key: circumstances.get(key, "unrecorded") for key in varying})].append(run)
+    for run, conditions in finished:
+        parts[as_overrides({key: conditions.get(key, "unrecorded") for key in varying})].append(run)
     parts[next(iter(parts), "")] += [run for run in runs if not run.summary]
     return parts
 
 
-def _circumstances(summary: Mapping[str, Any]) -> dict[str, Any]:
+def _conditions(summary: Mapping[str, Any]) -> dict[str, Any]:
     dataset = summary["dataset"]
     data = {"data": str(dataset["fingerprint"])[:8]} if "fingerprint" in dataset else {}
     return {"rows": dataset["rows"], "precision": summary.get("precision"), **data, **summary.get("simulator", {})}
@@ -207,11 +207,11 @@ def _grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> dict[Any, lis
 
 
 def _varying(settings: Sequence[Mapping[str, Any]]) -> list[str]:
-    return [key for key in dict.fromkeys(key for each in settings for key in each) if _kinds(settings, key) > 1]
+    return [key for key in dict.fromkeys(key for each in settings for key in each) if _count_values(settings, key) > 1]
 
 
-def _kinds(settings: Sequence[Mapping[str, Any]], key: str) -> int:
-    """Count a key's distinct values. Being absent is one."""
+def _count_values(settings: Sequence[Mapping[str, Any]], key: str) -> int:
+    """Count a key's distinct values. A missing key counts as one more."""
     kinds: list[Any] = []
     for value in (each.get(key, ...) for each in settings):
         kinds += [value] * (value not in kinds)

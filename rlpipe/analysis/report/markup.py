@@ -1,4 +1,4 @@
-"""Write a report as aligned text, Markdown, LaTeX or CSV. Users' text stays text in each."""
+"""Write a report as aligned text, Markdown, LaTeX or CSV. Names from users are escaped in each."""
 
 import csv
 import io
@@ -8,7 +8,7 @@ from typing import Any
 
 from rlpipe.analysis.report.published import SOURCE
 from rlpipe.analysis.report.results import NORMALIZED, Cell, aggregates
-from rlpipe.analysis.report.tables import Table, document, spelled, updates
+from rlpipe.analysis.report.tables import Table, as_overrides, document, updates
 
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
@@ -70,7 +70,7 @@ def as_csv(cells: Sequence[Cell]) -> str:
         text := io.StringIO(), [*rows[0], "interval_low", "interval_high", "tasks"], lineterminator="\n"
     )
     writer.writeheader()
-    writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
+    writer.writerows({name: _without_formula(value) for name, value in row.items()} for row in rows)
     return text.getvalue()
 
 
@@ -90,11 +90,11 @@ def _record(cell: Cell) -> dict[str, Any]:
         "official": not cell.unofficial if cell.summaries else None,
         "simulator": cell.simulator,
         "target_return": cell.target_return,
-        "changed_settings": spelled(cell.changes),
+        "changed_settings": as_overrides(cell.changes),
     }
 
 
-def _inert(value: Any) -> Any:
+def _without_formula(value: Any) -> Any:
     """Keep a spreadsheet from running text as a formula."""
     if not isinstance(value, str):
         return value

@@ -1,4 +1,4 @@
-"""A report as one web page."""
+"""Render a report as one web page."""
 
 from collections.abc import Sequence
 from itertools import cycle, product
@@ -10,22 +10,22 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from rlpipe.analysis.report.results import Cell
-from rlpipe.analysis.report.tables import document, spelled_value
+from rlpipe.analysis.report.tables import document, format_value
 from rlpipe.analysis.web import embedded_figure, render
 
 _LONGEST_LABEL = 60
 
 
 def as_html(cells: Sequence[Cell]) -> str:
-    # A column keeps its look in every chart.
-    looks = cycle({"linestyle": dash, "color": f"C{color}"} for dash, color in product(["-", "--", "-."], range(10)))
-    styles = dict(zip(sorted({cell.column for cell in cells}), looks, strict=False))
+    # A column keeps its style in every chart.
+    options = cycle({"linestyle": dash, "color": f"C{color}"} for dash, color in product(["-", "--", "-."], range(10)))
+    styles = dict(zip(sorted({cell.column for cell in cells}), options, strict=False))
     charts = {
         row: _chart(own, styles)
         for row in dict.fromkeys(cell.row for cell in cells)
         if (own := [cell for cell in cells if cell.row == row and cell.measure])
     }
-    return render("report.html.jinja", report=document(cells), charts=charts, cells=cells, spelled=spelled_value)
+    return render("report.html.jinja", report=document(cells), charts=charts, cells=cells, format_value=format_value)
 
 
 def band(cell: Cell) -> tuple[list[int], np.ndarray, np.ndarray]:

@@ -20,7 +20,7 @@ MEASURES = {NORMALIZED: ("normalized_score", 1), "success, %": ("success_rate", 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """What one run folder says."""
+    """The settings and the outcome of one run."""
 
     folder: Path
     settings: Mapping[str, Any]
@@ -82,7 +82,7 @@ class Cell:
 
     @property
     def scores(self) -> list[float]:
-        """Those of the finished runs' last checkpoints."""
+        """Return the score of each finished run's last checkpoint."""
         key, factor = MEASURES.get(self.measure or "", ("", 1))
         return [factor * summary["eval"][key] for summary in self.summaries if key in summary["eval"]]
 
@@ -131,7 +131,7 @@ class Aggregate(NamedTuple):
 
 
 def aggregates(cells: Sequence[Cell]) -> dict[str, Aggregate]:
-    """Return them by column, for the columns that have at least two tasks. Each custom row is a task of its own."""
+    """Return the aggregate of each column that has at least two tasks. Each custom row is a task of its own."""
     found = {}
     for column in dict.fromkeys(cell.column for cell in cells):
         own = [cell for cell in cells if cell.column == column and cell.measure == NORMALIZED and cell.scores]

@@ -1,4 +1,4 @@
-"""One score for several tasks, with an interval (Agarwal et al., 2021)."""
+"""Aggregate scores across tasks, with a confidence interval (Agarwal et al., 2021)."""
 
 from collections.abc import Sequence
 

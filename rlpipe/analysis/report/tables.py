@@ -1,4 +1,4 @@
-"""What a report says, as tables of plain text."""
+"""Build a report's tables and notes as plain text."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -28,19 +28,19 @@ def document(cells: Sequence[Cell]) -> Document:
     return Document([_scores(cells, overall), _details(cells)], [*_legend(cells, overall), *_notes(cells)])
 
 
-def spelled(settings: Mapping[str, Any]) -> str:
-    """Return settings as a command line has them."""
-    return " ".join(f"{key}={spelled_value(value)}" for key, value in settings.items())
+def as_overrides(settings: Mapping[str, Any]) -> str:
+    """Write settings as command-line overrides."""
+    return " ".join(f"{key}={format_value(value)}" for key, value in settings.items())
 
 
-def spelled_value(value: Any) -> str:
+def format_value(value: Any) -> str:
     if isinstance(value, list):
-        return f"[{','.join(map(spelled_value, value))}]"
+        return f"[{','.join(map(format_value, value))}]"
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def updates(cell: Cell) -> list[int]:
-    """Return the fewest and the most that a finished run made, or just one if they are equal."""
+    """Return the fewest and the most updates of the finished runs, or one number if they are equal."""
     steps = [summary["steps"] for summary in cell.summaries]
     return sorted({min(steps), max(steps)}) if steps else []
 
@@ -123,9 +123,9 @@ def _notes(cells: Sequence[Cell]) -> list[str]:
         tasks_by_changes: dict[str, list[str]] = {}
         for cell in own:
             # The details give the number of updates, and a column's name has what sets it apart.
-            told = {_TRAINING_LENGTH, *(word.partition("=")[0] for word in column.split())}
-            if changes := {key: value for key, value in cell.changes.items() if key not in told}:
-                tasks_by_changes.setdefault(spelled(changes), []).append(cell.row)
+            named = {_TRAINING_LENGTH, *(word.partition("=")[0] for word in column.split())}
+            if changes := {key: value for key, value in cell.changes.items() if key not in named}:
+                tasks_by_changes.setdefault(as_overrides(changes), []).append(cell.row)
         for text, tasks in tasks_by_changes.items():
             where = "" if len(tasks) == len(own) else f" on {', '.join(tasks)}"
             notes.append(f"{column}{where} departs from its default settings: {text}")
@@ -135,5 +135,5 @@ def _notes(cells: Sequence[Cell]) -> list[str]:
         notes += [f"{where} {run.seed}: {run.folder} repeats it, and is not counted" for run in cell.repeats]
         for summary in cell.summaries:
             if stop := summary.get("stopped_by"):
-                notes.append(f"{where} {summary['seed']}: stopped as soon as it had {spelled(stop)}")
+                notes.append(f"{where} {summary['seed']}: stopped as soon as it had {as_overrides(stop)}")
     return notes

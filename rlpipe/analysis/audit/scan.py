@@ -1,4 +1,4 @@
-"""Read a source once, piece by piece, and hand each piece to the checks."""
+"""Audit a source: stream its episodes once, and run every check on them."""
 
 import contextlib
 import json
@@ -13,12 +13,12 @@ import numpy as np
 
 from rlpipe import schema
 from rlpipe.analysis.audit import findings
+from rlpipe.analysis.audit.blocks import Block, merge_blocks
 from rlpipe.analysis.audit.boundaries import check_boundaries
 from rlpipe.analysis.audit.cameras import check_cameras
-from rlpipe.analysis.audit.episodes import Bookkeeper, Ledger
-from rlpipe.analysis.audit.findings import Finding, Marks, Repair
+from rlpipe.analysis.audit.episodes import EpisodeChecker, EpisodeTable
+from rlpipe.analysis.audit.findings import FaultLog, Finding, Repair
 from rlpipe.analysis.audit.values import Bounds, Range, check_actions, check_constants, check_values
-from rlpipe.analysis.audit.walks import Walk, gathered
 from rlpipe.data.sources import LoadOptions, Source, SourceLike
 from rlpipe.data.validation import non_finite
 from rlpipe.errors import DataError
@@ -30,10 +30,12 @@ _MOST_UNREADABLE = 20
 
 @dataclass
 class Audit:
-    source: str
-    origin: Source | None
+    """The result of an audit."""
+
+    name: str
+    source: Source | None
     """None for a source in no known format."""
-    ledger: Ledger
+    table: EpisodeTable
     ranges: dict[Key, Range]
     findings: list[Finding]
 
@@ -47,8 +49,8 @@ class Audit:
 
     @property
     def repair(self) -> Repair:
-        """The errors' repairs in one. Rows are numbered without the parts that cannot be read."""
-        skips = self.origin is not None and self.origin.request.skipped and len(self.ledger.ends)
+        """Merge the repairs of all errors. Row numbers leave out the parts that cannot be read."""
+        skips = self.source is not None and self.source.request.skipped and len(self.table.ends)
         merged: Repair = {"skip_damaged": True} if skips else {}
         for option, value in (item for finding in self.errors for item in finding.repair.items()):
             merged[option] = sorted({*merged.get(option, ()), *value}) if isinstance(value, list) else value
@@ -56,74 +58,74 @@ class Audit:
 
 
 def audit(
-    source: SourceLike,
+    given: SourceLike,
     *,
     time_limit: int | None = None,
     cameras: Sequence[str] | None = None,
     policy: str | None = None,
     action_bounds: Bounds | None = None,
 ) -> Audit:
-    """Whatever keeps the data from loading becomes a finding. Only a source that is not there raises."""
+    """Audit a source. Anything that keeps it from loading becomes a finding; only a missing source raises."""
     options = LoadOptions(time_limit=time_limit, cameras=cameras, policy=policy, skip_damaged=True, non_finite=True)
-    survey, origin, reasons = _Survey(), None, []
-    with readers_warnings() as messages:
+    scan, source, reasons = _Scan(), None, []
+    with captured_warnings() as messages:
         try:
-            origin = Source(source, options)
+            source = Source(given, options)
         except DataError as error:
-            if not (isinstance(source, str | os.PathLike) and Path(source).expanduser().exists()):
+            if not (isinstance(given, str | os.PathLike) and Path(given).expanduser().exists()):
                 raise
             reasons = [str(error)]
         else:
-            for walk in gathered(survey.walks(origin)):
-                check_boundaries(walk, survey.marks)
-                check_actions(walk, action_bounds or _declared_bounds(origin, survey.metadata, walk), survey.marks)
-            reasons = [*survey.stopped, *origin.request.skipped]
-    marks = survey.marks
+            for block in merge_blocks(scan.blocks(source)):
+                check_boundaries(block, scan.faults)
+                check_actions(block, action_bounds or _declared_bounds(source, scan.metadata, block), scan.faults)
+            reasons = [*scan.stopped, *source.request.skipped]
+    faults = scan.faults
     if len(reasons) > _MOST_UNREADABLE:
         reasons[_MOST_UNREADABLE:] = [f"{len(reasons) - _MOST_UNREADABLE:,} more parts cannot be read"]
     for reason in reasons:
-        marks.note(findings.UNREADABLE.about(reason=reason))
+        faults.note(findings.UNREADABLE.about(reason=reason))
     for message in messages:
         if not any(reason in message for reason in reasons):
-            marks.note(findings.READER_WARNING.about(message=message))
-    check_constants(survey.ranges, marks)
-    ledger = survey.bookkeeper.close(origin.time_limit if origin else None, _recorded_limit(survey.metadata))
-    return Audit(origin.name if origin else str(source), origin, ledger, survey.ranges, marks.findings(ledger.ends))
+            faults.note(findings.READER_WARNING.about(message=message))
+    check_constants(scan.ranges, faults)
+    table = scan.checker.close(source.time_limit if source else None, _recorded_limit(scan.metadata))
+    return Audit(source.name if source else str(given), source, table, scan.ranges, faults.findings(table.ends))
 
 
 @dataclass
-class _Survey:
-    marks: Marks = field(default_factory=Marks)
+class _Scan:
+    faults: FaultLog = field(default_factory=FaultLog)
     ranges: dict[Key, Range] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
     stopped: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.bookkeeper = Bookkeeper(self.marks)
+        self.checker = EpisodeChecker(self.faults)
 
-    def walks(self, origin: Source) -> Iterator[Walk]:
+    def blocks(self, source: Source) -> Iterator[Block]:
         first = 0
         try:
             with progress_bar("Auditing", unit="row", unit_scale=True, delay=3) as bar:
-                for piece in origin.stream():
-                    faulty = dict(non_finite(piece))
-                    walk = Walk.of(piece, first, faulty.values())
-                    self.metadata = self.metadata or piece.metadata
-                    check_values(piece, first, faulty, self.ranges, self.marks)
-                    check_cameras(piece, walk, self.ranges, self.marks)
-                    self.bookkeeper.add(piece, walk)
-                    yield walk
-                    first += len(walk)
-                    bar.update(len(walk))
-            if not (first or origin.request.skipped):
-                raise origin.nothing_read()
+                for episodes in source.stream():
+                    faulty = dict(non_finite(episodes))
+                    block = Block.of(episodes, first, faulty.values())
+                    self.metadata = self.metadata or episodes.metadata
+                    check_values(episodes, first, faulty, self.ranges, self.faults)
+                    check_cameras(episodes, block, self.ranges, self.faults)
+                    self.checker.add(episodes, block)
+                    yield block
+                    first += len(block)
+                    bar.update(len(block))
+            if not (first or source.request.skipped):
+                raise source.nothing_read()
         except DataError as error:
             self.stopped.append(str(error))
 
 
 @contextlib.contextmanager
-def readers_warnings() -> Iterator[list[str]]:
-    """Collect what loading would log."""
+def captured_warnings() -> Iterator[list[str]]:
+    """Collect the warnings that loading logs, and keep them out of the log."""
     messages: list[str] = []
 
     class Keep(logging.Handler):
@@ -140,15 +142,15 @@ def readers_warnings() -> Iterator[list[str]]:
         logger.propagate = propagate
 
 
-def _declared_bounds(origin: Source, metadata: Mapping[str, Any], walk: Walk) -> Bounds | None:
-    """Every D4RL task acts between -1 and 1, and Minari records its space."""
-    if origin.task and origin.task.urls:
+def _declared_bounds(source: Source, metadata: Mapping[str, Any], block: Block) -> Bounds | None:
+    """Return the action bounds: -1 to 1 for a D4RL task, or those of Minari's recorded space."""
+    if source.task and source.task.urls:
         return -1, 1
     with contextlib.suppress(KeyError, TypeError, ValueError):
         space = json.loads(metadata["action_space"])
         if space["type"] == "Discrete":
             return int(space["start"]), int(space["start"]) + int(space["n"]) - 1
-        low, high = (np.array(space[side], float).reshape(walk.actions.shape[1]) for side in ("low", "high"))
+        low, high = (np.array(space[side], float).reshape(block.actions.shape[1]) for side in ("low", "high"))
         return low, high
     return None
 

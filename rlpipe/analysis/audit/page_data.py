@@ -1,4 +1,4 @@
-"""Read a source once more, and keep only the rows and frames that a page shows."""
+"""Read a source again, and keep only the rows and frames that the audit's web page shows."""
 
 import contextlib
 import io
@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from rlpipe import schema
-from rlpipe.analysis.audit.survey import readers_warnings
-from rlpipe.analysis.audit.walks import flat_states
+from rlpipe.analysis.audit.blocks import flat_states
+from rlpipe.analysis.audit.scan import captured_warnings
 from rlpipe.data.sources import Source
 from rlpipe.errors import DataError
 from rlpipe.schema import Episodes, LazyFrames
@@ -31,45 +31,43 @@ class Row:
 
 
 @dataclass
-class Excerpts:
+class PageData:
     rows: dict[int, Row] = field(default_factory=dict)
     frames: dict[str, dict[int, bytes]] = field(default_factory=lambda: defaultdict(dict))
     """JPEG pictures, by camera and row."""
 
     @classmethod
-    def of(cls, origin: Source | None, rows: np.ndarray, frame_rows: np.ndarray) -> "Excerpts":
-        excerpts, first, last = cls(), 0, np.r_[rows, frame_rows, -1].max()
-        with contextlib.suppress(DataError), readers_warnings():  # both are among the findings
-            for piece in origin.stream() if origin and last >= 0 else ():
-                numbers = first + np.arange(len(piece))
-                excerpts._keep_rows(piece, first, np.flatnonzero(np.isin(numbers, rows)))
-                excerpts._keep_frames(piece, first, np.isin(numbers, frame_rows))
-                if (first := first + len(piece)) > last:
+    def of(cls, source: Source | None, rows: np.ndarray, frame_rows: np.ndarray) -> "PageData":
+        data, first, last = cls(), 0, np.r_[rows, frame_rows, -1].max()
+        with contextlib.suppress(DataError), captured_warnings():  # both are among the findings
+            for episodes in source.stream() if source and last >= 0 else ():
+                numbers = first + np.arange(len(episodes))
+                data._keep_rows(episodes, first, np.flatnonzero(np.isin(numbers, rows)))
+                data._keep_frames(episodes, first, np.isin(numbers, frame_rows))
+                if (first := first + len(episodes)) > last:
                     break
-        return excerpts
+        return data
 
-    def _keep_rows(self, piece: Episodes, first: int, rows: np.ndarray) -> None:
+    def _keep_rows(self, episodes: Episodes, first: int, rows: np.ndarray) -> None:
         if not len(rows):
             return
-        states, final_observations = (
-            flat_states(piece.observations, len(piece)),
-            flat_states(piece.final_observations, len(piece.ends)),
-        )
-        rewards = piece.columns.get(schema.REWARD)
-        for row, episode in zip(rows.tolist(), piece.ends.searchsorted(rows), strict=True):
+        states = flat_states(episodes.observations, len(episodes))
+        successors = flat_states(episodes.final_observations, len(episodes.ends))
+        rewards = episodes.columns.get(schema.REWARD)
+        for row, episode in zip(rows.tolist(), episodes.ends.searchsorted(rows), strict=True):
             self.rows[first + row] = Row(
                 state=states[row].copy(),
-                action=piece.columns[schema.ACTION][row].flatten(),
+                action=episodes.columns[schema.ACTION][row].flatten(),
                 reward=None if rewards is None else rewards[row],
-                terminal=piece.columns[schema.TERMINAL][row],
-                timeout=piece.columns[schema.TIMEOUT][row],
-                successor=final_observations[episode].copy()
-                if row == piece.ends[episode] and piece.known[episode]
+                terminal=episodes.columns[schema.TERMINAL][row],
+                timeout=episodes.columns[schema.TIMEOUT][row],
+                successor=successors[episode].copy()
+                if row == episodes.ends[episode] and episodes.known[episode]
                 else None,
             )
 
-    def _keep_frames(self, piece: Episodes, first: int, wanted: np.ndarray) -> None:
-        for key, frames in piece.observations.items():
+    def _keep_frames(self, episodes: Episodes, first: int, wanted: np.ndarray) -> None:
+        for key, frames in episodes.observations.items():
             if schema.within(key, schema.IMAGES):
                 for row, frame in _chosen(frames, wanted):
                     picture = Image.fromarray(frame)
@@ -79,7 +77,7 @@ class Excerpts:
 
 
 def _chosen(frames: np.ndarray | LazyFrames, wanted: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield the wanted frames that can be read, after their rows."""
+    """Yield the row and the pixels of each wanted frame that can be read."""
     stop = 0
     for part in schema.clips_apart(frames):
         start, stop = stop, stop + len(part)

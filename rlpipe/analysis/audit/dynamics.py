@@ -1,4 +1,4 @@
-"""Tell a step of the recorded system from a jump, with a model that is fitted to the data itself."""
+"""Tell ordinary steps from jumps, with a dynamics model that is fitted to the data itself."""
 
 from dataclasses import dataclass
 
@@ -14,11 +14,11 @@ _NEIGHBOURS = 3
 _FEW_VALUES = 8
 
 
-class Motion:
+class DynamicsModel:
     """Predicts each step's change by least squares, and rates a step by the Mahalanobis length of its error.
 
     That length is large as soon as a step breaks any regularity, such as that positions follow velocities.
-    Nine steps in ten have a `surprise` below 1. With too few steps to fit, the change itself stands for the error.
+    Nine steps in ten have an `anomaly` below 1. With too few steps to fit, the change itself stands for the error.
     """
 
     def __init__(self, before: np.ndarray, actions: np.ndarray, after: np.ndarray) -> None:
@@ -38,28 +38,28 @@ class Motion:
         self._weights: np.ndarray | None = None
         self._whitening, self._unit = np.eye(len(self._used)), 1.0
         for _ in range(2):  # without the jumps that the last round found
-            surprise = self.surprise(before, actions, after)
-            calm = surprise <= 3 * np.quantile(surprise, 0.9)
-            self._fit(self._features(before[calm], actions[calm]), self.changes(before[calm], after[calm]))
-        self._unit = float(np.quantile(self.surprise(before, actions, after), 0.9)) or 1.0
-        strangers = np.random.default_rng(0).permutation(after)
-        self.discerns = bool(np.median(self.surprise(before, actions, strangers)) > 1.5)
+            anomaly = self.anomaly(before, actions, after)
+            inliers = anomaly <= 3 * np.quantile(anomaly, 0.9)
+            self._fit(self._features(before[inliers], actions[inliers]), self.changes(before[inliers], after[inliers]))
+        self._unit = float(np.quantile(self.anomaly(before, actions, after), 0.9)) or 1.0
+        shuffled = np.random.default_rng(0).permutation(after)
+        self.is_informative = bool(np.median(self.anomaly(before, actions, shuffled)) > 1.5)
         """Whether a row from elsewhere would stand out as a successor."""
 
     @classmethod
-    def of(cls, states: np.ndarray, actions: np.ndarray, steps: np.ndarray) -> "Motion | None":
-        """Fit on the rows `steps`, each of which leads to the following one. None if they tell nothing."""
+    def of(cls, states: np.ndarray, actions: np.ndarray, steps: np.ndarray) -> "DynamicsModel | None":
+        """Fit on the rows `steps`, each of which leads to the following one. None if they are too few or unordered."""
         if len(steps) < _FEWEST_STEPS or not states.shape[1]:
             return None
         steps = np.random.default_rng(0).choice(steps, _SAMPLE, replace=False) if len(steps) > _SAMPLE else steps
-        motion = cls(*(part.astype(np.float64) for part in (states[steps], actions[steps], states[steps + 1])))
-        return motion if motion.discerns else None
+        model = cls(*(part.astype(np.float64) for part in (states[steps], actions[steps], states[steps + 1])))
+        return model if model.is_informative else None
 
     def changes(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
         """Return each column's change, as a multiple of a large ordinary one."""
         return (self._change(before, after) * self._gain)[:, self._used]
 
-    def surprise(self, before: np.ndarray, actions: np.ndarray, after: np.ndarray) -> np.ndarray:
+    def anomaly(self, before: np.ndarray, actions: np.ndarray, after: np.ndarray) -> np.ndarray:
         lengths = np.empty(len(before))
         for start in range(0, len(before), _CHUNK):
             rows = slice(start, start + _CHUNK)
@@ -95,30 +95,30 @@ class Motion:
         self._whitening = np.linalg.cholesky(np.linalg.inv(covariance))
 
 
-def surroundings(surprise: np.ndarray, ordinary: np.ndarray) -> np.ndarray:
-    """Return the greatest surprise of each step's `ordinary` neighbours, and at least 1.
+def neighbour_anomaly(anomaly: np.ndarray, ordinary: np.ndarray) -> np.ndarray:
+    """Return the greatest anomaly of each step's `ordinary` neighbours, and at least 1.
 
     An impact upsets several steps in a row, and a reset only one.
     """
-    windows = sliding_window_view(np.pad(np.where(ordinary, surprise, 0), _NEIGHBOURS), len(surprise))
+    windows = sliding_window_view(np.pad(np.where(ordinary, anomaly, 0), _NEIGHBOURS), len(anomaly))
     return np.maximum(np.maximum(windows[:_NEIGHBOURS].max(0), windows[_NEIGHBOURS + 1 :].max(0)), 1)
 
 
 @dataclass(frozen=True)
-class Starts:
-    """Where episodes are known to begin."""
+class InitialStates:
+    """The region in which episodes are known to begin."""
 
     centre: np.ndarray
     gain: np.ndarray
 
     @classmethod
-    def of(cls, starts: np.ndarray, states: np.ndarray) -> "Starts":
+    def of(cls, starts: np.ndarray, states: np.ndarray) -> "InitialStates":
         centre = np.quantile(starts, 0.5, axis=0, method="lower") if len(starts) > 2 else starts[0]
         spread = np.median(np.abs(starts - centre), axis=0) * (len(starts) > 2)
         scale = spread + states[:: len(states) // _SAMPLE + 1].std(0, dtype=np.float64) / 20
         return cls(centre.astype(np.float64), np.divide(1, scale, out=np.zeros_like(scale), where=scale > 0))
 
     def approach(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
-        """Return how many times nearer to a start each step comes."""
+        """Return how many times nearer to the initial states each step comes."""
         far, near = (np.linalg.norm((states - self.centre) * self.gain, axis=1) + 1 for states in (before, after))
         return far / near
