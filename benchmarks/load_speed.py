@@ -52,7 +52,7 @@ def main() -> None:
         (10**6, False, None),
         (10**7, False, None),
     ]
-    with tempfile.TemporaryDirectory() as folder, context.RowSampler(1, maxtasksperchild=1) as pool:
+    with tempfile.TemporaryDirectory() as folder, context.Pool(1, maxtasksperchild=1) as pool:
         path = Path(folder, "data.hdf5")
         for rows, successors, compression in cases:
             with h5py.File(path, "w") as file:

@@ -174,14 +174,14 @@ def read(source: Path, rng: random.Random) -> None:
     if way == "load":
         rlpipe.load(source, skip_damaged=skip, all_rows=True, image_size=rng.choice([None, 8]))[:]
         return
-    origins = Sources(source, LoadOptions(skip_damaged=skip, non_finite=way == "stream"))
+    sources = Sources(source, LoadOptions(skip_damaged=skip, non_finite=way == "stream"))
     if way == "parts":
-        for part in origins.parts():
-            if (episodes := origins.episodes_of([part])) is not None:
-                rows = build_table(episodes, origins.options)
+        for part in sources.parts():
+            if (episodes := sources.episodes_of([part])) is not None:
+                rows = build_table(episodes, sources.options)
                 rows[:]
         return
-    for piece in origins.each[0].stream():
+    for piece in sources.each[0].stream():
         for part in (*piece.observations.values(), *piece.final_observations.values()):
             if isinstance(part, LazyFrames):
                 list(part)
@@ -254,7 +254,7 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--keep", type=Path, help="a folder for a copy of each case")
     arguments = parser.parse_args()
-    for module in pkgutil.iter_modules(rlpipe.formats.__path__, "rlpipe.formats."):  # once, not in each process
+    for module in pkgutil.walk_packages(rlpipe.formats.__path__, "rlpipe.formats."):  # once, not in each process
         importlib.import_module(module.name)
     seeds, total = range(arguments.first, arguments.first + arguments.cases), Counter[str]()
     for layout in arguments.layouts:

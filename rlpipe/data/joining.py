@@ -12,7 +12,7 @@ from rlpipe.schema import Clip, Episodes, Key, LazyFrames
 
 
 class Layout:
-    """What all episodes of one table must share."""
+    """The keys and shapes that all episodes of one table must share."""
 
     def __init__(self, piece: Episodes) -> None:
         self.source = piece.source
@@ -40,19 +40,21 @@ def join(pieces: Sequence[Episodes], source: str, warn: Callable[[str], None]) -
         else:
             warn(f"{source}: {key!r} is left out, because not all episodes have it in one shape")
     keys, firsts = list(pieces[0].observations), np.cumsum([0, *map(len, pieces)])
-    has_finals = any(piece.final_observations for piece in pieces)
+    any_known = any(piece.final_observations for piece in pieces)
     return Episodes(
         source=source,
         observations={key: joined([piece.observations[key] for piece in pieces]) for key in keys},
         columns=columns,
         ends=np.concatenate([first + piece.ends for first, piece in zip(firsts, pieces, strict=False)]),
-        final_observations={key: joined([_finals(piece, key) for piece in pieces]) for key in keys if has_finals},
+        final_observations={
+            key: joined([_final_observations(piece, key) for piece in pieces]) for key in keys if any_known
+        },
         known=np.concatenate([piece.known for piece in pieces]),
         metadata=pieces[0].metadata,
     )
 
 
-def _finals(piece: Episodes, key: Key) -> np.ndarray | LazyFrames:
+def _final_observations(piece: Episodes, key: Key) -> np.ndarray | LazyFrames:
     return (
         piece.final_observations[key] if piece.final_observations else blank(piece.observations[key], len(piece.ends))
     )

@@ -17,7 +17,7 @@ from rlpipe.schema import Episodes, LazyFrames
 
 @dataclass(frozen=True, kw_only=True)
 class Repairs:
-    """As in `rlpipe.load`. Rows and episodes are numbered as before any repair, which is how the audit gives them."""
+    """The repairs of `rlpipe.load`. Rows and episodes are numbered as before any repair, as in the audit."""
 
     timeout_at: int | None = None
     cut_at: Sequence[int] | None = None
@@ -97,7 +97,7 @@ def _cut(piece: Episodes, cuts: np.ndarray) -> Episodes:
 def _spread(
     final_observations: np.ndarray | LazyFrames, former: np.ndarray, intact: np.ndarray
 ) -> np.ndarray | LazyFrames:
-    """Return `finals[former]`, with zeros where an episode's end is not `intact`."""
+    """Return `final_observations[former]`, with zeros where an episode's end is not `intact`."""
     if isinstance(final_observations, np.ndarray):
         spread = final_observations[former]
         spread[~intact] = 0

@@ -1,4 +1,4 @@
-"""From what a user names to checked episodes: all at once, as a stream, or some files at a time."""
+"""Read what a user names into checked episodes: all at once, as a stream, or some files at a time."""
 
 import copy
 import logging
@@ -18,9 +18,9 @@ from rlpipe.data.joining import Layout, join
 from rlpipe.data.repairs import Repairs
 from rlpipe.data.validation import require_finite
 from rlpipe.errors import DataError, unknown_name
-from rlpipe.formats import OpenedPath, ReadOptions
-from rlpipe.formats._named import parse
-from rlpipe.formats._shared import listing
+from rlpipe.formats import Dataset, ReadOptions
+from rlpipe.formats.flat import parse
+from rlpipe.formats.io.errors import listing
 from rlpipe.images import ImageSize
 from rlpipe.schema import Episodes, Recording
 from rlpipe.tasks import TASKS, Task, locate, locate_source, task_of_file
@@ -29,10 +29,13 @@ SourceLike = str | os.PathLike[str] | Mapping[str, Any] | Recording
 Part = tuple[int, Any]
 """A file or an episode that can be read alone, after the number of its source."""
 
+FORMAT_OPTIONS = ("policy",)
+"""The `LoadOptions` that only some formats take. A reader lists its own in `OPTIONS`."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions(Repairs):
-    """As in `rlpipe.load`."""
+    """The options of `rlpipe.load` that decide which rows are read."""
 
     use_timeout_as_done: bool = True
     time_limit: int | None = None
@@ -65,11 +68,11 @@ class Source:
         self.options = options
         self.request = ReadOptions(
             cameras=options.cameras,
-            policy=options.policy,
+            format_options={name: value for name in FORMAT_OPTIONS if (value := getattr(options, name)) is not None},
             skip_damaged=options.skip_damaged,
             non_finite=options.non_finite or options.by_number,  # the repairs count them, and then refuse what is left
         )
-        self.content: Recording | OpenedPath
+        self.content: Recording | Dataset
         # Copies, because the table would otherwise share the caller's arrays.
         if isinstance(source, Recording | Mapping):
             self.content = copy.deepcopy(source if isinstance(source, Recording) else parse(source, "the given arrays"))
@@ -77,17 +80,17 @@ class Source:
         else:
             named = TASKS.get(source) if isinstance(source, str) else None
             self.path = locate(named) if named else _path_of(source)
-            self.content = OpenedPath(self.path)
+            self.content = Dataset(self.path)
             self.name, self.task = str(self.path), task or named or task_of_file(self.path.name)
         by_task = self.task.step_limit if self.task and self.task.recorded_with_limit else None
         self.time_limit = options.time_limit or by_task
         self.rule: DonesRule | None = None
 
     def parts(self) -> list[Any]:
-        return self.content.parts(self.request) if isinstance(self.content, OpenedPath) else [None]
+        return self.content.parts(self.request) if isinstance(self.content, Dataset) else [None]
 
     def recordings(self, **changes: Any) -> Iterator[Recording]:
-        """Yield them as the reader gives them. `changes` go to its request."""
+        """Yield the recordings as the reader gives them. `changes` replace some of its `ReadOptions`."""
         if isinstance(self.content, Recording):
             return iter([self.content])
         if self.task and not self.task.terminal_resets:
@@ -141,7 +144,7 @@ class Source:
             )
 
     def _decided(self, pieces: Iterable[Episodes], whole: Iterable[Episodes] | None) -> Iterator[Episodes]:
-        """The rule for `dones` needs every episode's length. Without the `whole` source, it is read once more."""
+        """Split `dones` into terminals and timeouts. That needs all lengths, so without `whole` it reads again."""
         for piece in pieces:
             if piece.undecided is not None:
                 if self.rule is None:
@@ -165,18 +168,18 @@ class Sources:
             raise DataError("the list of sources is empty")
         self.each = [Source(source, options, task) for source in listed]
         self.options = options
-        self.name = listing([origin.name for origin in self.each], 3)
+        self.name = listing([source.name for source in self.each], 3)
 
     def parts(self) -> list[Part]:
-        return [(number, part) for number, origin in enumerate(self.each) for part in origin.parts()]
+        return [(number, part) for number, source in enumerate(self.each) for part in source.parts()]
 
     def episodes(self) -> Episodes:
         """Read, join and repair all sources."""
-        found = {number: origin.episodes() for number, origin in enumerate(self.each)}
-        for number, origin in enumerate(self.each):
+        found = {number: source.episodes() for number, source in enumerate(self.each)}
+        for number, source in enumerate(self.each):
             if not found[number]:
-                raise origin.nothing_read()
-            origin.report_skipped()
+                raise source.nothing_read()
+            source.report_skipped()
         return self._joined(found)
 
     def episodes_of(self, parts: Sequence[Part]) -> Episodes | None:
@@ -205,7 +208,7 @@ class Sources:
             episodes.metadata = _shared_scalars([piece.metadata for piece in pieces])
             episodes.metadata["sources"] = [piece.metadata for piece in pieces]
         (episodes,) = self.options.repaired([episodes], self.name)
-        if skipped := [reason for origin in self.each for reason in origin.request.skipped]:
+        if skipped := [reason for source in self.each for reason in source.request.skipped]:
             episodes.metadata = episodes.metadata | {"skipped": skipped}
         return episodes
 

@@ -1,84 +1,76 @@
-"""One module per format. Each has `NAME`, `matches(path)`, which looks at the content, and `read(path, request)`.
-
-`read` yields recordings of whole episodes. A format whose files or episodes can be read alone lists them in
-`parts(path, request)`, and one that can be written has `export(target, pieces, note)`. One that reads files beside a
-file that was named gives their folder as `extent(path)`.
-"""
+"""Find the reader for a file or a folder. Each format is one module here, as `rlpipe.formats.reader` describes."""
 
 import functools
 import importlib
 import pkgutil
-import zipfile
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rlpipe.errors import DataError
-from rlpipe.formats._limits import Allowance
-from rlpipe.formats._paths import inside
-from rlpipe.formats._request import ReadOptions
-from rlpipe.formats._shared import listing, reading
+from rlpipe.formats.io.contents import describe
+from rlpipe.formats.io.errors import reading
+from rlpipe.formats.io.paths import confined_to, require_inside
+from rlpipe.formats.reader import Rank, ReadOptions
 from rlpipe.schema import Recording
 
-__all__ = ["Request", "Stored", "modules"]
+__all__ = ["Dataset", "ReadOptions", "modules"]
 
 
 @functools.cache
 def modules() -> dict[str, ModuleType]:
-    names = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
-    names.sort(key=lambda name: name == "d4rl")  # it takes any HDF5 file that the others leave
-    return {name: importlib.import_module(f"{__name__}.{name}") for name in names}
+    """Return the readers by name, in the order in which they are tried."""
+    found = {each.name: importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)}
+    readers = {name: module for name, module in found.items() if hasattr(module, "matches")}
+    return dict(sorted(readers.items(), key=lambda pair: (-getattr(pair[1], "RANK", Rank.NORMAL), pair[0])))
 
 
-class OpenedPath:
-    """A file or a folder, with the first reader that recognises it."""
+class Dataset:
+    """A file or a folder, with its reader. All that the reader opens is kept inside it, and named in any error."""
 
     def __init__(self, path: Path) -> None:
-        with reading(path):
+        with reading(path), confined_to(path, path):
             if not path.exists():
                 raise DataError(f"{path}: no such file")
-            inside(path, path)
-            self.path, self.reader = path, _reader_of(path)
+            require_inside(path)
+            self.path, self.reader = path, _detect(path)
+            self.root = self.reader.root_of(path) if hasattr(self.reader, "root_of") else path
 
-    def parts(self, request: ReadOptions) -> list[Any]:
-        with reading(self.path):
-            return self.reader.parts(self.path, self._own(request)) if hasattr(self.reader, "parts") else [self.path]
+    def parts(self, options: ReadOptions) -> list[Any]:
+        """Return the files or episodes that can be read alone."""
+        if not hasattr(self.reader, "parts"):
+            return [self.path]
+        with reading(self.path), confined_to(self.path, self.root):
+            return self.reader.parts(self.path, options, **self._own(options))
 
-    def read(self, request: ReadOptions) -> Iterator[Recording]:
-        with reading(self.path):
-            yield from self.reader.read(self.path, self._own(request))
+    def read(self, options: ReadOptions) -> Iterator[Recording]:
+        def recordings() -> Iterator[Recording]:
+            with reading(self.path):
+                yield from self.reader.read(self.path, options, **self._own(options))
 
-    def _own(self, request: ReadOptions) -> ReadOptions:
-        root = self.reader.extent(self.path) if hasattr(self.reader, "extent") else None
-        return replace(request, allowance=Allowance(self.path, root))
+        remaining = recordings()
+        while True:
+            with confined_to(self.path, self.root):  # for each step, since the caller may read others in between
+                if (recording := next(remaining, None)) is None:
+                    return
+            yield recording
+
+    def _own(self, options: ReadOptions) -> dict[str, Any]:
+        """Return those of the user's format options that this reader takes."""
+        taken = getattr(self.reader, "OPTIONS", ())
+        return {name: value for name, value in options.format_options.items() if name in taken}
 
 
-def _reader_of(path: Path) -> ModuleType:
-    """A stray file that one reader cannot open must not keep the right reader from a folder."""
+def _detect(path: Path) -> ModuleType:
     faults = []
-    for module in modules().values():
+    for reader in modules().values():
         try:
-            if module.matches(path):
-                return module
+            if reader.matches(path):
+                return reader
         except DataError as error:
             if not path.is_dir():
                 raise
-            faults.append(error)
-    known = "; ".join(sorted(module.NAME for module in modules().values()))
-    raise faults[0] if faults else DataError(f"{path}: {_describe(path)}. rlpipe reads: {known}")
-
-
-def _describe(path: Path) -> str:
-    if path.is_dir():
-        return f"a folder in no known format, holding {listing(sorted(entry.name for entry in path.iterdir()))}"
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            return f"a zip archive in no known format, holding {listing(archive.namelist())}"
-    with path.open("rb") as file:
-        start = file.read(60)
-    cut = " (a zip archive that was cut short?)" * start.startswith(b"PK\3\4")
-    return f"a file of {path.stat().st_size:,} bytes in no known format" + f", starting with {start!r}{cut}" * bool(
-        start
-    )
+            faults.append(error)  # a stray file that one reader cannot open must not hide a folder from the others
+    known = "; ".join(sorted(reader.TITLE for reader in modules().values()))
+    raise faults[0] if faults else DataError(f"{path}: {describe(path)}. rlpipe reads: {known}")

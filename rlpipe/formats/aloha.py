@@ -1,4 +1,4 @@
-"""ALOHA's layout: one HDF5 file per episode, with raw or JPEG frames."""
+"""Read and write ALOHA's layout: one HDF5 file per episode, with raw or JPEG frames."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,13 +10,15 @@ import numpy as np
 
 from rlpipe.errors import DataError
 from rlpipe.files import atomic
-from rlpipe.formats._hdf5 import Array, Group, first_whole, hdf5_files, open_hdf5
-from rlpipe.formats._request import NoSteps, ReadOptions
-from rlpipe.formats._shared import decode_image, join, listing, missing_keys
+from rlpipe.formats.columns import join
+from rlpipe.formats.io.errors import listing, missing_keys
+from rlpipe.formats.io.frames import decode_image
+from rlpipe.formats.io.hdf5 import Array, Group, first_whole, hdf5_files, open_hdf5
+from rlpipe.formats.reader import NoSteps, ReadOptions
 from rlpipe.images import choose_cameras
 from rlpipe.schema import Clip, LazyFrames, Recording
 
-NAME = "ALOHA HDF5 (a file or a folder)"
+TITLE = "ALOHA HDF5 (a file or a folder)"
 FPS = 50  # the files do not say
 
 _IMAGES = "observations/images"
@@ -26,24 +28,23 @@ _END_OF_JPEG = b"\xff\xd9"
 
 def matches(path: Path) -> bool:
     return first_whole(
-        path,
         parts(path, ReadOptions()),
         lambda file: "actions" not in file and isinstance(file.get("observations"), Group),
     )
 
 
-def parts(path: Path, request: ReadOptions) -> list[Path]:
+def parts(path: Path, options: ReadOptions) -> list[Path]:
     return hdf5_files(path) if path.is_dir() else [path]
 
 
-def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
-    episodes = request.each(request.parts or parts(path, request), partial(_Episode.read, request=request))
+def read(path: Path, options: ReadOptions) -> Iterator[Recording]:
+    episodes = options.each(options.parts or parts(path, options), partial(_Episode.read, options=options))
     first = None
     files: list[str] = []
-    for group in ([episode] for episode in episodes) if request.streaming else filter(None, [list(episodes)]):
+    for group in ([episode] for episode in episodes) if options.streaming else filter(None, [list(episodes)]):
         _require_alike(path, [first := first or group[0], *group][not files :])
         files += [episode.file.name for episode in group]
-        yield _recording(str(group[0].file if request.streaming else path), group, files)
+        yield _recording(str(group[0].file if options.streaming else path), group, files)
 
 
 def _recording(source: str, episodes: Sequence["_Episode"], files: list[str]) -> Recording:
@@ -94,8 +95,8 @@ class _Episode:
     """By camera: the file that holds them, past any links, and what reads them."""
 
     @classmethod
-    def read(cls, path: Path, request: ReadOptions) -> "_Episode":
-        with open_hdf5(path, request.allowance) as file:
+    def read(cls, path: Path, options: ReadOptions) -> "_Episode":
+        with open_hdf5(path) as file:
             datasets = {
                 name: item
                 for name in (*file, *(f"observations/{name}" for name in file.get("observations") or ()))
@@ -106,7 +107,7 @@ class _Episode:
             if not (length := len(datasets["action"])):
                 raise NoSteps(path)
             names = [name for name in file.get(_IMAGES) or () if "depth" not in name.lower()]
-            cameras = {name: file[_IMAGES][name] for name in choose_cameras(names, request.cameras, path)}
+            cameras = {name: file[_IMAGES][name] for name in choose_cameras(names, options.cameras, path)}
             needed = [datasets[name] for name in (*_OBSERVED, "base_action") if name in datasets]
             for item in (*needed, *cameras.values()):
                 if len(item) != length:
@@ -118,12 +119,12 @@ class _Episode:
             }
             for name in ("action", "base_action", *_OBSERVED):
                 if name in arrays:
-                    request.require_finite(arrays[name], f"{path}: {name!r}")
+                    options.require_finite(arrays[name], f"{path}: {name!r}")
                 elif name in datasets:
                     raise DataError(f"{path}: {name!r} must hold one vector of numbers per step")
             compressed = {name: _is_compressed(item, path) for name, item in cameras.items()}
             for item in cameras.values():
-                item.declare_frames()
+                item.require_frames()
             return cls(
                 path, length, arrays, compressed, {name: (item.file, item.rows()) for name, item in cameras.items()}
             )
@@ -135,7 +136,7 @@ class _Episode:
 
 
 def _is_compressed(frames: Array, path: Path) -> bool:
-    """Only the rank tells: folders' names and the attributes `sim` and `compress` are often wrong or absent."""
+    """Tell JPEG rows from raw frames by the shape: the attributes `sim` and `compress` are often wrong."""
     if frames.ndim in (1, 2):
         return True
     if frames.ndim == 4 and frames.shape[3] == 3 and frames.dtype == np.uint8:

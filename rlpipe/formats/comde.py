@@ -1,9 +1,8 @@
-"""ComDe's layout: one trajectory per HDF5 file, with its skills and the instruction that it follows."""
+"""Read ComDe's layout: one trajectory per HDF5 file, with its skills and the instruction that it follows."""
 
 import ast
 import re
 from collections.abc import Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,14 @@ import numpy as np
 from rlpipe import comde_keys, schema
 from rlpipe.comde_keys import LONGEST_TASK, NON_FUNCTIONALITIES, REQUIREMENTS
 from rlpipe.errors import DataError
-from rlpipe.formats import _shared
-from rlpipe.formats._hdf5 import Group, first_whole, hdf5_files, open_hdf5
-from rlpipe.formats._request import NoSteps, ReadOptions
-from rlpipe.formats._shared import plain
+from rlpipe.formats.columns import plain, take_group
+from rlpipe.formats.io.errors import missing_keys
+from rlpipe.formats.io.hdf5 import Group, first_whole, hdf5_files, open_hdf5
+from rlpipe.formats.io.paths import by_number
+from rlpipe.formats.reader import NoSteps, ReadOptions
 from rlpipe.schema import Recording
 
-NAME = "ComDe HDF5 (a file or a folder)"
+TITLE = "ComDe HDF5 (a file or a folder)"
 
 _PER_STEP = ("observations", "actions", "skills_idxs", "skills_order", "skills_done")
 _PER_TASK = ("target_skills", "source_skills", "sequential_requirement", "non_functionality", "parameter")
@@ -31,18 +31,18 @@ def matches(path: Path) -> bool:
     def has_skills(file: Group) -> bool:
         return ("skills_idxs" in file or "target_skills" in file) and "terminals" not in file
 
-    return first_whole(path, parts(path, ReadOptions()), has_skills)
+    return first_whole(parts(path, ReadOptions()), has_skills)
 
 
-def parts(path: Path, request: ReadOptions) -> list[Path]:
+def parts(path: Path, options: ReadOptions) -> list[Path]:
     if not path.is_dir():
         return [path]
     files = hdf5_files(path, "[0-9]*/*") or hdf5_files(path)
     return [file for file in files if "_mapping" not in file.name]
 
 
-def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
-    return request.each(request.parts or parts(path, request), partial(_trajectory, request=request))
+def read(path: Path, options: ReadOptions) -> Iterator[Recording]:
+    return options.each(options.parts or parts(path, options), _trajectory)
 
 
 def write(path: Path, values: Mapping[str, Any]) -> None:
@@ -50,23 +50,23 @@ def write(path: Path, values: Mapping[str, Any]) -> None:
         file.update(values)
 
 
-def _trajectory(path: Path, request: ReadOptions) -> Recording:
-    with open_hdf5(path, request.allowance) as file:
+def _trajectory(path: Path) -> Recording:
+    with open_hdf5(path) as file:
         stored: dict[str, Any] = {
             name: np.asarray(item[()]) if name.partition("/")[0] in (*_PER_STEP, *_PER_TASK, "rewards") else item
             for name, item in file.arrays().items()
         }
         found = {name.partition("/")[0] for name in stored}
         if missing := [name for name in (*_PER_STEP, *_PER_TASK) if name not in found]:
-            raise _shared.missing_keys(path, missing, found)
+            raise missing_keys(path, missing, found)
         arrays = {name: stored[name] for name in (*_PER_STEP, "rewards") if name in found}
         if not (length := len(arrays["actions"])):
             raise NoSteps(path)
         for name, array in arrays.items():
             if len(array) != length:
                 raise DataError(f"{path}: {name!r} has {len(array):,} rows and 'actions' has {length:,}")
-        videos = _shared.take_group(stored, "source_skills")
-        source = np.concatenate([np.ravel(videos[name]) for name in sorted(videos, key=_shared.by_number)])
+        videos = take_group(stored, "source_skills")
+        source = np.concatenate([np.ravel(videos[name]) for name in sorted(videos, key=by_number)])
         per_task = {
             comde_keys.SOURCE_SKILLS: _padded(source, f"{path}: 'source_skills'"),
             comde_keys.TARGET_SKILLS: _padded(np.ravel(stored["target_skills"]), f"{path}: 'target_skills'"),

@@ -1,4 +1,4 @@
-"""d3rlpy's dumps: flat arrays up to 1.x, and one set of arrays per episode since 2.1."""
+"""Read d3rlpy's dumps: flat arrays up to 1.x, and one set of arrays per episode since 2.1."""
 
 import logging
 from collections.abc import Iterator
@@ -9,14 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from rlpipe.errors import DataError
-from rlpipe.formats import d4rl
-from rlpipe.formats._hdf5 import Group, open_hdf5, root_names
-from rlpipe.formats._limits import require_episodes
-from rlpipe.formats._request import NoSteps, ReadOptions
-from rlpipe.formats._shared import as_observations, missing_keys, reading
+from rlpipe.formats import flat
+from rlpipe.formats.columns import as_observations
+from rlpipe.formats.io.errors import missing_keys, reading
+from rlpipe.formats.io.hdf5 import Group, open_hdf5, root_names
+from rlpipe.formats.io.limits import require_episodes
+from rlpipe.formats.reader import NoSteps, ReadOptions
 from rlpipe.schema import Recording
 
-NAME = "d3rlpy 1.x and 2.x"
+TITLE = "d3rlpy 1.x and 2.x"
 
 _FLAT = ("observations", "actions", "rewards", "terminals", "episode_terminals")
 
@@ -25,8 +26,8 @@ def matches(path: Path) -> bool:
     return bool((names := root_names(path)) & {"episode_terminals"}) or {"num_episodes", "columns"} <= names
 
 
-def parts(path: Path, request: ReadOptions) -> list[int]:
-    with open_hdf5(path, request.allowance) as file:
+def parts(path: Path, options: ReadOptions) -> list[int]:
+    with open_hdf5(path) as file:
         if "num_episodes" not in file:
             return [0]
         episodes, arrays = require_episodes(path, int(file["num_episodes"][()])), len(list(file))
@@ -35,12 +36,12 @@ def parts(path: Path, request: ReadOptions) -> list[int]:
         return list(range(episodes))
 
 
-def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
-    with open_hdf5(path, request.allowance) as file:
+def read(path: Path, options: ReadOptions) -> Iterator[Recording]:
+    with open_hdf5(path) as file:
         if "num_episodes" in file:
-            yield from request.each(request.parts or parts(path, request), partial(_episode, path, file))
+            yield from options.each(options.parts or parts(path, options), partial(_episode, path, file))
         else:
-            yield from _flat(path, file, request)
+            yield from _flat(path, file, options)
 
 
 def _episode(path: Path, file: Group, number: int) -> Recording:
@@ -64,23 +65,23 @@ def _episode(path: Path, file: Group, number: int) -> Recording:
         )
 
 
-def _flat(path: Path, file: Group, request: ReadOptions) -> Iterator[Recording]:
+def _flat(path: Path, file: Group, options: ReadOptions) -> Iterator[Recording]:
     if missing := [name for name in _FLAT if name not in file]:
         raise missing_keys(path, missing, file)
     observations, actions, rewards = arrays = [file[name] for name in _FLAT[:3]]
     for array in arrays:
-        array.declare()
+        array.require_written()
     terminals, ends = (file[name][()].reshape(-1) for name in _FLAT[3:])
     if len(ends) != len(terminals) or not np.isin(ends, (0, 1)).all():
         raise DataError(f"{path}: 'episode_terminals' must hold a 0 or a 1 for each of the {len(terminals):,} rows")
     if early := np.count_nonzero(terminals[ends == 0]):
         message = f"{path}: {early:,} of its 'terminals' lie inside an episode, and are kept under info alone"
-        request.say(logging.INFO, message)
+        options.say(logging.INFO, message)
     if "version" not in file:
         message = f"{path} has no 'version'. d3rlpy before 1.0 stored each reward one row late; they are read as stored"
-        request.say(logging.WARNING, message)
+        options.say(logging.WARNING, message)
     discrete = "discrete_action" in file and file["discrete_action"][()] and (actions[()] % 1 == 0).all()
-    for source, rows in d4rl.pieces(path, ends, arrays, request):
+    for source, rows in flat.pieces(path, ends, arrays, options):
         yield Recording(
             source=source,
             observations=as_observations({"": observations[rows]}),

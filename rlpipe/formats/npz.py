@@ -1,4 +1,4 @@
-"""NumPy's `.npz` archives, with arrays under D4RL's names or Gymnasium's."""
+"""Read NumPy's `.npz` archives, with arrays under D4RL's names or Gymnasium's."""
 
 import io
 import math
@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from rlpipe.errors import DataError
-from rlpipe.formats import d4rl
-from rlpipe.formats._limits import Allowance, array_bytes, loaded_bytes
-from rlpipe.formats._request import ReadOptions
-from rlpipe.formats._shared import reading
+from rlpipe.formats import flat
+from rlpipe.formats.io.errors import reading
+from rlpipe.formats.io.limits import array_bytes, loaded_bytes, require_deflated, require_memory
+from rlpipe.formats.io.paths import require_inside
+from rlpipe.formats.reader import ReadOptions
 from rlpipe.schema import Recording
 
-NAME = "NumPy .npz"
+TITLE = "NumPy .npz"
 
 _LONGEST_HEADER = 2**16
 
@@ -28,32 +29,32 @@ def matches(path: Path) -> bool:
         return {Path(entry.filename).suffix for entry in _entries(archive)} == {".npy"}
 
 
-def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
+def read(path: Path, options: ReadOptions) -> Iterator[Recording]:
     with zipfile.ZipFile(path) as archive:
-        yield from d4rl.recordings(_members(archive, path, request.allowance), path, request)
+        yield from flat.recordings(_members(archive, path), path, options)
 
 
 def arrays_in(path: Path) -> dict[str, np.ndarray]:
     with reading(path), zipfile.ZipFile(path) as archive:
-        return {name: member[()] for name, member in _members(archive, path, Allowance(path)).items()}
+        return {name: member[()] for name, member in _members(archive, path).items()}
 
 
 def _entries(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
     return [entry for entry in archive.infolist() if not entry.filename.startswith((".DS_Store", "__MACOSX/"))]
 
 
-def _members(archive: zipfile.ZipFile, path: Path, allowance: Allowance) -> dict[str, "_Member"]:
-    allowance.admit(path)
+def _members(archive: zipfile.ZipFile, path: Path) -> dict[str, "_Member"]:
+    require_inside(path)
     entries = _entries(archive)
-    return {entry.filename.removesuffix(".npy"): _Member(archive, entry, path, allowance) for entry in entries}
+    return {entry.filename.removesuffix(".npy"): _Member(archive, entry, path) for entry in entries}
 
 
 class _Member:
     """An array whose rows are unpacked when they are asked for. NumPy itself reads all or none."""
 
-    def __init__(self, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, path: Path, allowance: Allowance) -> None:
-        allowance.declare_zipped(path, entry)
-        self.file, self.source, self.allowance = archive.open(entry), f"{path}: {entry.filename[:-4]!r}", allowance
+    def __init__(self, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, path: Path) -> None:
+        require_deflated(path, entry)
+        self.file, self.source = archive.open(entry), f"{path}: {entry.filename[:-4]!r}"
         header = io.BytesIO(self.file.read(_LONGEST_HEADER))
         old = np.lib.format.read_magic(header) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
@@ -62,20 +63,19 @@ class _Member:
         self.whole: np.ndarray | None = None
         if self.dtype.hasobject:
             raise DataError(f"{self.source} holds pickled objects, which are never loaded")
-        allowance.declare(self.source, max(0, self.nbytes - entry.file_size), loaded_bytes(self) - entry.file_size)
         if self.start + math.prod(self.shape) * self.dtype.itemsize > entry.file_size:
             raise DataError(f"{self.source} is cut short: {entry.file_size:,} bytes for the shape {self.shape}")
 
     def __getitem__(self, rows: Any) -> np.ndarray:
         if (self.by_columns or rows == ()) and self.whole is None:
-            self.allowance.hold(self.source, loaded_bytes(self))
+            require_memory(self.source, loaded_bytes(self))
             self.file.seek(0)
             self.whole = np.lib.format.read_array(self.file)
         if self.whole is not None:
             return self.whole[rows]
         first, stop, _ = rows.indices(self.shape[0])
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        self.allowance.hold(self.source, 2 * (stop - first) * loaded_bytes(self) // max(1, self.shape[0]))
+        require_memory(self.source, 2 * (stop - first) * loaded_bytes(self) // max(1, self.shape[0]))
         self.file.seek(self.start + first * row_bytes)
         data = bytearray(self.file.read((stop - first) * row_bytes))
         return np.frombuffer(data, self.dtype).reshape(stop - first, *self.shape[1:])

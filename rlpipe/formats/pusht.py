@@ -1,4 +1,4 @@
-"""The PushT demonstrations of Diffusion Policy (Chi et al., 2023): a zarr store with no rewards and no flags."""
+"""Read the PushT demonstrations of Diffusion Policy (Chi et al., 2023): a zarr store with no rewards or flags."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,14 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from rlpipe.errors import DataError, import_extra
-from rlpipe.formats import d4rl
-from rlpipe.formats._limits import require_frame
-from rlpipe.formats._request import ReadOptions
-from rlpipe.formats._shared import missing_keys, reading
-from rlpipe.formats._zarr import Array
+from rlpipe.formats import flat
+from rlpipe.formats.io.errors import missing_keys, reading
+from rlpipe.formats.io.limits import require_frame
+from rlpipe.formats.io.paths import require_inside
+from rlpipe.formats.io.zarr import Array
+from rlpipe.formats.reader import ReadOptions
 from rlpipe.schema import Clip, LazyFrames, Recording
 
-NAME = "PushT zarr"
+TITLE = "PushT zarr"
 FPS = 10
 
 _GOAL = np.array([[256, 256, np.pi / 4]])
@@ -28,19 +29,17 @@ def matches(path: Path) -> bool:
     return _store(path) is not None
 
 
-def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
+def read(path: Path, options: ReadOptions) -> Iterator[Recording]:
     path = _store(path) or path
-    request.allowance.admit(path)
+    require_inside(path)
     names = [f"{file.parent.parent.name}/{file.parent.name}" for file in path.glob("*/*/.zarray")]
     if missing := [name for name in ("data/state", "data/action", "meta/episode_ends") if name not in names]:
         raise missing_keys(path, missing, names)
-    arrays = {name: Array(path / name, request.allowance) for name in sorted(names) if name.startswith("data/")}
-    for name, array in arrays.items():
-        array.declare(whole=name in ("data/state", "data/action", "data/img"))
+    needed = ("data/state", "data/action", "data/img")
+    arrays = {name: Array(path / name, whole=name in needed) for name in sorted(names) if name.startswith("data/")}
     frames = arrays.pop("data/img", None)
     with reading(path):
-        (stored_ends := Array(path / "meta/episode_ends", request.allowance)).declare(whole=False)
-        ends = stored_ends[:].astype(np.int64).reshape(-1)
+        ends = Array(path / "meta/episode_ends", whole=False)[:].astype(np.int64).reshape(-1)
         rows, *width = arrays["data/state"].shape
         if width != [5]:
             raise DataError(f"{path}: 'data/state' must hold PushT's five values per row, and has {(rows, *width)}")
@@ -48,9 +47,9 @@ def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
             raise DataError(f"{path}: 'meta/episode_ends' must rise to the number of rows, {rows:,}")
         last = np.zeros(rows, bool)
         last[ends - 1] = True
-        for source, span in d4rl.pieces(path, last, arrays.values(), request):
+        for source, span in flat.pieces(path, last, arrays.values(), options):
             data = {name.removeprefix("data/"): array[span] for name, array in arrays.items()}
-            cameras = {} if frames is None else {"images/image": _footage(frames, span)}
+            cameras = {} if frames is None else {"images/image": _lazy_frames(frames, span)}
             yield _recording(source, data, cameras, last[span])
 
 
@@ -94,7 +93,7 @@ def _store(path: Path) -> Path | None:
     return stores[0] if len(stores) == 1 else None
 
 
-def _footage(frames: Array, span: slice) -> LazyFrames:
+def _lazy_frames(frames: Array, span: slice) -> LazyFrames:
     folder = frames.folder
     if frames.ndim != 4 or frames.shape[3] != 3:
         raise DataError(f"{folder} must have the shape (rows, height, width, 3), not {frames.shape}")

@@ -1,4 +1,4 @@
-"""robomimic's layout: one HDF5 file, with a group per demonstration."""
+"""Read robomimic's layout: one HDF5 file, with a group per demonstration."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,31 +8,32 @@ from typing import Any
 import numpy as np
 
 from rlpipe.errors import DataError
-from rlpipe.formats import _shared
-from rlpipe.formats._hdf5 import Array, Group, open_hdf5, root_names
-from rlpipe.formats._limits import Allowance
-from rlpipe.formats._request import NoSteps, ReadOptions
-from rlpipe.formats._shared import parse_metadata, plain, reading
+from rlpipe.formats.columns import as_observations, holds_frames, plain, take_group
+from rlpipe.formats.io.errors import missing_keys, reading
+from rlpipe.formats.io.hdf5 import Array, Group, open_hdf5, root_names
+from rlpipe.formats.io.paths import by_number
+from rlpipe.formats.io.text import parse_metadata
+from rlpipe.formats.reader import NoSteps, ReadOptions
 from rlpipe.schema import Recording
 
-NAME = "robomimic HDF5"
+TITLE = "robomimic HDF5"
 
 
 def matches(path: Path) -> bool:
     names = root_names(path)
-    return "data" in names and "actions" not in names and bool(parts(path, ReadOptions(allowance=Allowance(path))))
+    return "data" in names and "actions" not in names and bool(parts(path, ReadOptions()))
 
 
-def parts(path: Path, request: ReadOptions) -> list[str]:
-    with open_hdf5(path, request.allowance) as file:
+def parts(path: Path, options: ReadOptions) -> list[str]:
+    with open_hdf5(path) as file:
         names = file["data"] if isinstance(file["data"], Group) else ()
-        return sorted((name for name in names if name.startswith("demo")), key=_shared.by_number)
+        return sorted((name for name in names if name.startswith("demo")), key=by_number)
 
 
-def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
-    demos = request.parts or parts(path, request)
-    with open_hdf5(path, request.allowance) as file:
-        yield from request.each(demos, partial(_demo, path, file["data"], _metadata(file, set(demos))))
+def read(path: Path, options: ReadOptions) -> Iterator[Recording]:
+    demos = options.parts or parts(path, options)
+    with open_hdf5(path) as file:
+        yield from options.each(demos, partial(_demo, path, file["data"], _metadata(file, set(demos))))
 
 
 def _metadata(file: Group, demos: set[str]) -> dict[str, Any]:
@@ -52,19 +53,19 @@ def _demo(path: Path, data: Group, metadata: dict[str, Any], name: str) -> Recor
     def observed(items: dict[str, Array]) -> Any:
         found: dict[str, Any] = {}
         for key, item in items.items():
-            if _shared.holds_frames(item):
-                found[key] = item.footage(range(len(item)))
+            if holds_frames(item):
+                found[key] = item.lazy_frames(range(len(item)))
             elif "depth" not in key:
                 found[key] = item[()]
-        return _shared.as_observations(found)
+        return as_observations(found)
 
     with reading(source):
         items = data[name].arrays()
-        now, after = _shared.take_group(items, "obs"), _shared.take_group(items, "next_obs")
+        now, after = take_group(items, "obs"), take_group(items, "next_obs")
         if not now and "states" in items:
             raise DataError(f"{source} has 'states' but no 'obs'. robomimic's dataset_states_to_obs.py extracts those")
         if missing := ["obs"] * (not now) + ["actions"] * ("actions" not in items):
-            raise _shared.missing_keys(source, missing, data[name])
+            raise missing_keys(source, missing, data[name])
         if not (length := len(actions := items.pop("actions")[()])):
             raise NoSteps(source)
         if (declared := data[name].attrs.get("num_samples", length)) != length:

@@ -1,4 +1,4 @@
-"""The xArm data of FOWM (Feng et al., 2023): a pickled dict of arrays, `buffer.pkl`."""
+"""Read the xArm data of FOWM (Feng et al., 2023): a pickled dict of arrays, `buffer.pkl`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from rlpipe.errors import DataError
-from rlpipe.formats._pickles import load_arrays
-from rlpipe.formats._request import ReadOptions
-from rlpipe.formats._shared import missing_keys
+from rlpipe.formats.io.errors import missing_keys
+from rlpipe.formats.io.paths import require_inside
+from rlpipe.formats.io.pickles import load_arrays
+from rlpipe.formats.reader import ReadOptions
 from rlpipe.schema import Recording
 
-NAME = "xArm buffer.pkl"
+TITLE = "xArm buffer.pkl"
 FPS = 15  # not stored; LeRobot's copies say so
 
 _KEYS = ("observations", "next_observations", "actions", "rewards", "dones", "masks")
@@ -25,11 +26,11 @@ def matches(path: Path) -> bool:
         return file.read(2) in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
-def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
+def read(path: Path, options: ReadOptions) -> Iterator[Recording]:
     path = _file(path)
-    request.allowance.admit(path)
+    require_inside(path)
     with path.open("rb") as file:
-        stored = load_arrays(file, path, request.allowance)
+        stored = load_arrays(file, path)
     if not isinstance(stored, dict):
         raise DataError(f"{path}: holds a {type(stored).__name__}, not a dict of arrays")
     data = {key: stored[name] for key in _KEYS for name in (key[:-1], key) if name in stored}

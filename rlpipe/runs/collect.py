@@ -17,7 +17,7 @@ from rlpipe.envs.policy_runner import require_policy_fit
 from rlpipe.errors import RlpipeError
 from rlpipe.files import claimed
 from rlpipe.formats import d4rl
-from rlpipe.formats._written import FORMAT, MARK
+from rlpipe.formats.writer import FORMAT, MARK
 from rlpipe.objectives.losses import Share
 from rlpipe.policies.policy import Policy
 from rlpipe.progress import progress_bar

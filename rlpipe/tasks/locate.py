@@ -9,7 +9,7 @@ from pathlib import Path
 from rlpipe import hub
 from rlpipe.errors import DataError
 from rlpipe.files import file_lock, home
-from rlpipe.formats.minari import root as minari_root
+from rlpipe.formats.minari.layout import root as minari_root
 from rlpipe.tasks.checksums import CHECKSUMS
 from rlpipe.tasks.download import download
 from rlpipe.tasks.table import Task

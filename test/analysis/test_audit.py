@@ -239,7 +239,7 @@ def test_rows_are_numbered_without_a_damaged_file_as_the_repair_loads_them(tmp_p
 
 def test_memory_does_not_grow_with_the_file_and_faults_between_its_blocks_are_found(tmp_path, monkeypatch):
     monkeypatch.setattr("rlpipe.analysis.audit.blocks._ROWS", 2**13)
-    monkeypatch.setattr("rlpipe.formats.d4rl._BLOCK_BYTES", 2**20)
+    monkeypatch.setattr("rlpipe.formats.flat._BLOCK_BYTES", 2**20)
     peaks = []
     for episodes in (60, 240):
         data = random_walks(*[1000] * episodes, width=17)

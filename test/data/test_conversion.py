@@ -123,7 +123,7 @@ def test_lerobots_frames_tasks_and_statistics(tmp_path):
 
 
 def test_a_flat_file_is_streamed_in_whole_episodes(tmp_path, monkeypatch):
-    monkeypatch.setattr("rlpipe.formats.d4rl._BLOCK_BYTES", 3000)
+    monkeypatch.setattr("rlpipe.formats.flat._BLOCK_BYTES", 3000)
     source = write(tmp_path / "point.hdf5", point_data() | {"metadata/fps": 7})
     lengths = [len(episodes) for episodes in Source(source, LoadOptions()).stream()]
     assert (sum(lengths), max(lengths) <= 140) == (2000, True)
@@ -133,7 +133,7 @@ def test_a_flat_file_is_streamed_in_whole_episodes(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("kind", conversion.TARGETS)
 def test_nothing_is_overwritten_and_a_failure_leaves_nothing(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("rlpipe.formats.d4rl._BLOCK_BYTES", 3000)
+    monkeypatch.setattr("rlpipe.formats.flat._BLOCK_BYTES", 3000)
     source = write(tmp_path / "point.hdf5", point_data())
     (tmp_path / "empty").mkdir()
     (tmp_path / "link").symlink_to("nowhere")

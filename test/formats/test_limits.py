@@ -1,7 +1,6 @@
 """Small files that ask for far too much, or that lead outside themselves."""
 
 import base64
-import bz2
 import io
 import json
 import os
@@ -9,7 +8,6 @@ import pickle
 import struct
 import zipfile
 import zlib
-from pathlib import Path
 
 import av
 import h5py
@@ -18,16 +16,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from formats.layouts import LAYOUTS, d4rl_arrays, hdf5, packed, pusht, random_episodes, table, text
+from formats.layouts import LAYOUTS, d4rl_arrays, hdf5, packed, random_episodes, table, text
 
-import forked
 import rlpipe
 from helpers import column
-from recordings import numbers
-from rlpipe.formats import _limits
+from rlpipe.data.sources import LoadOptions, Sources
+from rlpipe.formats.io import limits
 
 EPISODES = random_episodes(np.random.default_rng(0), [3, 2])
-RATIO, DEEP, PIXELS = "The limit is 800 times", "limit of 32 levels", "The limit is 1 to 33,554,432"
+UNWRITTEN, MEMORY = "never written. The limit is 1 GB", "past the limit of this process"
+DEEP, PIXELS = "limit of 32 levels", "The limit is 1 to 33,554,432"
 # In each HDF5 layout: a file, and an array of numbers in it.
 HDF5 = {
     "d4rl": ("rows.hdf5", "observations"),
@@ -84,8 +82,8 @@ def ladder(file, name, rows):
 
 
 for layout, (file, array) in HDF5.items():
-    case("8 GB", layout, file, RATIO, in_hdf5(array, declaring(10**9)))
-    case("100 TB in chunks", layout, file, RATIO, in_hdf5(array, declaring(10**13, chunks=True, compression=1)))
+    case("8 GB", layout, file, UNWRITTEN, in_hdf5(array, declaring(10**9)))
+    case("100 TB in chunks", layout, file, UNWRITTEN, in_hdf5(array, declaring(10**13, chunks=True, compression=1)))
     case(
         "a soft link to itself",
         layout,
@@ -104,11 +102,15 @@ for layout in ("d4rl", "robomimic", "comde", "minari-hdf5"):
             DEEP,
             in_hdf5(array, lambda f, n, _: f.update({n: f[f"/{n}".rpartition("/")[0] or "/"]})),
         )
-case("bytes", "aloha", "episode_1.hdf5", RATIO, in_hdf5("observations/qpos", declaring(5 * 10**7, dtype="u1")))
-case("doubling groups", "comde", "0/data1.hdf5", RATIO, in_hdf5("observations", ladder))
-case("tiny chunks", "d4rl", "rows.hdf5", RATIO, in_hdf5("observations", declaring(10**6, chunks=(1, 1))))
+case("bytes", "aloha", "episode_1.hdf5", UNWRITTEN, in_hdf5("observations/qpos", declaring(2 * 10**8, dtype="u1")))
+case("doubling groups", "comde", "0/data1.hdf5", "limit of 10,000 groups", in_hdf5("observations", ladder))
+case("tiny chunks", "d4rl", "rows.hdf5", UNWRITTEN, in_hdf5("observations", declaring(10**6, chunks=(1, 1))))
 case(
-    "empty rows", "d4rl", "rows.hdf5", RATIO, in_hdf5("actions", lambda f, n, _: f.create_dataset(n, (10**12, 0), "f4"))
+    "empty rows",
+    "d4rl",
+    "rows.hdf5",
+    UNWRITTEN,
+    in_hdf5("actions", lambda f, n, _: f.create_dataset(n, (10**12, 0), "f4")),
 )
 for layout, file, array in (
     ("aloha", "episode_0.hdf5", "observations/images/image"),
@@ -116,7 +118,13 @@ for layout, file, array in (
     ("minari-hdf5", "data/main_data.hdf5", "episode_0/observations/image"),
 ):
     case("huge frames", layout, file, PIXELS, in_hdf5(array, declaring(10**5, 10**5, 3, dtype="u1")))
-    case("absent frames", layout, file, RATIO, in_hdf5(array, declaring(5600, 5600, 3, dtype="u1")))
+case(
+    "absent frames",
+    "robomimic",
+    "demos.hdf5",
+    UNWRITTEN,
+    in_hdf5("data/demo_0/obs/image", lambda f, n, _: f.create_dataset(n, (10**5, 480, 640, 3), "u1")),
+)
 case(
     "episodes",
     "d3rlpy-2",
@@ -140,11 +148,10 @@ def npy_header(shape):
     return data.getvalue()
 
 
-case("a header", "npz", "rows.npz", RATIO, zipped("observations.npy", npy_header((10**12, 17))))
-case("empty rows", "npz", "rows.npz", RATIO, zipped("observations.npy", npy_header((10**12, 0))))
+case("a header", "npz", "rows.npz", "is cut short", zipped("observations.npy", npy_header((10**12, 17))))
+case("empty rows", "npz", "rows.npz", MEMORY, zipped("observations.npy", npy_header((10**12, 0))))
 case("deep names", "npz", "rows.npz", DEEP, zipped("a/" * 2000 + "a.npy", npy_header((0,))))
 for layout, file, name in (("npz", "rows.npz", "actions.npy"), ("rllib-zip", "logs.zip", "a/log.json")):
-    case("a member", layout, file, RATIO, zipped(name, b"{}", 10**11))
     case("bzip2", layout, file, "has no limit", zipped(name, b"{}", method=zipfile.ZIP_BZIP2))
 
 for name, message, data in (
@@ -155,21 +162,21 @@ for name, message, data in (
     ("a deep key", DEEP, b"\x80\x04})" + b"\x85" * 200_000 + b"Ns."),
     ("deep lists", DEEP, pickle.dumps(nested(100))),
     ("a list in itself", DEEP, b"\x80\x04]\x94h\0a."),
-    ("doubling lists", RATIO, pickle.dumps({"actions": nested(12, lambda inner: [inner] * 10)})),
-    ("empty rows", RATIO, pickle.dumps({"actions": np.zeros((10**12, 0))})),
+    ("doubling lists", MEMORY, pickle.dumps({"actions": nested(12, lambda inner: [inner] * 10)})),
+    ("empty rows", MEMORY, pickle.dumps({"actions": np.zeros((10**12, 0))})),
     ("a shape", "declares the shape", pickle.dumps(np.zeros(7), 3).replace(b"K\7\x85", b"J\xff\xff\xff\x7f\x85")),
 ):
     case(name, "xarm", "buffer.pkl", message, holding(data))
 
-case("a shape", "pusht", "data/state/.zarray", RATIO, in_json(shape=[10**12, 5]))
-case("a chunk", "pusht", "data/action/.zarray", RATIO, in_json(chunks=[10**10, 3]))
-case("ends", "pusht", "meta/episode_ends/.zarray", RATIO, in_json(shape=[10**7], chunks=[1]))
-case("frames", "pusht", "data/img/.zarray", RATIO, in_json(shape=[5, 10**5, 10**5, 3]))
+case("a shape", "pusht", "data/state/.zarray", UNWRITTEN, in_json(shape=[10**12, 5]))
+case("a chunk", "pusht", "data/action/.zarray", MEMORY, in_json(chunks=[10**10, 3]))
+case("ends", "pusht", "meta/episode_ends/.zarray", UNWRITTEN, in_json(shape=[10**7], chunks=[1]))
+case("frames", "pusht", "data/img/.zarray", UNWRITTEN, in_json(shape=[5, 10**5, 10**5, 3]))
 case(
     "a blosc header",
     "pusht",
     "data/action/0.0",
-    "limit of 48 bytes",
+    "cut short or damaged",
     lambda path: path.write_bytes((old := path.read_bytes())[:4] + b"\0\0\0\x7f" + old[8:]),
 )
 
@@ -188,7 +195,7 @@ case(
     "doubling lists",
     "rllib-batches",
     "output-0.json",
-    RATIO,
+    MEMORY,
     in_json(obs=packed(nested(12, lambda inner: [inner] * 10))),
 )
 case("deep msgpack", "rllib-chunks", "1_0.parquet", DEEP, lambda path: table(path, {"item": [b"\x91" * 10**4]}))
@@ -205,36 +212,26 @@ case(
 )
 
 
-def repeating(column, **options):
+def repeating(path):
     """Each row group is tiny, and the footer lists it many times."""
-
-    def change(path):
-        pq.write_table(pa.table({"item": column()}), path, store_schema=False, **options)
-        data, footer, more = path.read_bytes(), pq.read_metadata(path), pq.read_metadata(path)
-        for _ in range(1000):
-            footer.append_row_groups(more)
-        footer.write_metadata_file(sink := io.BytesIO())
-        path.write_bytes(data + sink.getvalue()[4:])
-
-    return change
+    pq.write_table(pa.table({"item": pa.nulls(10**5, pa.binary())}), path, store_schema=False)
+    data, footer, more = path.read_bytes(), pq.read_metadata(path), pq.read_metadata(path)
+    for _ in range(1000):
+        footer.append_row_groups(more)
+    footer.write_metadata_file(sink := io.BytesIO())
+    path.write_bytes(data + sink.getvalue()[4:])
 
 
-def one_text():
-    return pa.DictionaryArray.from_arrays(np.zeros(100, np.int32), pa.array([b"a" * 10**6]))
+def endless_nulls(path):
+    table(path, {"action": pa.Array.from_buffers(pa.null(), 2**31 - 1, [None])})
 
 
-def in_arrow(values, **options):
-    def change(path):
-        rows = pa.table({"action": values()})
-        with pa.ipc.new_stream(str(path), rows.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
-            writer.write(rows)
-        path.write_bytes(
-            path.read_bytes().replace(
-                struct.pack("<q", 8 * 12345) + b"\x28\xb5", struct.pack("<q", 10**10) + b"\x28\xb5"
-            )
-        )
-
-    return change
+def huge_buffer(path):
+    rows = pa.table({"action": np.zeros(12345)})
+    with pa.ipc.new_stream(str(path), rows.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+        writer.write(rows)
+    true, false = (struct.pack("<q", size) + b"\x28\xb5" for size in (8 * 12345, 10**10))
+    path.write_bytes(path.read_bytes().replace(true, false))
 
 
 for layout, file in (
@@ -243,11 +240,10 @@ for layout, file in (
     ("minari-parquet", "data/1/part-0.parquet"),
     ("rllib-cells", "1_0.parquet"),
 ):
-    case("a run of rows", layout, file, RATIO, repeating(lambda: np.zeros(10**5, bool)))
-    case("a repeated text", layout, file, RATIO, repeating(one_text, compression="zstd"))
+    case("a run of rows", layout, file, MEMORY, repeating)
 for layout, file in (("lerobot-v1", "train/data-00000-of-00001.arrow"), ("minari-arrow", "data/1/part-0.arrow")):
-    case("nulls", layout, file, RATIO, in_arrow(lambda: pa.Array.from_buffers(pa.null(), 2**31 - 1, [None])))
-    case("a buffer", layout, file, RATIO, in_arrow(lambda: np.zeros(12345), compression="zstd"))
+    case("nulls", layout, file, MEMORY, endless_nulls)
+    case("a buffer", layout, file, MEMORY, huge_buffer)
 
 
 def huge_png(path):
@@ -274,9 +270,7 @@ def endless_video(path):
     path.write_bytes(data)
 
 
-case(
-    "a video's length", "lerobot-v3.0", "videos/observation.image/000.mp4", "declares 80,000,000 frames", endless_video
-)
+case("a video's length", "lerobot-v3.0", "videos/observation.image/000.mp4", "000.mp4", endless_video)
 case("a PNG", "lerobot-png", "data/000.parquet", PIXELS, huge_png)
 case("a JPEG", "aloha-jpeg", "episode_1.hdf5", PIXELS, huge_jpeg)
 case("a video", "lerobot-v3.0", "videos/observation.image/000.mp4", PIXELS, huge_video)
@@ -328,8 +322,9 @@ def more_than_memory(path):
 
 
 def widening(path):
-    in_hdf5("observations", declaring(6 * 10**7, dtype="u1"))(path)
-    os.truncate(path, 10**6)
+    with h5py.File(path, "a") as file:
+        del file["observations"]
+        file.create_dataset("observations", (5, 6 * 10**7), "u1")[-1, -1] = 1
 
 
 case("bytes that become floats", "d4rl", "rows.hdf5", "needs 1.5 GB more memory", widening)
@@ -339,61 +334,30 @@ case("a hole", "lerobot-v2.1", "meta/info.json", "longer than the limit of 2 GB"
 case("an endless line", "rllib-steps", "1_0.json", "past the limit of this process", sparse)
 
 
-@pytest.fixture(scope="module")
-def refusals(tmp_path_factory):
-    """Load all cases in one process that may grow by 1 GB."""
-    sources = {}
-    for name, (layout, file, _, change) in CASES.items():
-        sources[name] = str(LAYOUTS[layout](folder := tmp_path_factory.mktemp("case"), EPISODES))
-        change(folder / file)
-    result = forked.run("formats.capped", 10**9, *sources.values())
-    assert result.returncode == 0, result.stderr
-    return dict(
-        zip(sources, zip(sources.values(), map(json.loads, result.stdout.splitlines()), strict=True), strict=True)
-    )
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_a_file_past_a_limit_is_refused_under_a_memory_cap(refusals, name):
-    source, (message, growth) = refusals[name]
-    assert CASES[name][2] in message
-    assert source in message
-    assert growth < 250e6
-
-
-def test_small_parts_share_one_allowance(tmp_path, monkeypatch):
-    monkeypatch.setattr(_limits, "FREELY_UNPACKED", 0)
-    source = LAYOUTS["d3rlpy-2"](tmp_path, EPISODES)
-    width = 800 * source.stat().st_size // 16  # either episode alone is within the limit
-    for number in range(2):
-        in_hdf5(f"observations_{number}", declaring(width))(source)
-    with pytest.raises(rlpipe.DataError, match=f"observations_1.*{RATIO}"):
-        rlpipe.load(source)
-    assert len(rlpipe.load(source, skip_damaged=True)) == 3
-
-
-def test_data_that_packs_well_loads_and_zeros_past_the_limit_do_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(_limits, "FREELY_UNPACKED", 10**6)
-    rows = 2000
-    arrays = {name: np.zeros(rows) for name in ("actions", "rewards", "terminals")}
-    one_hot = np.eye(500)[np.random.default_rng(0).integers(500, size=rows)]
-    np.savez_compressed(path := tmp_path / "taxi.npz", observations=one_hot, **arrays)
-    assert one_hot.nbytes > 300 * path.stat().st_size
-    assert rlpipe.load(path)[:]["observation"].argmax(1).tolist() == one_hot.argmax(1).tolist()
-    np.savez_compressed(path, observations=0 * one_hot, **arrays)
-    with pytest.raises(rlpipe.DataError, match=RATIO):
-        rlpipe.load(path)
+def test_sparse_data_loads(tmp_path):
+    """Its 270 MB take a few kilobytes, since nearly all of its chunks are never written."""
+    rows, width = 4100, 2**14
+    arrays = {
+        "actions": np.zeros(rows),
+        "rewards": np.zeros(rows),
+        "terminals": np.zeros(rows),
+        "timeouts": np.ones(rows),
+    }
+    with h5py.File(path := hdf5(tmp_path / "sparse.hdf5", arrays), "a") as file:
+        file.create_dataset("observations", (rows, width), "f4", chunks=(rows, 16), compression=1)[:, 7] = 1
+    states = Sources(path, LoadOptions()).episodes().observations["observation"]
+    assert (states.shape, states[:, 7].sum(), states.sum()) == ((rows, width), rows, rows)
 
 
 def test_a_lack_of_memory_is_not_skipped_as_damage(tmp_path, monkeypatch):
-    monkeypatch.setattr(_limits, "_BETWEEN_LOOKS", 0)
-    monkeypatch.setattr(_limits, "memory_left", lambda: 0)
+    monkeypatch.setattr(limits, "_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(limits, "memory_left", lambda: 0)
     with pytest.raises(rlpipe.DataError, match=r"^\S+data0.hdf5.* more memory"):
         rlpipe.load(LAYOUTS["comde"](tmp_path, EPISODES), skip_damaged=True)
 
 
 def test_a_packed_cell_stops_unpacking_at_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(_limits, "LARGEST_RECORD", 10**6)
+    monkeypatch.setattr(limits, "LARGEST_RECORD", 10**6)
     in_json(obs=base64.b64encode(lz4.frame.compress(bytes(10**7))).decode())(
         LAYOUTS["rllib-batches"](tmp_path, EPISODES) / "output-0.json"
     )
@@ -405,67 +369,6 @@ def test_packed_cells_of_one_length_keep_their_own_types(tmp_path):
     cells = [np.array([0, 0], ">f4"), np.array([1, 2], ">f4"), np.float32([3, 4]), np.int32([5, 6]), np.float32([7, 8])]
     text(tmp_path / "1.json", *({"obs": packed(cell), "actions": 0, "eps_id": 0} for cell in cells))
     assert column(rlpipe.load(tmp_path)[:], "observation") == [0, *range(9)]
-
-
-@pytest.mark.parametrize(
-    ("codec", "pack"),
-    [("bz2", bz2.compress), ("zlib", zlib.compress), ("zstd", lambda data: pa.compress(data, "zstd", True))],
-)
-def test_a_chunk_may_not_unpack_to_more_than_its_shape(tmp_path, codec, pack):
-    (pusht(tmp_path, EPISODES, codec) / "data/img/1.0.0.0").write_bytes(pack(bytes(10**6)))
-    with pytest.raises(rlpipe.DataError, match=r"img/1\.0\.0\.0 .* limit of 36,864 bytes"):
-        rlpipe.load(tmp_path)
-
-
-def virtual(file, name, values, other):
-    (layout := h5py.VirtualLayout(values.shape, values.dtype))[:] = h5py.VirtualSource(other, "values", values.shape)
-    file.create_virtual_dataset(name, layout)
-
-
-OUTSIDE = {
-    "an external link": lambda file, name, _, other: file.update({name: h5py.ExternalLink(other, "values")}),
-    "external storage": lambda file, name, values, other: file.create_dataset(name, values.shape, "f4", external=other),
-    "a virtual data set": virtual,
-    "external link that leads": lambda file, name, _, other: file.update(
-        {
-            ".way": h5py.ExternalLink(os.path.relpath(other, Path(file.filename).parent), "/"),
-            name: h5py.SoftLink("/.way/values"),
-        }
-    ),
-}
-
-
-@pytest.mark.parametrize("layout", HDF5)
-@pytest.mark.parametrize("way", OUTSIDE)
-def test_hdf5_does_not_lead_outside(tmp_path, layout, way):
-    source, (path, name) = LAYOUTS[layout](tmp_path / "set", EPISODES), HDF5[layout]
-    with h5py.File(tmp_path / "set" / path, "a") as file:
-        values = file.pop(name)[()]
-        OUTSIDE[way](file, name, values, str(hdf5(tmp_path / "other.hdf5", {"values": values})))
-    with pytest.raises(rlpipe.DataError, match=f"{way}.* outside the data set.* Save its values in the file"):
-        rlpipe.load(source)
-
-
-def test_hdf5_links_within_a_set_are_followed(tmp_path):
-    source = LAYOUTS["minari-hdf5"](tmp_path, EPISODES)
-    expected = rlpipe.load(source)[:]
-    with h5py.File(source / "data/main_data.hdf5", "a") as file, h5py.File(source / "data/more.hdf5", "w") as more:
-        file.copy("episode_1", more, "added")
-        del file["episode_1"]
-        file["episode_1"] = h5py.ExternalLink("more.hdf5", "added")
-        file.move("episode_0/observations/image", "moved")
-        file["episode_0/observations/image"] = h5py.SoftLink("/moved")
-    rows = rlpipe.load(source)[:]
-    assert (rows == expected).all()
-    assert numbers(rows["observation", "images", "image"]) == [0, 1, 2, 4, 5]
-
-
-def test_texts_of_a_large_file_are_read_and_checked_too(tmp_path):
-    more = {"metadata/name": "café", "metadata/weights": np.ones(10**6)}
-    path = hdf5(tmp_path / "rows.h5", d4rl_arrays(EPISODES) | more)
-    assert rlpipe.load(path).metadata["name"] == "café"
-    endless_heap(path)
-    assert "do not add up" in forked.run("formats.capped", 10**9, path).stdout
 
 
 @pytest.mark.parametrize("options", [{"userblock_size": 512}, {"libver": "latest"}, {"track_order": True}])

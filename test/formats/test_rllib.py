@@ -287,3 +287,12 @@ def test_interleaved_episodes_come_whole_from_all_files_and_from_each_part(tmp_p
     parts = [build_table(origins.episodes_of([part]), origins.options) for part in origins.parts()]
     assert [value for part in parts for value in part[:]["observation"][:, 0].tolist()] == expected
     assert sum(part.episodes for part in parts) == len(lengths)
+
+
+def test_other_tables_are_not_claimed_and_their_columns_are_listed(tmp_path):
+    pq.write_table(pa.table({"obs": [0.5], "action": [1], "item": ["tea"]}), tmp_path / "0.parquet")
+    for source in (tmp_path, tmp_path / "0.parquet"):
+        with pytest.raises(
+            rlpipe.DataError, match="Parquet table in no known format, with the columns obs, action, item"
+        ):
+            rlpipe.load(source)

@@ -9,7 +9,7 @@ import numpy as np
 from rlpipe.analysis.audit.findings import SEVERITIES, Finding, as_overrides
 from rlpipe.analysis.audit.scan import Audit
 from rlpipe.analysis.audit.values import Range
-from rlpipe.formats import OpenedPath
+from rlpipe.formats import Dataset
 from rlpipe.schema import Key, name_of, within
 
 FORMAT = 1
@@ -21,7 +21,7 @@ def as_object(audit: Audit) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "source": audit.name,
-        "layout": content.reader.NAME if isinstance(content, OpenedPath) else None,
+        "layout": content.reader.TITLE if isinstance(content, Dataset) else None,
         "rows": int(table.lengths.sum()),
         "episodes": len(table.ends),
         "ends": {

@@ -11,14 +11,15 @@ import numpy as np
 import pyarrow as pa
 
 from rlpipe.errors import DataError
-from rlpipe.formats._arrow import numbers, read_table
-from rlpipe.formats._lerobot_versions import Catalogue, Episode, is_present, read_catalogue
-from rlpipe.formats._limits import Allowance
-from rlpipe.formats._paths import beneath
-from rlpipe.formats._request import ReadOptions
-from rlpipe.formats._shared import decode_image, join, listing, missing_keys, reading
-from rlpipe.formats._videos import frames_at
-from rlpipe.formats._written import is_ours
+from rlpipe.formats.columns import join
+from rlpipe.formats.io.arrow import numbers, read_table
+from rlpipe.formats.io.errors import listing, missing_keys, reading
+from rlpipe.formats.io.frames import decode_image
+from rlpipe.formats.io.paths import beneath
+from rlpipe.formats.io.video import frames_at
+from rlpipe.formats.lerobot.versions import Catalogue, Episode, is_present, read_catalogue
+from rlpipe.formats.reader import ReadOptions
+from rlpipe.formats.writer import is_ours
 from rlpipe.images import choose_cameras
 from rlpipe.schema import Clip, LazyFrames, Recording
 
@@ -41,16 +42,16 @@ class _Found:
         return self.table[name].take(self.rows).combine_chunks()
 
 
-def read(root: Path, request: ReadOptions) -> Iterator[Recording]:
-    catalogue = read_catalogue(root, request.allowance)
+def read(root: Path, options: ReadOptions) -> Iterator[Recording]:
+    catalogue = read_catalogue(root)
     features = {_camera_name(feature): feature for feature in catalogue.cameras}
-    cameras = {name: features[name] for name in choose_cameras(features, request.cameras, root)}
+    cameras = {name: features[name] for name in choose_cameras(features, options.cameras, root)}
     texts: dict[str, list[str]] = {}
     with reading(root):
-        episodes = _whole_episodes(root, catalogue, list(cameras.values()), request)
-        for _, group in groupby(episodes, lambda each: request.streaming and each.episode.tables):
+        episodes = _whole_episodes(root, catalogue, list(cameras.values()), options)
+        for _, group in groupby(episodes, lambda each: options.streaming and each.episode.tables):
             found = list(group)
-            source = f"{root}, counting from episode {found[0].episode.index}" if request.streaming else str(root)
+            source = f"{root}, counting from episode {found[0].episode.index}" if options.streaming else str(root)
             yield _recording(source, found, catalogue, cameras, texts)
 
 
@@ -59,7 +60,7 @@ def _recording(
 ) -> Recording:
     """`texts` gathers the columns of text, over all recordings of a stream."""
     arrays = _columns(root, found, (*_LEFT_OUT, *catalogue.cameras), texts)
-    footage = {f"images/{name}": LazyFrames(list(_clips(found, cameras[name]))) for name in cameras}
+    frames = {f"images/{name}": LazyFrames(list(_clips(found, cameras[name]))) for name in cameras}
     if "action" not in arrays:
         raise missing_keys(root, ["action"], arrays)
     metadata = {name: catalogue.info.get(name) for name in ("fps", "robot_type", "codebase_version", "features")}
@@ -69,7 +70,7 @@ def _recording(
         terminals=arrays.pop("next.terminated", None) if ours else None,
         timeouts=arrays.pop("next.truncated", None) if ours else None,
         terminal_resets=False,
-        observations={ours: arrays.pop(theirs) for theirs, ours in _OBSERVED.items() if theirs in arrays} | footage,
+        observations={ours: arrays.pop(theirs) for theirs, ours in _OBSERVED.items() if theirs in arrays} | frames,
         actions=arrays.pop("action"),
         rewards=arrays.pop("next.reward", None),
         successes=arrays.pop("next.success", None),
@@ -83,26 +84,26 @@ def _camera_name(feature: str) -> str:
     return feature.removeprefix("observation.").removeprefix("images.")
 
 
-def _whole_episodes(root: Path, catalogue: Catalogue, cameras: list[str], request: ReadOptions) -> Iterator[_Found]:
+def _whole_episodes(root: Path, catalogue: Catalogue, cameras: list[str], options: ReadOptions) -> Iterator[_Found]:
     found = []
     absent: dict[Path, None] = {}
-    for files, episodes in groupby(request.parts or catalogue.episodes, lambda episode: episode.tables):
-        if gone := [file for file in files if not is_present(file, request.allowance)]:
+    for files, episodes in groupby(options.parts or catalogue.episodes, lambda episode: episode.tables):
+        if gone := [file for file in files if not is_present(file)]:
             absent |= dict.fromkeys(gone)
             continue
-        with request.guard():
-            for each in _find(root, files, list(episodes), catalogue, request):
+        with options.guard():
+            for each in _find(root, files, list(episodes), catalogue, options):
                 videos = [each.episode.videos[name][0] for name in cameras if name in each.episode.videos]
-                if gone := [file for file in videos if not is_present(file, request.allowance)]:
+                if gone := [file for file in videos if not is_present(file)]:
                     absent |= dict.fromkeys(gone)
                 else:
                     found.append(each.episode.index)
                     yield each
     files_note = f". Missing files: {listing([file.relative_to(root) for file in absent], 3)}" if absent else ""
-    if not found and not request.parts:
+    if not found and not options.parts:
         raise DataError(f"{root}: no episode is whole{files_note}")
-    listed = {episode.index for episode in request.parts or catalogue.episodes}
-    total = max(len(listed), 0 if request.parts else int(catalogue.info.get("total_episodes", 0)))
+    listed = {episode.index for episode in options.parts or catalogue.episodes}
+    total = max(len(listed), 0 if options.parts else int(catalogue.info.get("total_episodes", 0)))
     if len(found) < total:
         missing = sorted(listed.difference(found))
         log.warning(
@@ -118,13 +119,13 @@ def _whole_episodes(root: Path, catalogue: Catalogue, cameras: list[str], reques
 
 
 def _find(
-    root: Path, files: tuple[Path, ...], episodes: list[Episode], catalogue: Catalogue, request: ReadOptions
+    root: Path, files: tuple[Path, ...], episodes: list[Episode], catalogue: Catalogue, options: ReadOptions
 ) -> Iterator[_Found]:
     """Find the episodes in the tables that they share, and hold their lengths against the metadata."""
     version_1 = catalogue.info["codebase_version"] == "v1"
     # Embedded frames are left on disk. In v1, the same columns name the videos.
     without = () if version_1 and catalogue.info.get("video") else tuple(catalogue.cameras)
-    table = pa.concat_tables([read_table(file, request.allowance, without=without) for file in files])
+    table = pa.concat_tables([read_table(file, without=without) for file in files])
     if missing := [name for name in ("episode_index", "frame_index", "timestamp") if name not in table.column_names]:
         raise missing_keys(files[0], missing, table.column_names)
     indices, steps = (numbers(table[name].combine_chunks()).reshape(-1) for name in ("episode_index", "frame_index"))
@@ -138,14 +139,14 @@ def _find(
         rows = order[slice(*np.searchsorted(indices, [episode.index, episode.index + 1]))]
         if version_1 and (not len(rows) or (catalogue.lacks_shards and len(rows) < episode.length)):
             continue
-        with request.guard():
+        with options.guard():
             name = f"{files[0]}: episode {episode.index}"
             if len(rows) != episode.length or not len(rows):
                 raise DataError(f"{name} has {len(rows):,} rows, but the metadata says {episode.length:,}")
             if (np.diff(steps[rows]) != 1).any():
                 raise DataError(f"{name} skips or repeats a 'frame_index'")
             for column in checked:
-                request.require_finite(values[column][rows], f"{name}: {column!r}")
+                options.require_finite(values[column][rows], f"{name}: {column!r}")
             if version_1 and not without:
                 first = {name: table[name][int(rows[0])].as_py() for name in catalogue.cameras}
                 videos = {name: (beneath(root, frame["path"]), frame["timestamp"]) for name, frame in first.items()}
@@ -189,7 +190,7 @@ def _clips(found: list[_Found], feature: str) -> Iterator[Clip]:
 
 def _embedded_frames(files: Sequence[Path], feature: str, rows: np.ndarray) -> Iterator[np.ndarray]:
     with reading(files[0]):
-        column = pa.concat_tables([read_table(file, Allowance(file), only=feature) for file in files])[feature]
+        column = pa.concat_tables([read_table(file, only=feature) for file in files])[feature]
         for row in rows.tolist():
             source = f"{files[0]}, {feature!r}, row {row}"
             if not (data := (column[row].as_py() or {}).get("bytes")):

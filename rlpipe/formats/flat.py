@@ -1,13 +1,19 @@
-"""Flat arrays under D4RL's names or Gymnasium's, from a file or a dict."""
+"""Read flat arrays under D4RL's names or Gymnasium's, from a file or a dict."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlpipe.errors import DataError
-from rlpipe.formats._shared import as_observations, flatten, missing_keys, plain, take_group
-from rlpipe.formats._written import NO_REWARDS, is_ours
+from rlpipe.formats.columns import as_observations, flatten, plain, take_group
+from rlpipe.formats.io.errors import missing_keys
+from rlpipe.formats.io.limits import loaded_bytes, require_memory
+from rlpipe.formats.reader import ReadOptions
+from rlpipe.formats.writer import NO_REWARDS, is_ours
 from rlpipe.schema import Recording
 
 # A recording's fields, each with its other names.
@@ -21,6 +27,49 @@ NAMES = {
     "dones": ("done",),
 }
 TERMINAL_RESETS = "rlpipe_terminal_resets"
+
+_BLOCK_BYTES = 2**24
+
+
+def recordings(items: Mapping[str, Any], path: Path, options: ReadOptions) -> Iterator[Recording]:
+    """Read flat arrays under D4RL's names or Gymnasium's. Each has `shape`, `dtype` and `nbytes`, and is indexed."""
+    per_row, ends = _cuttable(items) if options.streaming else ({}, np.ones(1, bool))
+    require_memory(path, sum(loaded_bytes(item) for name, item in items.items() if name not in per_row))
+    constants = {name: item[()] for name, item in items.items() if name not in per_row}
+    for source, rows in pieces(path, ends, per_row.values(), options):
+        yield parse({name: item[rows] for name, item in per_row.items()} | constants, source)
+
+
+def pieces(path: Path, ends: np.ndarray, arrays: Iterable[Any], options: ReadOptions) -> Iterator[tuple[str, slice]]:
+    """Name and yield the rows of flat arrays: all at once, or for a stream in blocks that stop at one of the `ends`."""
+    cuts = np.flatnonzero(ends[:-1]) + 1 if options.streaming else np.empty(0, int)
+    rows = max(1, _BLOCK_BYTES * len(ends) // max(1, sum(array.nbytes for array in arrays)))
+    for start, stop in pairwise([0, *cuts[np.diff(cuts // rows, prepend=0) > 0].tolist(), None]):
+        yield f"{path}, counting from row {start:,}" if start else str(path), slice(start, stop)
+
+
+def _cuttable(items: Mapping[str, Any]) -> tuple[dict[str, Any], np.ndarray]:
+    """Return the arrays with one entry per row, and the rows at which an episode surely ends."""
+    terminals, timeouts, dones = (
+        next((items[name] for name in (field, *NAMES[field]) if name in items), None)
+        for field in ("terminals", "timeouts", "dones")
+    )
+    flags = [flag for flag in (dones if terminals is None else terminals, timeouts) if flag is not None]
+    shape = flags[0].shape[:1] if flags else ()
+    per_row = {name: item for name, item in items.items() if item.shape[:1] == shape and name[:9] != "metadata/"}
+    columns = {"infos", *NAMES, *chain(*NAMES.values())}
+    if (
+        not shape
+        or any(name.split("/")[0] in columns for name in items.keys() - per_row.keys())
+        or any(math.prod(flag.shape[1:]) != 1 for flag in flags)
+    ):
+        return {}, np.ones(1, bool)  # read whole, so that a fault is named with the true lengths
+    mark = items.get(f"metadata/{TERMINAL_RESETS}")
+    resets = "infos/goal" not in items if mark is None else mark[()]
+    ends = np.zeros(shape, bool)
+    for flag in flags if resets else flags[1:]:
+        ends |= flag[()].reshape(shape) != 0
+    return per_row, ends
 
 
 def parse(arrays: Mapping[str, Any], source: str) -> Recording:
@@ -83,7 +132,7 @@ def _take_columns(arrays: dict[str, Any], found: set[str], source: str) -> dict[
 
 
 def _with_final_observations(columns: dict[str, Any]) -> dict[str, Any]:
-    """Gymnasium's loops often keep each episode's final observation, as one more row of the same array."""
+    """Split off each episode's final observation, if it is one more row of the array, as Gymnasium's loops keep it."""
     flags = [columns[name].reshape(-1) for name in ("terminals", "timeouts", "dones") if name in columns]
     observations, rows = columns["observations"], len(flags[0])
     parts = observations if isinstance(observations, dict) else {"": observations}

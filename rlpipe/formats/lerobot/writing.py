@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from rlpipe import schema
 from rlpipe.files import atomic
-from rlpipe.formats import _written
+from rlpipe.formats import writer
 from rlpipe.schema import Episodes
 
 _USUAL_FPS = 30
@@ -33,12 +33,12 @@ _TASK_AS_INDEX = {
 }
 
 
-def export(target: Path, pieces: Iterable[Episodes], note: _written.Note) -> None:
+def export(target: Path, pieces: Iterable[Episodes], note: writer.Note) -> None:
     with atomic(target) as partial:
-        writer = _Writer(partial, note)
+        folder = _Writer(partial, note)
         for piece in pieces:
-            writer.add(piece)
-        writer.finish(piece.metadata)
+            folder.add(piece)
+        folder.finish(piece.metadata)
 
 
 class _Moments:
@@ -61,7 +61,7 @@ class _Moments:
 
 
 class _Writer:
-    def __init__(self, root: Path, note: _written.Note) -> None:
+    def __init__(self, root: Path, note: writer.Note) -> None:
         self.root, self.note = root, note
         self.fps: float = _USUAL_FPS
         self.rows = 0
@@ -79,7 +79,7 @@ class _Writer:
         columns = self._columns(piece)
         frames = {
             f"observation.images.{key[-1]}": schema.each_frame(piece.observations[key])
-            for key in _written.cameras_of(piece)
+            for key in writer.cameras_of(piece)
         }
         for rows in piece.spans():
             self._add_episode({name: column[rows] for name, column in columns.items()}, frames)
@@ -95,7 +95,7 @@ class _Writer:
                 self.features[name]["names"] = feature.get("names")
         info = {
             "codebase_version": "v3.0",
-            _written.MARK: _written.FORMAT,
+            writer.MARK: writer.FORMAT,
             "robot_type": metadata.get("robot_type"),
             "total_episodes": len(self.episodes),
             "total_frames": self.rows,
@@ -109,20 +109,20 @@ class _Writer:
             "video_path": _VIDEO_PATH,
             "features": self.features,
         }
-        _written.note_left_out(metadata, (*info, "tasks"), self.note)
+        writer.note_left_out(metadata, (*info, "tasks"), self.note)
         stats = {name: moments.summary(self.rows) for name, moments in self.moments.items()}
         for name, values in (("info", info), ("stats", stats)):
             (self.root / f"meta/{name}.json").write_text(json.dumps(values, indent=2))
 
     def _columns(self, piece: Episodes) -> dict[str, np.ndarray]:
         observed: dict[Any, Any] = piece.observations
-        state = [key for key in observed if key not in (*_written.cameras_of(piece), schema.ENVIRONMENT_STATE)]
-        infos = _written.infos_of(piece)
+        state = [key for key in observed if key not in (*writer.cameras_of(piece), schema.ENVIRONMENT_STATE)]
+        infos = writer.infos_of(piece)
         texts = piece.metadata.get("tasks") or {}
         stored, inverse = np.unique(infos.get("task_index", np.zeros(len(piece), int)), return_inverse=True)
         tasks = [self.tasks.setdefault(str(texts.get(index, "unnamed")), len(self.tasks)) for index in stored.tolist()]
         columns = {
-            "observation.state": _written.joined(observed, state, "'observation.state'", self.note) if state else None,
+            "observation.state": writer.joined(observed, state, "'observation.state'", self.note) if state else None,
             "observation.environment_state": observed.get(schema.ENVIRONMENT_STATE),
             "action": piece.columns[schema.ACTION],
             "next.reward": piece.columns.get(schema.REWARD),

@@ -1,8 +1,7 @@
-"""How much a data set may ask for. Sizes are held against these limits before anything is unpacked."""
+"""All limits on what a data set may ask for. They apply to the sizes that the libraries report, before reading."""
 
 import contextlib
 import math
-import os
 import re
 import zipfile
 from collections.abc import Sequence
@@ -12,79 +11,72 @@ from typing import Any
 import numpy as np
 
 from rlpipe.errors import DataError
-from rlpipe.formats._paths import inside
 
-FREELY_UNPACKED = 256 * 10**6
-"""Bytes that any data set may unpack to."""
-HIGHEST_RATIO = 800
-"""Beyond those, how many times its files' size. Zeros deflate to a thousandth."""
 LARGEST_RECORD = 2 * 10**9
 """Bytes in a JSON file or line, or in one of RLlib's packed cells."""
+MOST_UNWRITTEN = 10**9
+"""Bytes of an HDF5 or zarr array that were never written, and that its library would fill in."""
 MOST_PIXELS = 2**25
 MOST_EPISODES = 10**7
+MOST_GROUPS = 10**4
+"""HDF5 groups beneath one episode."""
 DEEPEST = 32
 
-# What a file's own bytes do not show: the memory that a row's number and flags take, and a few Python objects.
+# Memory that a file's sizes do not show: a row's number and flags, a row as Python objects, a library's chunk.
 ROW_BYTES = 16
 RECORD_BYTES = 512
+CHUNK_BYTES = 2**12
 
+_JSON_GROWTH = 10  # from text to Python's objects
 _BETWEEN_LOOKS = 2**26
+_since_look = 0
 
 
 class NoMemory(DataError):
-    """Never skipped as damage: the part is whole, and a larger machine would read it."""
+    """The data needs more memory than there is. It is never skipped as damage, as a larger machine would read it."""
 
 
-class Allowance:
-    """The account of one reading: the files that it opened, and what they unpack to."""
-
-    def __init__(self, source: Path, root: Path | None = None) -> None:
-        """The data set is the `source` that the user named, and all that lies in `root`."""
-        self.source, self.root = os.fspath(source), root or source
-        self._files: set[str] = set()
-        self._stored = self._unpacked = self._loaded = self._since_look = 0
-
-    def admit(self, path: Path | str) -> None:
-        """Call before opening a file. It must belong to the data set, and its size adds to what may be unpacked."""
-        if (name := os.fspath(path)) not in self._files:
-            self._stored += inside(Path(name) if name == self.source else self.root, name).st_size
-            self._files.add(name)
-
-    def declare(self, source: object, size: int, loaded: int = 0) -> None:
-        """Count bytes that will be unpacked, at once or bit by bit. `loaded` is what they then grow to, if anything."""
-        total = self._loaded + max(size, loaded)
-        if total > FREELY_UNPACKED and self._unpacked + size > HIGHEST_RATIO * self._stored:
-            raise DataError(
-                f"{source} would unpack {_amount(self._stored)} of files to {_amount(total)} or more. The limit is "
-                f"{HIGHEST_RATIO} times their size, or {_amount(FREELY_UNPACKED)} if that is more. "
-                "If the data is real, save it without compression"
+def require_memory(source: object, size: int) -> None:
+    """Refuse `size` bytes that this process cannot get. Looking is slow, so many small requests share one look."""
+    global _since_look
+    _since_look += size
+    if _since_look > _BETWEEN_LOOKS:
+        _since_look = 0
+        if size + _BETWEEN_LOOKS > (left := memory_left()):
+            raise NoMemory(
+                f"{source} needs {_amount(size)} more memory, past the limit of this process, which has "
+                f"{_amount(max(0, left - _BETWEEN_LOOKS))} left. Load fewer files at a time (data.window)"
             )
-        self._unpacked, self._loaded = self._unpacked + size, total
 
-    def hold(self, source: object, size: int) -> None:
-        """Call before bytes are read into memory."""
-        self._since_look += size
-        if self._since_look > _BETWEEN_LOOKS:
-            self._since_look = 0
-            if size + _BETWEEN_LOOKS > (left := memory_left()):
-                raise NoMemory(
-                    f"{source} needs {_amount(size)} more memory, past the limit of this process, which has "
-                    f"{_amount(max(0, left - _BETWEEN_LOOKS))} left. Load fewer files at a time (data.window)"
-                )
 
-    def spend(self, source: object, size: int) -> None:
-        self.declare(source, size)
-        self.hold(source, size)
+def require_written(source: object, array: Any, chunks: Sequence[int], written: int) -> None:
+    """Refuse an array with too much that is not among its `written` chunks, as when its shape is damaged."""
+    count = math.prod(-(-side // max(1, chunk)) for side, chunk in zip(array.shape, chunks, strict=True))
+    size = loaded_bytes(array)
+    unwritten = max(size - size * written // max(1, count), CHUNK_BYTES * (count - written))
+    if unwritten > MOST_UNWRITTEN:
+        raise DataError(
+            f"{source} has the shape {array.shape}, of which {_amount(unwritten)} were never written. "
+            f"The limit is {_amount(MOST_UNWRITTEN)}. If the shape is right, write all of its values"
+        )
 
-    def declare_zipped(self, archive: object, entry: zipfile.ZipInfo) -> None:
-        """Python stops a deflated member at its declared size, but not one that is packed otherwise."""
-        self.declare(source := f"{archive}: {entry.filename!r}", entry.file_size)
-        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise DataError(f"{source} is packed by a method whose size has no limit. Zip it again, with deflate")
+
+def require_text(source: object, size: int) -> None:
+    if size > LARGEST_RECORD:
+        raise too_long(source)
+    require_memory(source, _JSON_GROWTH * size)
+
+
+def require_deflated(archive: object, entry: zipfile.ZipInfo) -> None:
+    """Refuse a zip member that is neither stored nor deflated, since Python would not stop at its declared size."""
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise DataError(
+            f"{archive}: {entry.filename!r} is packed by a method whose size has no limit. Zip it again, with deflate"
+        )
 
 
 def array_bytes(shape: Sequence[int], dtype: np.dtype) -> int:
-    """Rows count even if they are empty."""
+    """Return an array's size. Its rows count even if they are empty."""
     if min(shape, default=0) < 0:
         raise ValueError(f"an array has the shape {tuple(shape)}")
     return max(math.prod(shape) * dtype.itemsize, ROW_BYTES * (shape[0] if shape else 1))

@@ -9,16 +9,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rlpipe.errors import DataError
-from rlpipe.formats._limits import Allowance, expanded_bytes
-from rlpipe.formats._shared import reading
+from rlpipe.formats.io.errors import reading
+from rlpipe.formats.io.limits import expanded_bytes, require_memory
 
 
-def load_arrays(file: io.BufferedIOBase, source: object, allowance: Allowance) -> Any:
+def load_arrays(file: io.BufferedIOBase, source: object) -> Any:
     """Return plain values and arrays of numbers. A pickle that asks for anything else is refused."""
     with reading(source):
-        unpickler = _Unpickler(file, source, allowance)
+        unpickler = _Unpickler(file, source)
         value = unpickler.load()
-        allowance.spend(source, max(0, expanded_bytes(value, source) - unpickler.size))
+        require_memory(source, max(0, expanded_bytes(value, source) - unpickler.size))
     return value
 
 
@@ -28,8 +28,7 @@ class Cells:
     _LARGEST = 2**18
     _MOST = 16
 
-    def __init__(self, allowance: Allowance) -> None:
-        self.allowance = allowance
+    def __init__(self) -> None:
         self.known: dict[int, tuple[bytes, bytes, np.ndarray]] = {}
         """By a pickle's length: what stands before and after the numbers, and their array."""
 
@@ -38,7 +37,7 @@ class Cells:
             before, after, model = self.known[len(data)]
             if data.startswith(before) and data.endswith(after):
                 return np.frombuffer(data, model.dtype, model.size, len(before)).reshape(model.shape).copy()
-        value = load_arrays(io.BytesIO(data), source, self.allowance)
+        value = load_arrays(io.BytesIO(data), source)
         if isinstance(value, np.ndarray) and value.flags.c_contiguous and len(data) <= self._LARGEST:
             start = data.find(numbers := value.tobytes())
             before, after = data[:start], data[start + len(numbers) :]
@@ -100,7 +99,7 @@ _Base: Any = pickle._Unpickler
 def _measured(code: bytes) -> Callable[["_Unpickler"], None]:
     def step(self: "_Unpickler") -> None:
         operands = self.stack[_OPERANDS[code]]
-        self.allowance.declare(self.source, expanded_bytes(operands, self.source))
+        require_memory(self.source, expanded_bytes(operands, self.source))
         if code == pickle.BUILD and not isinstance(self.stack[-2], _Array | _Dtype):
             raise _Refused("the state of an object")
         _Base.dispatch[code[0]](self)
@@ -109,14 +108,14 @@ def _measured(code: bytes) -> Callable[["_Unpickler"], None]:
 
 
 class _Unpickler(_Base):
-    """The one in Python. The one in C allocates whatever a header declares, and crashes on keys that nest deeply."""
+    """Python's own unpickler. The one in C allocates whatever a header declares, and crashes on deep keys."""
 
-    def __init__(self, file: io.BufferedIOBase, source: object, allowance: Allowance) -> None:
+    def __init__(self, file: io.BufferedIOBase, source: object) -> None:
         super().__init__(file)
-        self.file, self.source, self.allowance = file, source, allowance
+        self.file, self.source = file, source
         self.size = file.seek(0, io.SEEK_END)
         file.seek(0)
-        allowance.hold(source, self.size)
+        require_memory(source, self.size)
         self._file_read = lambda count: file.read(self._stored(count))
 
     def load(self) -> Any:

@@ -1,17 +1,32 @@
-"""What a reader is asked for, and what it does about damage."""
+"""The interface of a reader. A reader is a module in `rlpipe.formats`, and is found without being registered.
+
+It must have:
+    TITLE: The format, as messages name it.
+    matches(path): Tell from the content whether a file or folder is in this format.
+    read(path, options): Yield a `Recording` of whole episodes, or several.
+
+It may have:
+    RANK: A `Rank`. Of the readers that match, the highest wins.
+    OPTIONS: The names of the `LoadOptions` that only this format takes. `read` and `parts` get them as keywords.
+    parts(path, options): List the files or episodes that can be read alone.
+    root_of(path): Return the data set's folder, if `read` opens files beside the file that the user named.
+    export(target, pieces, note): Write `Episodes` in this format.
+
+A reader that opens its files through `rlpipe.formats.io` is held to the limits, and kept inside its data set.
+"""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from enum import IntEnum
 from itertools import islice
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from rlpipe.errors import DataError
-from rlpipe.formats._limits import Allowance, NoMemory
+from rlpipe.formats.io.limits import NoMemory
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +36,17 @@ Result = TypeVar("Result")
 _MOST_WARNINGS = 20
 
 
+class Rank(IntEnum):
+    FALLBACK = 0
+    """Takes any file of a container, such as HDF5, that the others leave."""
+    NORMAL = 1
+    VARIANT = 2
+    """Takes a special case of what a normal reader would take."""
+
+
 class NoSteps(DataError):
+    """An episode is empty. It is skipped when a source is read in parts."""
+
     def __init__(self, source: object) -> None:
         super().__init__(f"{source}: the episode has no steps")
 
@@ -31,22 +56,22 @@ class NoSteps(DataError):
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
+    """What a reader is asked for, with helpers that skip damaged parts if the user allows it."""
+
     cameras: Sequence[str] | None = None
-    """Those that will be kept, or None for all. A reader may pass over the others."""
-    policy: str | None = None
-    """In a log of several policies, the one to keep."""
+    """The cameras that will be kept, or None for all. A reader may pass over the others."""
+    format_options: Mapping[str, Any] = field(default_factory=dict)
+    """The options that the user gave and only some formats take."""
     parts: Sequence[Any] | None = None
     """Some of what the reader's `parts` lists, in its order. None for all."""
     streaming: bool = False
-    """Small recordings are better than few."""
+    """Yield many small recordings, so that little is in memory at a time."""
     non_finite: bool = False
     """Hand over NaN and infinite values, for the audit to find. Otherwise a reader may refuse the part that has one."""
     skip_damaged: bool = False
     skipped: dict[str, None] = field(default_factory=dict)
-    """Why each part was skipped. Copies of a request share it, so reading twice reports once."""
+    """Why each part was skipped. Copies of the options share it, so reading twice reports once."""
     said: set[str] = field(default_factory=set)
-    allowance: Allowance = field(default_factory=lambda: Allowance(Path()))
-    """Admits each file and each size. `OpenedPath` opens a new one for every reading."""
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -61,6 +86,7 @@ class ReadOptions:
                 self.say(logging.WARNING, f"Skipping {error}")
 
     def each(self, parts: Iterable[Part], read: Callable[[Part], Result]) -> Iterator[Result]:
+        """Read the parts one by one, each inside `guard`."""
         for part in parts:
             with self.guard():
                 yield read(part)
@@ -77,7 +103,7 @@ class ReadOptions:
                 yield together
 
     def require_finite(self, values: np.ndarray, name: str) -> None:
-        """For a part that will be joined with others, after which it could be neither named nor skipped."""
+        """Refuse NaN and infinite values in a part now: once joined, it could be neither named nor skipped."""
         if not self.non_finite and values.dtype.kind == "f" and not np.isfinite(values).all():
             raise DataError(f"{name} has NaN or infinite values")
 

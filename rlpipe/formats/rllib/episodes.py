@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from rlpipe.errors import DataError
-from rlpipe.formats._request import ReadOptions
-from rlpipe.formats._rllib_blocks import FLAGS, IDS, NEEDED, Block, blocks, without_repeats
-from rlpipe.formats._shared import as_observations, listing, take_group
-from rlpipe.formats.rllib import File
+from rlpipe.formats.columns import as_observations, take_group
+from rlpipe.formats.io.errors import listing
+from rlpipe.formats.reader import ReadOptions
+from rlpipe.formats.rllib.blocks import FLAGS, IDS, NEEDED, Block, blocks, without_repeats
+from rlpipe.formats.rllib.files import File
 from rlpipe.schema import Recording
 
 Identity = tuple[Any, ...]
@@ -56,12 +57,12 @@ class Part:
     """Those that go on in it, from an earlier one."""
 
 
-def parts(files: Sequence[File], request: ReadOptions) -> list[Part]:
-    files = without_repeats(files, request)
+def parts(files: Sequence[File], options: ReadOptions, policy: str | None) -> list[Part]:
+    files = without_repeats(files, options)
     place = {id(file): number for number, file in enumerate(files)}
     needed: dict[int, set[int]] = {}
     inherited: list[set[Identity]] = [set() for _ in files]
-    for episode in _Sorter(request).episodes(files):
+    for episode in _Sorter(options, policy).episodes(files):
         first, *later = (place[id(file)] for file in episode.files)
         needed.setdefault(first, {first}).update(later)
         for number in later:
@@ -71,21 +72,21 @@ def parts(files: Sequence[File], request: ReadOptions) -> list[Part]:
     ]
 
 
-def read(path: Path, files: Sequence[File], request: ReadOptions) -> Iterator[Recording]:
-    sorter = _Sorter(request)
-    if request.parts:
-        episodes: Iterable[_Episode] = (episode for part in request.parts for episode in sorter.of_part(part))
+def read(path: Path, files: Sequence[File], options: ReadOptions, policy: str | None) -> Iterator[Recording]:
+    sorter = _Sorter(options, policy)
+    if options.parts:
+        episodes: Iterable[_Episode] = (episode for part in options.parts for episode in sorter.of_part(part))
     else:
-        episodes = sorter.episodes(without_repeats(files, request))
+        episodes = sorter.episodes(without_repeats(files, options))
     metadata: dict[str, Any] = {}
-    yield from request.each(episodes, lambda episode: _recording(episode, metadata, request))
-    if request.policy is not None and request.policy not in sorter.policies:
-        raise DataError(f"{path} has no policy {request.policy!r}. It has: {listing(sorted(sorter.policies))}")
+    yield from options.each(episodes, lambda episode: _recording(episode, metadata, options))
+    if policy is not None and policy not in sorter.policies:
+        raise DataError(f"{path} has no policy {policy!r}. It has: {listing(sorted(sorter.policies))}")
 
 
 class _Sorter:
-    def __init__(self, request: ReadOptions) -> None:
-        self.request = request
+    def __init__(self, options: ReadOptions, policy: str | None) -> None:
+        self.options, self.policy = options, policy
         self.policies: set[str] = set()
         self.first: dict[str | None, tuple[str, dict[str, tuple[int, ...]]]] = {}
         """By policy: the first block's source and layout."""
@@ -113,7 +114,7 @@ class _Sorter:
             if episode.whole:
                 del current[identity]
             # One with no flag holds up all that follow, and only a look ahead tells that it does not go on.
-            if self.request.streaming and len(waiting) > _MOST_WAITING and not last_places:
+            if self.options.streaming and len(waiting) > _MOST_WAITING and not last_places:
                 last_places = {each[2]: number for number, each in enumerate(self._all_fragments(files))}
             while waiting and (
                 current.get(first := waiting[0].identity) is not waiting[0] or last_places.get(first, place) < place
@@ -123,7 +124,7 @@ class _Sorter:
 
     def _all_fragments(self, files: Sequence[File]) -> Iterator[tuple[File, str, Identity, dict[str, np.ndarray]]]:
         for file in files:
-            for block in blocks(file, self.request):
+            for block in blocks(file, self.options):
                 yield from ((file, block.source, *found) for found in self._fragments(block))
 
     def _fragments(self, block: Block) -> Iterator[tuple[Identity, dict[str, np.ndarray]]]:
@@ -143,7 +144,7 @@ class _Sorter:
 
     def _accepts(self, policy: str | None, block: Block) -> bool:
         self.policies |= {policy} if policy else set()
-        if self.request.policy not in (None, policy):
+        if self.policy not in (None, policy):
             return False
         layout = {name: column.shape[1:] for name, column in block.columns.items() if name.partition("/")[0] in NEEDED}
         source, usual = self.first.setdefault(policy, (block.source, layout))
@@ -153,7 +154,7 @@ class _Sorter:
                 f"{source}: the policies {other!r} and {policy!r} have other spaces: {others} and {usual}. "
                 "Choose one as policy (data.policy in training)"
             )
-        with self.request.guard():
+        with self.options.guard():
             for name in usual | layout:
                 if usual.get(name) != layout.get(name):
                     here, there = (
@@ -171,7 +172,7 @@ def _flagged(columns: Mapping[str, np.ndarray]) -> np.ndarray:
     return flags
 
 
-def _recording(episode: _Episode, metadata: dict[str, Any], request: ReadOptions) -> Recording:
+def _recording(episode: _Episode, metadata: dict[str, Any], options: ReadOptions) -> Recording:
     fragments, (number, agent, _, policy) = episode.fragments, episode.identity
     columns = {
         name: np.concatenate([fragment[name] for fragment in fragments])
@@ -183,7 +184,7 @@ def _recording(episode: _Episode, metadata: dict[str, Any], request: ReadOptions
         if len(np.unique(steps)) == len(order) == episode.rows:
             columns = {name: column[order] for name, column in columns.items()}
         else:
-            request.say(
+            options.say(
                 logging.INFO, "Some of RLlib's episodes repeat a value of 't', so their rows keep the files' order"
             )
             steps = None

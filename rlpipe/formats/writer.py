@@ -1,4 +1,4 @@
-"""What the writers share: the mark of their files, and layouts with one vector per observation."""
+"""Helpers for writing a format: the mark of rlpipe's own files, and the columns that every target needs."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from rlpipe import schema
 from rlpipe.errors import DataError
-from rlpipe.formats._shared import listing
+from rlpipe.formats.io.errors import listing
 from rlpipe.schema import Episodes, Key
 
 FORMAT = 1

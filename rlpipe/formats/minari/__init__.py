@@ -1,4 +1,4 @@
-"""Minari's layouts: one HDF5 group, or one folder with an Arrow or Parquet table, per episode."""
+"""Read and write Minari's layouts: one HDF5 group, or one folder with an Arrow or Parquet table, per episode."""
 
 import logging
 import math
@@ -13,24 +13,23 @@ import h5py
 import numpy as np
 
 from rlpipe.errors import DataError
-from rlpipe.formats import _shared, _written
-from rlpipe.formats._hdf5 import Array, Group, open_hdf5, root_names
-from rlpipe.formats._limits import Allowance, require_episodes, require_frame
-from rlpipe.formats._request import NoSteps, ReadOptions
-from rlpipe.formats._shared import parse_metadata, plain, read_text, reading, take_group
+from rlpipe.formats import writer
+from rlpipe.formats.columns import as_observations, plain, take_group
+from rlpipe.formats.io.errors import missing_keys, reading
+from rlpipe.formats.io.frames import lazy_frames
+from rlpipe.formats.io.hdf5 import Array, Group, open_hdf5, root_names
+from rlpipe.formats.io.limits import require_episodes, require_frame
+from rlpipe.formats.io.paths import require_inside
+from rlpipe.formats.io.text import parse_metadata, read_text
+from rlpipe.formats.minari import writing
+from rlpipe.formats.minari.layout import MAIN_FILE, UNKNOWN_FINAL
+from rlpipe.formats.reader import NoSteps, ReadOptions
 from rlpipe.schema import Episodes, LazyFrames, Recording
 
-NAME = "Minari (HDF5, Arrow and Parquet)"
-MAIN_FILE = "main_data.hdf5"
-UNKNOWN_FINAL = "rlpipe_unknown_final"
-"""On an episode: its last observation was not recorded, and only repeats the one before."""
+TITLE = "Minari (HDF5, Arrow and Parquet)"
 
 _VALUES_AT_ONCE = 2**18
 _COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations")
-
-
-def root() -> Path:
-    return Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
 
 
 def matches(path: Path) -> bool:
@@ -39,25 +38,25 @@ def matches(path: Path) -> bool:
     described = _data_folder(path) / "metadata.json"
     try:
         return described.with_name(MAIN_FILE).is_file() or (
-            described.is_file() and b'"total_steps"' in read_text(described, Allowance(path))
+            described.is_file() and b'"total_steps"' in read_text(described)
         )
     except DataError:
         return True  # reading names the cause; otherwise the tables would pass for RLlib's
 
 
-def extent(path: Path) -> Path:
+def root_of(path: Path) -> Path:
     return path.parent if path.name == MAIN_FILE and path.is_file() else path
 
 
-def parts(path: Path, request: ReadOptions) -> list[int]:
+def parts(path: Path, options: ReadOptions) -> list[int]:
     """Return the episodes' ids."""
-    catalogue = _Catalogue.of(path, request.allowance)
+    catalogue = _Catalogue.of(path)
     if catalogue.main_file:
         names = [name.removeprefix("episode_") for name in root_names(catalogue.main_file)]
     else:
         names = [entry.name for entry in catalogue.folder.iterdir()]
     ids = sorted(int(name) for name in names if name.isdecimal())
-    with request.guard(), reading(path):
+    with options.guard(), reading(path):
         if len(ids) < (listed := catalogue.metadata.get("total_episodes", 0)):
             first = min(set(range(len(ids) + 1)).difference(ids))
             raise DataError(
@@ -66,20 +65,18 @@ def parts(path: Path, request: ReadOptions) -> list[int]:
     return ids
 
 
-def read(path: Path, request: ReadOptions) -> Iterator[Recording]:
-    catalogue, ids = _Catalogue.of(path, request.allowance), request.parts or parts(path, request)
+def read(path: Path, options: ReadOptions) -> Iterator[Recording]:
+    catalogue, ids = _Catalogue.of(path), options.parts or parts(path, options)
     size = 1 if catalogue.cameras else catalogue.episodes_at_once
     if catalogue.main_file:
-        with open_hdf5(catalogue.main_file, request.allowance, small_arrays=True) as file:
-            yield from request.in_groups(ids, size, partial(_from_hdf5, catalogue, file, request))
+        with open_hdf5(catalogue.main_file, small_arrays=True) as file:
+            yield from options.in_groups(ids, size, partial(_from_hdf5, catalogue, file, options))
     else:
-        yield from request.in_groups(ids, size, partial(_from_tables, catalogue, request))
+        yield from options.in_groups(ids, size, partial(_from_tables, catalogue, options))
 
 
-def export(target: Path, pieces: Iterable[Episodes], note: _written.Note) -> None:
-    from rlpipe.formats import _minari_writer  # it needs this module's names
-
-    _minari_writer.export(target, pieces, note)
+def export(target: Path, pieces: Iterable[Episodes], note: writer.Note) -> None:
+    writing.export(target, pieces, note)
 
 
 def _data_folder(path: Path) -> Path:
@@ -98,14 +95,14 @@ class _Catalogue:
     episodes_at_once: int
 
     @classmethod
-    def of(cls, path: Path, allowance: Allowance) -> "_Catalogue":
+    def of(cls, path: Path) -> "_Catalogue":
         folder = _data_folder(path) if path.is_dir() else path.parent
         file, described = folder / MAIN_FILE if path.is_dir() else path, folder / "metadata.json"
         with reading(described):
             if file.name == MAIN_FILE and described.is_file():
-                metadata = dict(parse_metadata(read_text(described, allowance), described))
+                metadata = dict(parse_metadata(read_text(described), described))
             else:
-                with open_hdf5(file, allowance) as opened:  # as early releases kept it
+                with open_hdf5(file) as opened:  # as early releases kept it
                     metadata = {name: plain(value) for name, value in opened.attrs.items()}
             spaces: dict[str, dict[str, Any]] = {}
             for kind in ("observation", "action"):
@@ -119,8 +116,8 @@ class _Catalogue:
             values = max(1, length * sum(math.prod(map(int, space.get("shape", ()))) for space in spaces.values()))
         if (in_hdf5 := metadata.get("data_format", "hdf5") == "hdf5") and not h5py.is_hdf5(file):
             raise DataError(f"{file} is {'not an HDF5 file' if file.exists() else 'missing'}")
-        allowance.admit(file if in_hdf5 else folder)
-        _written.is_ours(metadata, path)
+        require_inside(file if in_hdf5 else folder)
+        writer.is_ours(metadata, path)
         return cls(
             path,
             folder,
@@ -140,7 +137,7 @@ def _leaves(space: dict[str, Any], path: str) -> dict[str, dict[str, Any]]:
 
 
 def _is_camera(name: str, space: dict[str, Any]) -> bool:
-    """Smaller arrays of bytes, such as a grid world's cells, are numbers, for Minari as well."""
+    """Tell frames from smaller arrays of bytes, such as a grid world's cells, which Minari also keeps as numbers."""
     shape = space.get("shape", ())
     pixels = space.get("dtype") == "uint8" and len(shape) >= 2 and shape[2:] in ([], [3])
     return (
@@ -148,7 +145,7 @@ def _is_camera(name: str, space: dict[str, Any]) -> bool:
     )
 
 
-def _from_hdf5(catalogue: _Catalogue, file: Group, request: ReadOptions, ids: Sequence[int]) -> Recording:
+def _from_hdf5(catalogue: _Catalogue, file: Group, options: ReadOptions, ids: Sequence[int]) -> Recording:
     source = _named(catalogue, ids)
     with reading(source):
         groups = [file[f"episode_{number}"] for number in ids]
@@ -172,10 +169,10 @@ def _from_hdf5(catalogue: _Catalogue, file: Group, request: ReadOptions, ids: Se
         arrays: dict[str, Any] = {}
         for name, item in episodes[0].items():
             if isinstance(item, Array):
-                arrays[_path(name)] = _Frames(len(item), item.footage)
+                arrays[_path(name)] = _Frames(len(item), item.lazy_frames)
             elif item.shape:
                 arrays[_path(name)] = np.concatenate([episode[name] for episode in episodes])
-        return _recording(catalogue, request, source, arrays, steps, known=not groups[0].has_attribute(UNKNOWN_FINAL))
+        return _recording(catalogue, options, source, arrays, steps, known=not groups[0].has_attribute(UNKNOWN_FINAL))
 
 
 def _named(catalogue: _Catalogue, ids: Sequence[int]) -> str:
@@ -187,8 +184,8 @@ def _path(stored: str) -> str:
     return stored.replace("/_index_", "/")
 
 
-def _from_tables(catalogue: _Catalogue, request: ReadOptions, ids: Sequence[int]) -> Recording:
-    from rlpipe.formats import _arrow  # the HDF5 layout should not wait for Arrow's import
+def _from_tables(catalogue: _Catalogue, options: ReadOptions, ids: Sequence[int]) -> Recording:
+    from rlpipe.formats.io import arrow  # the HDF5 layout should not wait for Arrow's import
 
     source, suffix, files = _named(catalogue, ids), f".{catalogue.metadata['data_format']}", []
     with reading(source):
@@ -197,44 +194,44 @@ def _from_tables(catalogue: _Catalogue, request: ReadOptions, ids: Sequence[int]
             if len(found) != 1:
                 raise DataError(f"{source}: its folder must hold one {suffix} file, but holds {len(found)}")
             files += found
-        table, lengths = _arrow.read_tables(files, request.allowance)
+        table, lengths = arrow.read_tables(files)
         arrays: dict[str, Any] = {}
-        for name, (column, shape) in _arrow.leaves(table).items():
+        for name, (column, shape) in arrow.leaves(table).items():
             shape = catalogue.spaces.get(name, {}).get("shape", shape)
             if name in catalogue.cameras:
-                decode = partial(_arrow.frames, files[0], name, shape or ())
-                arrays[name] = _Frames(len(column), partial(_shared.footage, decode, file=Path(files[0]), name=name))
+                decode = partial(arrow.frames, files[0], name, shape or ())
+                arrays[name] = _Frames(len(column), partial(lazy_frames, decode, file=Path(files[0]), name=name))
                 continue
-            array = _arrow.numbers(column)
+            array = arrow.numbers(column)
             if not name.startswith(("observations", "infos")):
                 array = np.delete(array, np.cumsum(lengths) - 1, axis=0)  # each episode's last row is padding
             arrays[name] = array if shape is None else array.reshape(len(array), *shape)
-        return _recording(catalogue, request, source, arrays, [length - 1 for length in lengths], known=True)
+        return _recording(catalogue, options, source, arrays, [length - 1 for length in lengths], known=True)
 
 
 @dataclass(frozen=True)
 class _Frames:
     count: int
-    footage: Callable[[range], LazyFrames]
+    lazy_frames: Callable[[range], LazyFrames]
 
     def __len__(self) -> int:
         return self.count
 
     def take(self, rows: np.ndarray, axis: int) -> LazyFrames:
-        """`rows` follow one another."""
-        return self.footage(range(rows[0], rows[-1] + 1))
+        """Return consecutive rows, as an array's `take` does."""
+        return self.lazy_frames(range(rows[0], rows[-1] + 1))
 
 
 def _recording(
-    catalogue: _Catalogue, request: ReadOptions, source: str, arrays: dict[str, Any], lengths: list[int], known: bool
+    catalogue: _Catalogue, options: ReadOptions, source: str, arrays: dict[str, Any], lengths: list[int], known: bool
 ) -> Recording:
     found = {name.partition("/")[0] for name in arrays}
     if missing := [name for name in _COLUMNS if name not in found]:
-        raise _shared.missing_keys(source, missing, found)
+        raise missing_keys(source, missing, found)
     if min(lengths) < 1:
         raise NoSteps(source)
     for name in [name for name, array in arrays.items() if not _is_usable(array)]:
-        request.say(logging.INFO, f"{catalogue.path}: {name!r} does not hold numbers, and is left out")
+        options.say(logging.INFO, f"{catalogue.path}: {name!r} does not hold numbers, and is left out")
         del arrays[name]
 
     steps, observed = sum(lengths), take_group(arrays, "observations")
@@ -245,7 +242,7 @@ def _recording(
             observed[name] = part.astype(np.float32, copy=False)
     places = np.arange(steps) + np.repeat(np.arange(len(lengths)), lengths)
     now, after = (
-        _shared.as_observations({name: part.take(rows, axis=0) for name, part in observed.items()})
+        as_observations({name: part.take(rows, axis=0) for name, part in observed.items()})
         for rows in (places, places + 1)
     )
     # An info belongs to the step that gave it, so the reset's is left out.
@@ -260,7 +257,7 @@ def _recording(
         observations=now,
         next_observations=after if known else None,
         actions=_actions(take_group(arrays, "actions"), catalogue.spaces, source),
-        rewards=None if catalogue.metadata.get(_written.NO_REWARDS) else arrays["rewards"],
+        rewards=None if catalogue.metadata.get(writer.NO_REWARDS) else arrays["rewards"],
         terminals=arrays["terminations"],
         timeouts=arrays["truncations"],
         terminal_resets=False,
@@ -271,7 +268,7 @@ def _recording(
     )
     if len(lengths) > 1:  # one episode alone is left to the checks of all formats, which say more
         columns = (recording.actions, arrays["rewards"], arrays["terminations"], arrays["truncations"])
-        finite = request.non_finite or all(np.isfinite(part).all() for part in (*columns, *observed.values()))
+        finite = options.non_finite or all(np.isfinite(part).all() for part in (*columns, *observed.values()))
         if (
             not finite
             or any(len(column) != steps for column in columns)

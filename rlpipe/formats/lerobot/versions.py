@@ -1,4 +1,4 @@
-"""Where each version of LeRobot's layout keeps an episode's rows and videos."""
+"""Find where each version of LeRobot's layout keeps an episode's rows and videos."""
 
 import math
 import re
@@ -12,10 +12,11 @@ import pyarrow as pa
 from safetensors.numpy import load_file
 
 from rlpipe.errors import DataError
-from rlpipe.formats._arrow import read_table, schema_of
-from rlpipe.formats._limits import RECORD_BYTES, Allowance, require_episodes
-from rlpipe.formats._paths import beneath
-from rlpipe.formats._shared import parse_metadata, read_text, reading
+from rlpipe.formats.io.arrow import read_table, schema_of
+from rlpipe.formats.io.errors import reading
+from rlpipe.formats.io.limits import RECORD_BYTES, require_episodes
+from rlpipe.formats.io.paths import beneath, require_inside
+from rlpipe.formats.io.text import parse_metadata, read_text
 
 _DTYPES = r"video|image|depth\w*|string|bool|(float|u?int)\d*"
 # Python's own templates could also reach into attributes, and pad a number to any width.
@@ -44,11 +45,11 @@ class Catalogue:
     """Some of the tables that all episodes share are absent."""
 
 
-def read_catalogue(root: Path, allowance: Allowance) -> Catalogue:
+def read_catalogue(root: Path) -> Catalogue:
     if not (root / "meta/info.json").is_file():
-        return _version_1(root, allowance)
+        return _version_1(root)
     with reading(file := root / "meta/info.json"):
-        info = parse_metadata(read_text(file, allowance), file)
+        info = parse_metadata(read_text(file), file)
         require_episodes(file, int(info.get("total_episodes", 0)))
         version = str(info["codebase_version"])
         kinds = {
@@ -68,61 +69,57 @@ def read_catalogue(root: Path, allowance: Allowance) -> Catalogue:
         for name in ("data_path", "video_path")[: 1 + bool(videos)]:
             if not _TEMPLATE.fullmatch(info[name]):
                 raise DataError(f"{file}: {name!r} is past the limit of 255 characters and fields such as {{name:06d}}")
-        episodes, tasks = (_version_2 if version.startswith("v2.") else _version_3)(root, info, videos, allowance)
+        episodes, tasks = (_version_2 if version.startswith("v2.") else _version_3)(root, info, videos)
         latest = {episode.index: episode for episode in episodes}  # a resumed recording may list one again
         return Catalogue(info, list(kinds), [latest[index] for index in sorted(latest)], tasks)
 
 
-def is_present(path: Path, allowance: Allowance) -> bool:
+def is_present(path: Path) -> bool:
     """A clone made without Git LFS has small pointers in place of the files."""
     if not path.is_file():
         return False
-    allowance.admit(path)
+    require_inside(path)
     with path.open("rb") as file:
         return not file.read(32).startswith(b"version https://git-lfs")
 
 
-def _version_1(root: Path, allowance: Allowance) -> Catalogue:
+def _version_1(root: Path) -> Catalogue:
     with reading(file := root / "meta_data/info.json"):
-        info = {"codebase_version": "v1", **parse_metadata(read_text(file, allowance), file)}
+        info = {"codebase_version": "v1", **parse_metadata(read_text(file), file)}
     with reading(file := root / "meta_data/episode_data_index.safetensors"):
-        allowance.admit(file)
+        require_inside(file)
         bounds = {name: array.reshape(-1) for name, array in load_file(file).items()}
         require_episodes(file, len(bounds["to"]))
         lengths = (bounds["to"] - bounds["from"]).tolist()
     found = sorted(root.glob("train/data-*.arrow")) or sorted(root.glob("data/train-*.parquet"))
-    if not (tables := tuple(file for file in found if is_present(file, allowance))):
+    if not (tables := tuple(file for file in found if is_present(file))):
         raise DataError(f"{root}: its rows are missing: there is no train/data-*.arrow")
-    cameras = [column.name for column in schema_of(tables[0], allowance) if pa.types.is_struct(column.type)]
+    cameras = [column.name for column in schema_of(tables[0]) if pa.types.is_struct(column.type)]
     lacks_shards = f"-of-{len(tables):05d}" not in tables[0].name
     return Catalogue(info, cameras, [Episode(*pair, tables) for pair in enumerate(lengths)], {}, lacks_shards)
 
 
-def _version_2(
-    root: Path, info: dict[str, Any], videos: list[str], allowance: Allowance
-) -> tuple[list[Episode], dict[int, str]]:
+def _version_2(root: Path, info: dict[str, Any], videos: list[str]) -> tuple[list[Episode], dict[int, str]]:
     episodes = []
-    for index, length in _json_lines(root / "meta/episodes.jsonl", allowance, episode_index=int, length=int):
+    for index, length in _json_lines(root / "meta/episodes.jsonl", episode_index=int, length=int):
         place = {"episode_index": index, "episode_chunk": index // int(info["chunks_size"])}
         files = {name: (beneath(root, info["video_path"].format(video_key=name, **place)), 0.0) for name in videos}
         episodes.append(Episode(index, length, (beneath(root, info["data_path"].format(**place)),), files))
     tasks = root / "meta/tasks.jsonl"
-    return episodes, dict(_json_lines(tasks, allowance, task_index=int, task=str) if tasks.exists() else ())
+    return episodes, dict(_json_lines(tasks, task_index=int, task=str) if tasks.exists() else ())
 
 
-def _version_3(
-    root: Path, info: dict[str, Any], videos: list[str], allowance: Allowance
-) -> tuple[list[Episode], dict[int, str]]:
+def _version_3(root: Path, info: dict[str, Any], videos: list[str]) -> tuple[list[Episode], dict[int, str]]:
     def path(template: str, row: dict[str, Any], prefix: str, **more: str) -> Path:
         place = {name: int(row[f"{prefix}/{name}"]) for name in ("chunk_index", "file_index")}
         return beneath(root, info[template].format(**place, **more))
 
     episodes = []
     for file in sorted(root.glob("meta/episodes/[!.]*/[!.]*.parquet")):
-        if not is_present(file, allowance):
+        if not is_present(file):
             continue
-        statistics = tuple(name for name in schema_of(file, allowance).names if name.startswith("stats/"))
-        for row in read_table(file, allowance, without=statistics, row_bytes=RECORD_BYTES).to_pylist():
+        statistics = tuple(name for name in schema_of(file).names if name.startswith("stats/"))
+        for row in read_table(file, without=statistics, row_bytes=RECORD_BYTES).to_pylist():
             files = {
                 name: (path("video_path", row, f"videos/{name}", video_key=name), row[f"videos/{name}/from_timestamp"])
                 for name in videos
@@ -130,16 +127,16 @@ def _version_3(
             episodes.append(
                 Episode(int(row["episode_index"]), int(row["length"]), (path("data_path", row, "data"),), files)
             )
-    if not is_present(root / "meta/tasks.parquet", allowance):
+    if not is_present(root / "meta/tasks.parquet"):
         return episodes, {}
-    tasks = read_table(root / "meta/tasks.parquet", allowance, row_bytes=RECORD_BYTES).to_pydict()
+    tasks = read_table(root / "meta/tasks.parquet", row_bytes=RECORD_BYTES).to_pydict()
     texts = tasks["task"] if "task" in tasks else tasks["__index_level_0__"]  # pandas' name for an unnamed index
     return episodes, dict(zip(tasks["task_index"], texts, strict=True))
 
 
-def _json_lines(path: Path, allowance: Allowance, **kinds: type) -> Iterator[Any]:
+def _json_lines(path: Path, **kinds: type) -> Iterator[Any]:
     """Yield the values that `kinds` names."""
-    for number, line in enumerate(read_text(path, allowance).removeprefix(BOM_UTF8).splitlines(), start=1):
+    for number, line in enumerate(read_text(path).removeprefix(BOM_UTF8).splitlines(), start=1):
         if line.strip():
             with reading(source := f"{path}, line {number}"):
                 record = parse_metadata(line, source)

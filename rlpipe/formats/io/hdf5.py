@@ -1,44 +1,43 @@
 """Read HDF5 files within the limits, and without leaving the data set.
 
-h5py follows any link and reads any size. For small arrays, its objects also take several times as long as the reading.
+These classes stand in for h5py's, which follow any link, and take longer to make than a small array takes to read.
 """
 
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property, partial
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t, h5z
+from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t
 
 from rlpipe.errors import DataError
-from rlpipe.formats._hdf5_heaps import has_whole_heaps, open_checked, require_local_heap
-from rlpipe.formats._limits import DEEPEST, Allowance, array_bytes, loaded_bytes, require_frame, too_deep
-from rlpipe.formats._shared import as_rgb, by_number, decode_image, footage, reading
+from rlpipe.formats.io import limits
+from rlpipe.formats.io.errors import reading
+from rlpipe.formats.io.frames import as_rgb, decode_image, lazy_frames
+from rlpipe.formats.io.hdf5_heaps import CheckedFile, require_local_heap
+from rlpipe.formats.io.paths import by_number, is_inside, require_inside
 from rlpipe.schema import LazyFrames
 
 _FILES_TO_TRY = 8
-# What the library keeps for each, whether or not the file stores anything in it.
-_CHUNK_BYTES = 2**11
-_GROUP_BYTES = 2**14
-_SIZE_KEEPING = (h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_NBIT, h5z.FILTER_SCALEOFFSET)
+_SMALL = 2**16  # values; a smaller array is within the limits, whatever its chunks
 _memory_type = cache(h5t.py_create)
 
 
 class _File:
     """What the groups and arrays of one file share. `stack` closes it."""
 
-    def __init__(self, path: Path, allowance: Allowance, stack: ExitStack) -> None:
-        self.path, self.allowance, self.stack = path, allowance, stack
+    def __init__(self, path: Path, stack: ExitStack) -> None:
+        self.path, self.stack = path, stack
         self.linked: dict[Path, Group] = {}
 
     def root(self, **options: Any) -> "Group":
-        self.allowance.admit(self.path)
+        require_inside(self.path)
         file = self.stack.enter_context(h5py.File(self.path, "r", locking=False, **options))
         properties, handle = file.id.get_create_plist(), h5o.open(file.id, b"/")
         self._raw = self.stack.enter_context(self.path.open("rb"))
@@ -47,46 +46,38 @@ class _File:
         return Group(handle, self, "")
 
     def require_group(self, address: int) -> None:
-        """Call before looking into one."""
+        """Check a group before the library looks into it."""
         if self._base is not None:
             require_local_heap(self._raw, self._base, address)
 
-    def checked(self, handle: Any, name: str) -> Any:
-        """Return a group's or an array's handle, or another to it, for values that may lie in a heap."""
-        return handle if self._is_whole else h5o.open(self._checked.id, name.encode(errors="surrogateescape") or b"/")
-
-    @cached_property
-    def _is_whole(self) -> bool:
-        return has_whole_heaps(self.path)
+    def checked(self, name: str) -> Any:
+        """Return a handle to a group or an array through which values in a global heap can safely be read."""
+        return h5o.open(self._checked.id, name.encode(errors="surrogateescape") or b"/")
 
     @cached_property
     def _checked(self) -> h5py.File:
-        return self.stack.enter_context(open_checked(self.path))
+        return self.stack.enter_context(h5py.File(self.stack.enter_context(CheckedFile(self.path)), "r"))
 
 
 class Array:
-    """A data set that is not read yet. Index it with `()` or a slice of rows."""
+    """An array that is not read yet. Index it with `()` or a slice of rows."""
 
     def __init__(self, handle: h5d.DatasetID, owner: _File, name: str) -> None:
-        self.handle, self.owner, self.file, self.name, self.allowance = handle, owner, owner.path, name, owner.allowance
+        self.handle, self.owner, self.file, self.name = handle, owner, owner.path, name
         self.source = f"{self.file}: {name[1:]!r}"
-        self._declared = False
-        self._chunks: tuple[int, ...] = ()
-        self._inspect(handle.get_create_plist())  # before the shape, for which a virtual one opens its sources
+        self._require_stored_here()  # before the shape, for which a virtual one opens its sources
         self.shape: tuple[int, ...] = (0,) if (shape := handle.shape) is None else shape
         self.dtype: np.dtype = handle.dtype
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
-        self.nbytes = array_bytes(self.shape, self.dtype)
-        self._loaded = loaded_bytes(self)
+        self.nbytes = limits.array_bytes(self.shape, self.dtype)
+        self._loaded, self._is_written = limits.loaded_bytes(self), False
 
-    def _inspect(self, properties: Any) -> None:
-        if (layout := properties.get_layout()) == h5d.CHUNKED:
-            self._chunks = properties.get_chunk()
-            if (count := properties.get_nfilters()) > 1 and (
-                sum(properties.get_filter(index)[0] not in _SIZE_KEEPING for index in range(count)) > 1
-            ):
-                raise DataError(f"{self.source} is compressed twice, so its size has no limit. Compress it once")
-        elif layout == h5d.VIRTUAL or properties.get_external_count():
+    def _require_stored_here(self) -> None:
+        with suppress(RuntimeError, ValueError, OSError):  # written chunks settle it sooner than the properties do
+            if self.handle.get_offset() is None and self.handle.get_storage_size() and self.handle.get_num_chunks():
+                return
+        properties = self.handle.get_create_plist()
+        if (layout := properties.get_layout()) == h5d.VIRTUAL or properties.get_external_count():
             kind = "is a virtual data set" if layout == h5d.VIRTUAL else "has external storage"
             raise DataError(f"{self.source} {kind}, which may lead outside the data set. Save its values in the file")
 
@@ -95,20 +86,18 @@ class Array:
             raise DataError(f"{self.source} is a single value, and must have one per row")
         return self.shape[0]
 
-    def declare(self) -> None:
-        if not self._declared:
-            size = self.nbytes
-            if self._chunks:
-                count = math.prod(-(-side // chunk) for side, chunk in zip(self.shape, self._chunks, strict=True))
-                size = max(size, count * _CHUNK_BYTES, math.prod(self._chunks) * self.dtype.itemsize // 4)
-            self.allowance.declare(self.source, size, self._loaded)
-            self._declared = True
+    def require_written(self) -> None:
+        if max(self.size, *self.shape, 0) > _SMALL and not self._is_written:
+            chunks = h5py.Dataset(self.handle).chunks
+            written = self.handle.get_num_chunks() if chunks else int(self.handle.get_storage_size() > 0)
+            limits.require_written(self.source, self, chunks or self.shape, written)
+            self._is_written = True
 
     def __getitem__(self, rows: Any) -> Any:
-        self.declare()
+        self.require_written()
         share = 1 if rows == () else len(range(len(self))[rows]) / max(1, len(self))
-        self.allowance.hold(self.source, int(share * self._loaded))
-        handle = self.owner.checked(self.handle, self.name) if self.dtype.hasobject else self.handle
+        limits.require_memory(self.source, int(share * self._loaded))
+        handle = self.owner.checked(self.name) if self.dtype.hasobject else self.handle
         if share < 1 or self.dtype.kind not in "biufO":
             return h5py.Dataset(handle)[rows]
         array = np.zeros(self.shape, self.dtype)  # the library may leave unwritten parts as they are
@@ -116,33 +105,33 @@ class Array:
             handle.read(h5s.ALL, h5s.ALL, array, None if self.dtype.hasobject else _memory_type(self.dtype))
         return array if self.shape else array[()]
 
-    def declare_frames(self) -> None:
-        """They are raw, or rows of bytes, and will be read one at a time."""
+    def require_frames(self) -> None:
+        """Hold raw frames, or rows of encoded ones, to the limits. They will be read one at a time."""
         if self.ndim > 2:
             sides = self.shape[2:] if self.ndim == 4 and self.shape[3] != 3 else self.shape[1:3]
-            require_frame(self.source, *sides[:2])
-        self.declare()
-        self.allowance.hold(self.source, self.nbytes // max(1, len(self)))
+            limits.require_frame(self.source, *sides[:2])
+        self.require_written()
+        limits.require_memory(self.source, self.nbytes // max(1, len(self)))
 
-    def footage(self, rows: range) -> LazyFrames:
-        self.declare_frames()
+    def lazy_frames(self, rows: range) -> LazyFrames:
+        self.require_frames()
         decode = partial(_frames, self.rows(), f"{self.file}, {self.name!r}")
-        return footage(decode, rows, file=self.file, name=self.name)
+        return lazy_frames(decode, rows, file=self.file, name=self.name)
 
     def rows(self) -> Callable[[range], Iterator[np.ndarray]]:
-        """Return what yields declared frames as they are stored, after this file is closed."""
+        """Return a function that yields rows as they are stored, and works after this file is closed."""
         return partial(_stored_rows, self.file, self.name, self.dtype.hasobject)
 
 
 class Group:
-    """`name` is its path in `file` through hard links alone, so h5py can be trusted with it."""
+    """A group of arrays. `name` is its path in `file` through hard links alone, so h5py can be trusted with it."""
 
     def __init__(self, handle: h5g.GroupID, owner: _File, name: str) -> None:
-        self.handle, self.owner, self.file, self.name, self.allowance = handle, owner, owner.path, name, owner.allowance
+        self.handle, self.owner, self.file, self.name = handle, owner, owner.path, name
 
     @property
     def attrs(self) -> Mapping[str, Any]:
-        return h5py.Group(self.owner.checked(self.handle, self.name)).attrs if h5a.get_num_attrs(self.handle) else {}
+        return h5py.Group(self.owner.checked(self.name)).attrs if h5a.get_num_attrs(self.handle) else {}
 
     def has_attribute(self, name: str) -> bool:
         return bool(h5a.exists(self.handle, name.encode()))
@@ -153,7 +142,6 @@ class Group:
         return (name.decode(errors="surrogateescape") for name in names)
 
     def __contains__(self, name: str) -> bool:
-        """Of its own members."""
         return bool(self.handle.links.exists(name.encode(errors="surrogateescape")))
 
     def get(self, path: str, hops: int = 0) -> Any:
@@ -179,31 +167,32 @@ class Group:
             self.owner.require_group(link.u)
             return Group(handle, self.owner, path) if isinstance(handle, h5g.GroupID) else None
         source = f"{self.file}: {path[1:]!r}"
-        if hops >= DEEPEST:
-            raise too_deep(source)
-        self.allowance.declare(source, _GROUP_BYTES)
+        if hops >= limits.DEEPEST:
+            raise limits.too_deep(source)
         if link.type == h5l.TYPE_SOFT:
             return self.get(os.fsdecode(links.get_val(stored)), hops + 1)
         file, target = map(os.fsdecode, links.get_val(stored))
         other = self.file.parent / file
-        if not Path(os.path.realpath(other)).is_relative_to(os.path.realpath(self.allowance.root)):
+        if not is_inside(other):
             raise DataError(
                 f"{source} is an external link that leads outside the data set, to {file}. "
                 "Save its values in the file, as h5py's Group.copy does with expand_external=True"
             )
         if other not in self.owner.linked:
-            self.owner.linked[other] = _File(other, self.allowance, self.owner.stack).root()
+            self.owner.linked[other] = _File(other, self.owner.stack).root()
         return self.owner.linked[other].get(target, hops + 1)
 
     def arrays(self) -> dict[str, Array]:
         """Return all arrays beneath it by their paths, the shallowest first."""
-        return dict(sorted(self._beneath("", 1, None), key=lambda pair: pair[0].count("/")))
+        return dict(sorted(self._beneath("", 1, count(1), None), key=lambda pair: pair[0].count("/")))
 
     def distinct_arrays(self) -> dict[str, Array]:
         """Return each array once, under its first name, passing over soft links."""
-        return dict(self._beneath("", 1, {(self.file, h5g.get_objinfo(self.handle).objno[0])}))
+        return dict(self._beneath("", 1, count(1), {(self.file, h5g.get_objinfo(self.handle).objno[0])}))
 
-    def _beneath(self, prefix: str, depth: int, seen: set[tuple[Path, int]] | None) -> Iterator[tuple[str, Array]]:
+    def _beneath(
+        self, prefix: str, depth: int, groups: Iterator[int], seen: set[tuple[Path, int]] | None
+    ) -> Iterator[tuple[str, Array]]:
         for name in self:
             if seen is not None:
                 link = self.handle.links.get_info(name.encode(errors="surrogateescape"))
@@ -215,21 +204,24 @@ class Group:
                 yield prefix + name, item
             elif item is not None:
                 source = f"{self.file}: {item.name[1:80]!r}"
-                if depth >= DEEPEST:
-                    raise too_deep(source)
-                self.allowance.declare(source, _GROUP_BYTES)
-                yield from item._beneath(f"{prefix}{name}/", depth + 1, seen)
+                if depth >= limits.DEEPEST:
+                    raise limits.too_deep(source)
+                if seen is None and next(groups) > limits.MOST_GROUPS:
+                    raise DataError(f"{source} is past the limit of {limits.MOST_GROUPS:,} groups in one episode")
+                yield from item._beneath(f"{prefix}{name}/", depth + 1, groups, seen)
 
 
 @contextmanager
-def open_hdf5(path: Path, allowance: Allowance, *, small_arrays: bool = False) -> Iterator[Group]:
-    """`small_arrays` shrinks the chunk cache's table, which takes longer to set up than such an array to read."""
+def open_hdf5(path: Path, *, small_arrays: bool = False) -> Iterator[Group]:
+    """Open a file's root group. `small_arrays` shrinks the chunk cache, whose setup would take most of the time."""
     with reading(path), ExitStack() as stack:
-        yield _File(path, allowance, stack).root(**{"rdcc_nslots": 1} if small_arrays else {})
+        yield _File(path, stack).root(**{"rdcc_nslots": 1} if small_arrays else {})
 
 
 def _stored_rows(path: Path, name: str, ragged: bool, rows: range) -> Iterator[np.ndarray]:
-    with reading(path), open_checked(path) if ragged else h5py.File(path, "r", locking=False) as file:
+    with reading(path), ExitStack() as stack:
+        checked = stack.enter_context(CheckedFile(path)) if ragged else None
+        file = stack.enter_context(h5py.File(checked, "r") if checked else h5py.File(path, "r", locking=False))
         frames = file[name.encode(errors="surrogateescape")]
         for row in rows:
             yield np.asarray(frames[row])
@@ -245,16 +237,16 @@ def root_names(path: Path) -> set[str]:
     """Return the names at the root of an HDF5 file, and none for anything else."""
     if not h5py.is_hdf5(path):
         return set()
-    with open_hdf5(path, Allowance(path)) as file:
+    with open_hdf5(path) as file:
         return set(file)
 
 
-def first_whole(root: Path, files: Sequence[Path], test: Callable[[Group], bool]) -> bool:
+def first_whole(files: Sequence[Path], test: Callable[[Group], bool]) -> bool:
     """Tell a folder's format by its first HDF5 file that opens, since a damaged one may be skipped later."""
     faults = []
     for path in islice(filter(h5py.is_hdf5, files), _FILES_TO_TRY):
         try:
-            with open_hdf5(path, Allowance(root)) as file:
+            with open_hdf5(path) as file:
                 return test(file)
         except DataError as error:
             faults.append(error)

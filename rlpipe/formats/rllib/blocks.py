@@ -14,15 +14,16 @@ from typing import IO, Any
 import msgpack
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from rlpipe.errors import DataError
-from rlpipe.formats import _limits
-from rlpipe.formats._limits import Allowance
-from rlpipe.formats._parquet import open_parquet
-from rlpipe.formats._pickles import Cells, load_arrays
-from rlpipe.formats._request import ReadOptions
-from rlpipe.formats._shared import flatten, missing_keys, plain, reading, require_text
-from rlpipe.formats.rllib import File, open_log
+from rlpipe.formats.columns import flatten, plain
+from rlpipe.formats.io import limits
+from rlpipe.formats.io.arrow import unpacked_bytes
+from rlpipe.formats.io.errors import missing_keys, reading
+from rlpipe.formats.io.pickles import Cells, load_arrays
+from rlpipe.formats.reader import ReadOptions
+from rlpipe.formats.rllib.files import File, open_log
 
 IDS = ("eps_id", "agent_id", "agent_index", "module_id")
 FLAGS = ("dones", "terminateds", "truncateds")
@@ -44,45 +45,45 @@ class Block:
     """By path, such as `obs/position`."""
 
 
-def blocks(file: File, request: ReadOptions) -> Iterator[Block]:
+def blocks(file: File, options: ReadOptions) -> Iterator[Block]:
     def finite(block: Block) -> Block:
         for name, column in block.columns.items():
             if name.partition("/")[0] in NEEDED:
-                request.require_finite(column, f"{block.source}: {name!r}")
+                options.require_finite(column, f"{block.source}: {name!r}")
         return block
 
-    cells = Cells(request.allowance)
-    with request.guard(), reading(file), open_log(file, request.allowance) as opened:
+    cells = Cells()
+    with options.guard(), reading(file), open_log(file) as opened:
         is_table = opened.read(4) == b"PAR1" or file.suffix.lower() == ".parquet"
         opened.seek(0)
-        records = _rows(opened, file, request.allowance) if is_table else _lines(opened, file, request)
+        records = _rows(opened, file) if is_table else _lines(opened, file, options)
         for are_steps, group in groupby(records, lambda record: _is_step(record[1])):
             if are_steps:
-                yield from request.in_groups(group, _ROWS_AT_ONCE, lambda steps: finite(_step_block(steps, cells)))
+                yield from options.in_groups(group, _ROWS_AT_ONCE, lambda steps: finite(_step_block(steps, cells)))
             else:
-                for found in request.each(group, lambda batch: list(map(finite, _batch_blocks(batch, cells)))):
+                for found in options.each(group, lambda batch: list(map(finite, _batch_blocks(batch, cells)))):
                     yield from found
 
 
-def without_repeats(files: Sequence[File], request: ReadOptions) -> list[File]:
-    """Without `output_max_rows_per_file`, each folder that a worker writes repeats all of its folder before."""
+def without_repeats(files: Sequence[File], options: ReadOptions) -> list[File]:
+    """Drop each folder that the next repeats whole, as a worker's do without `output_max_rows_per_file`."""
     runs = {folder: list(group) for folder, group in groupby(files, lambda file: str(file.parent).rstrip("/"))}
     repeated = set()
     for earlier, later in pairwise(runs):
         same_worker = (worker := re.fullmatch(r"(.*run-\d+-)\d+", earlier)) and later.startswith(worker[1])
-        if same_worker and _starts_with(runs[later], runs[earlier], request.allowance):
+        if same_worker and _starts_with(runs[later], runs[earlier]):
             repeated.add(earlier)
     if repeated:
         message = f"{len(repeated):,} of RLlib's folders, such as {min(repeated)}, stand whole in the next: read once"
-        request.say(logging.INFO, message)
+        options.say(logging.INFO, message)
     return [file for folder, group in runs.items() if folder not in repeated for file in group]
 
 
-def _starts_with(later: Sequence[File], earlier: Sequence[File], allowance: Allowance) -> bool:
+def _starts_with(later: Sequence[File], earlier: Sequence[File]) -> bool:
     def rows(files: Sequence[File]) -> Iterator[str]:
         for file in files:
-            with reading(file), open_log(file, allowance) as opened:
-                for _, row in _rows(opened, file, allowance):
+            with reading(file), open_log(file) as opened:
+                for _, row in _rows(opened, file):
                     yield json.dumps(row, default=lambda cell: bytes(cell).hex())
 
     try:
@@ -92,38 +93,38 @@ def _starts_with(later: Sequence[File], earlier: Sequence[File], allowance: Allo
         return False
 
 
-def _lines(opened: IO[bytes], file: File, request: ReadOptions) -> Iterator[Record]:
+def _lines(opened: IO[bytes], file: File, options: ReadOptions) -> Iterator[Record]:
     name = str(file)
     for number in count(1):
-        if not (line := _line(opened, source := f"{name}, line {number}", request.allowance)):
+        if not (line := _line(opened, source := f"{name}, line {number}")):
             return
         if line.removeprefix(BOM_UTF8).strip():
-            with request.guard(), reading(source):
+            with options.guard(), reading(source):
                 if not isinstance(record := json.loads(line), dict):
                     raise DataError(f"{source}: holds a {type(record).__name__}, not an object with columns")
                 yield source, record
 
 
-def _line(opened: IO[bytes], source: str, allowance: Allowance) -> bytes:
+def _line(opened: IO[bytes], source: str) -> bytes:
     """Read in pieces, so that a line with no end is refused before it fills the memory."""
-    allowance.declare(source, _limits.RECORD_BYTES)
     pieces = [opened.readline(_PIECE)]
     while len(pieces[-1]) == _PIECE and not pieces[-1].endswith(b"\n"):
-        require_text(source, len(pieces) * _PIECE, allowance)
+        limits.require_text(source, len(pieces) * _PIECE)
         pieces.append(opened.readline(_PIECE))
-    allowance.hold(source, len(pieces[-1]))
+    limits.require_memory(source, len(pieces[-1]))
     return b"".join(pieces)
 
 
-def _rows(opened: IO[bytes], file: File, allowance: Allowance) -> Iterator[Record]:
-    table, size = open_parquet(opened, file, allowance, _limits.RECORD_BYTES)
-    share = min(1, _ROWS_AT_ONCE / max(1, table.metadata.num_rows))
-    allowance.hold(file, int(5 * size * share))  # Python's lists take five times the room
+def _rows(opened: IO[bytes], file: File) -> Iterator[Record]:
+    table = pq.ParquetFile(opened, pre_buffer=False)
+    rows_in_all = max(1, table.metadata.num_rows)
+    in_one_batch = unpacked_bytes(table.metadata) * min(rows_in_all, _ROWS_AT_ONCE) // rows_in_all
+    limits.require_memory(file, 5 * in_one_batch + limits.ROW_BYTES * rows_in_all)  # Python's lists take 5 times more
     notes = {field.name: field.metadata or {} for field in table.schema_arrow}
     kinds = {name: note.get(b"ARROW:extension:name", b"") for name, note in notes.items()}
     # Ray flattens a tensor, and notes its shape beside the column.
     shapes = {
-        name: _noted_shape(notes[name][b"ARROW:extension:metadata"], file, allowance)
+        name: _noted_shape(notes[name][b"ARROW:extension:metadata"], file)
         for name, kind in kinds.items()
         if kind.startswith(b"ray.data.arrow_tensor")
     }
@@ -134,8 +135,8 @@ def _rows(opened: IO[bytes], file: File, allowance: Allowance) -> Iterator[Recor
         yield f"{file}, row {number}", row
 
 
-def _noted_shape(note: bytes, file: File, allowance: Allowance) -> Any:
-    return json.loads(note) if note.startswith(b"[") else load_arrays(io.BytesIO(note), file, allowance)
+def _noted_shape(note: bytes, file: File) -> Any:
+    return json.loads(note) if note.startswith(b"[") else load_arrays(io.BytesIO(note), file)
 
 
 def _is_step(record: Mapping[str, Any]) -> bool:
@@ -157,7 +158,7 @@ def _batch_blocks(record: Record, cells: Cells) -> list[Block]:
     source, batch = record
     with reading(source):
         if isinstance(batch.get("item"), bytes):
-            return _chunk_blocks(source, _state(batch["item"], source, cells.allowance), cells)
+            return _chunk_blocks(source, _state(batch["item"], source), cells)
         if batch.get("policy_batches") is None:
             return [_block(source, batch, cells)]
         policies = {name: columns for name, columns in batch["policy_batches"].items() if columns is not None}
@@ -166,16 +167,16 @@ def _batch_blocks(record: Record, cells: Cells) -> list[Block]:
         ]
 
 
-def _state(packed: bytes, source: str, allowance: Allowance) -> Any:
+def _state(packed: bytes, source: str) -> Any:
     def array(packed: dict[Any, Any]) -> Any:
         if isinstance(value := _array(packed), np.ndarray) and not value.size:
-            allowance.declare(source, _limits.array_bytes(value.shape, value.dtype))
+            limits.require_memory(source, limits.array_bytes(value.shape, value.dtype))
         return value
 
     try:
         return msgpack.unpackb(packed, object_hook=array, strict_map_key=False)
     except msgpack.StackError:
-        raise _limits.too_deep(source) from None
+        raise limits.too_deep(source) from None
 
 
 def _chunk_blocks(source: str, state: Mapping[str, Any], cells: Cells) -> list[Block]:
@@ -230,7 +231,7 @@ def _block(source: str, stored: Mapping[str, Any], cells: Cells, **constants: An
             with reading(source):
                 columns |= _column(name, values, source, cells)
         except DataError as error:
-            if name in (*NEEDED, *IDS) or isinstance(error, _limits.NoMemory):
+            if name in (*NEEDED, *IDS) or isinstance(error, limits.NoMemory):
                 raise
     if not any(name.partition("/")[0] == "obs" for name in columns) or not any(
         n.startswith("actions") for n in columns
@@ -248,8 +249,8 @@ def _block(source: str, stored: Mapping[str, Any], cells: Cells, **constants: An
 
 def _column(name: str, values: Any, source: str, cells: Cells) -> dict[str, np.ndarray]:
     """Return the arrays that a column holds: none if it is null, and several if its cells are dicts or tuples."""
-    if name.count("/") >= _limits.DEEPEST:
-        raise _limits.too_deep(source)
+    if name.count("/") >= limits.DEEPEST:
+        raise limits.too_deep(source)
     values = _unpacked(values, f"{source}, {name!r}", cells)
     if isinstance(values, list):
         if all(cell is None for cell in values) and values:
@@ -268,7 +269,7 @@ def _column(name: str, values: Any, source: str, cells: Cells) -> dict[str, np.n
     try:
         array = np.asarray(values)
     except ValueError:
-        _limits.expanded_bytes(values, source)  # NumPy fails in the same way on lists that nest too deep
+        limits.expanded_bytes(values, source)  # NumPy fails in the same way on lists that nest too deep
         raise DataError(f"{source}: the rows of {name!r} differ in shape") from None
     if not array.ndim or array.dtype.kind not in ("biufUS" if name in IDS else "biuf"):
         raise DataError(f"{source}: {name!r} must hold numbers for every step")
@@ -283,7 +284,7 @@ def _unpacked(value: Any, source: str, cells: Cells) -> Any:
     with reading(source):
         stream, data = pa.input_stream(pa.py_buffer(base64.b64decode(value)), compression="lz4"), io.BytesIO()
         while size := data.write(stream.read(2**16)):
-            cells.allowance.spend(source, size)
-            if data.tell() > _limits.LARGEST_RECORD:
-                raise _limits.too_long(source)
+            limits.require_memory(source, size)
+            if data.tell() > limits.LARGEST_RECORD:
+                raise limits.too_long(source)
     return cells.load(data.getvalue(), source)

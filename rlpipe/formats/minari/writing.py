@@ -12,17 +12,18 @@ import numpy as np
 
 from rlpipe import schema
 from rlpipe.files import atomic
-from rlpipe.formats import _written, minari
+from rlpipe.formats import writer
+from rlpipe.formats.minari.layout import MAIN_FILE, UNKNOWN_FINAL, root
 from rlpipe.schema import Episodes, Key
 
 _VERSION = "0.5.0"  # the package opens only the versions that it knows; this one has all that is written here
 
 
-def export(target: Path, pieces: Iterable[Episodes], note: _written.Note) -> None:
+def export(target: Path, pieces: Iterable[Episodes], note: writer.Note) -> None:
     with atomic(target) as partial:
         (partial / "data").mkdir(parents=True)
         extremes: list[np.ndarray] = []
-        with h5py.File(partial / "data" / minari.MAIN_FILE, "w", track_order=True) as file:
+        with h5py.File(partial / "data" / MAIN_FILE, "w", track_order=True) as file:
             episodes = steps = 0
             for piece in pieces:
                 _write_episodes(file, episodes, piece, note)
@@ -31,7 +32,7 @@ def export(target: Path, pieces: Iterable[Episodes], note: _written.Note) -> Non
                 extremes = [np.min(extremes, axis=0), np.max(extremes, axis=0)]
                 episodes, steps = episodes + len(piece.ends), steps + len(piece)
             observation_space = _space(file["episode_0/observations"])
-        metadata = _written.marked_metadata(piece, note) | {
+        metadata = writer.marked_metadata(piece, note) | {
             "dataset_id": _id(target),
             "total_episodes": episodes,
             "total_steps": steps,
@@ -40,30 +41,30 @@ def export(target: Path, pieces: Iterable[Episodes], note: _written.Note) -> Non
             "minari_version": _VERSION,
             "observation_space": json.dumps(observation_space),
             "action_space": json.dumps(_action_space(extremes[0], extremes[1], piece.metadata)),
-            "dataset_size": round((partial / "data" / minari.MAIN_FILE).stat().st_size / 1e6, 1),
+            "dataset_size": round((partial / "data" / MAIN_FILE).stat().st_size / 1e6, 1),
         }
         (partial / "data/metadata.json").write_text(json.dumps(metadata))
 
 
-def _write_episodes(file: h5py.File, first: int, piece: Episodes, note: _written.Note) -> None:
-    cameras = _written.cameras_of(piece)
+def _write_episodes(file: h5py.File, first: int, piece: Episodes, note: writer.Note) -> None:
+    cameras = writer.cameras_of(piece)
     frames = {key: schema.each_frame(piece.observations[key]) for key in cameras}
     final_frames = {
         key: schema.each_frame(piece.final_observations[key]) for key in cameras if piece.final_observations
     }
     columns = {
         "actions": piece.columns[schema.ACTION],
-        "rewards": _written.rewards_of(piece, note),
+        "rewards": writer.rewards_of(piece, note),
         "terminations": piece.columns[schema.TERMINAL],
         "truncations": piece.columns[schema.TIMEOUT],
     }
-    infos = _written.infos_of(piece)
+    infos = writer.infos_of(piece)
     for number, (rows, known) in enumerate(zip(piece.spans(), piece.known, strict=True)):
         group, steps = file.create_group(f"episode_{first + number}"), rows.stop - rows.start
         group.attrs.update({"id": first + number, "total_steps": steps})
         if not known:
             note("an unknown final observation. The one before is repeated, which rlpipe alone reads as unknown")
-            group.attrs[minari.UNKNOWN_FINAL] = True
+            group.attrs[UNKNOWN_FINAL] = True
         group.update({name: column[rows] for name, column in columns.items()})
         # Minari's infos begin with the reset's, for which the first step's stands in.
         group.update({f"infos/{name}": np.concatenate([info[rows][:1], info[rows]]) for name, info in infos.items()})
@@ -99,7 +100,7 @@ def _space(item: h5py.Group | h5py.Dataset) -> dict[str, Any]:
 
 
 def _action_space(low: np.ndarray, high: np.ndarray, metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """The source's own, where it has one that still fits. Otherwise the extremes of the data."""
+    """Return the source's own action space if it still fits, and otherwise one from the data's extremes."""
     declared = json.loads(metadata["action_space"]) if {"minari_version", "action_space"} <= metadata.keys() else {}
     if not low.shape:
         start = min(0, int(low))
@@ -114,7 +115,7 @@ def _box(low: np.ndarray, high: np.ndarray) -> dict[str, Any]:
 
 def _id(target: Path) -> str:
     """Inside Minari's own folder, a data set's id is its path."""
-    folder, root = target.resolve(), minari.root().resolve()
-    name = folder.relative_to(root).as_posix() if root in folder.parents else folder.name
+    folder, home = target.resolve(), root().resolve()
+    name = folder.relative_to(home).as_posix() if home in folder.parents else folder.name
     name = re.sub(r"[^\w/-]", "_", name)
     return name if re.search(r".-v\d+$", name) else f"{name}-v0"

@@ -1,0 +1,49 @@
+"""Decode single frames, and defer the decoding of many."""
+
+import io
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import JpegImagePlugin, PngImagePlugin
+
+from rlpipe.errors import DataError
+from rlpipe.formats.io.errors import reading
+from rlpipe.formats.io.limits import require_frame
+from rlpipe.schema import Clip, LazyFrames
+
+
+def lazy_frames(decode: Callable[[range], Iterator[np.ndarray]], rows: range, *, file: Path, name: str) -> LazyFrames:
+    """Return the frames `name` of a file from which `decode` can read any range of them."""
+
+    def clip(rows: range) -> Clip:
+        return Clip(
+            source=f"{file}, {name!r}",
+            count=len(rows),
+            decode=partial(decode, rows),
+            files=[file],
+            selection=f"{name} {rows.start} {rows.stop}".encode(),
+            pick=lambda row: clip(rows[row : row + 1]),
+        )
+
+    return LazyFrames([clip(rows)])
+
+
+def as_rgb(frame: np.ndarray, source: str) -> np.ndarray:
+    """Return a grey or a channels-first frame with shape (H, W, 3)."""
+    if frame.ndim == 2:
+        return np.repeat(frame[..., None], 3, axis=2)
+    if frame.ndim != 3 or 3 not in (frame.shape[0], frame.shape[2]):
+        raise DataError(f"{source} has the shape {frame.shape}, and is neither grey nor RGB")
+    return frame if frame.shape[2] == 3 else frame.transpose(1, 2, 0)
+
+
+def decode_image(data: bytes, source: str) -> np.ndarray:
+    """Return a JPEG's or a PNG's pixels, with shape (H, W, 3)."""
+    with reading(source):
+        # `Image.open` would apply a size limit of its own first, with a warning.
+        kind = PngImagePlugin.PngImageFile if data.startswith(b"\x89PNG") else JpegImagePlugin.JpegImageFile
+        image = kind(io.BytesIO(data))
+        require_frame(source, image.height, image.width)
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
