@@ -20,6 +20,7 @@ from gymnasium.spaces import Box, Discrete
 
 import forked
 import rlpipe
+from algorithm_cases import RESET_INFOS, case
 from rlpipe.config.compose import ALGORITHMS, compose, parse
 from rlpipe.training.checkpoints import Checkpoints
 
@@ -27,43 +28,10 @@ ROOT = Path(__file__).resolve().parents[1]
 SMALL = ("task=custom", "train.steps=20", "train.batch_size=32", "device=cpu", "compile=false")
 # Shrunk for a test, two sizes of one algorithm make nearly the same graph.
 ONE_PER_CLASS = [algo for algo in ALGORITHMS if not algo.endswith(("_small", "_best"))]
-# Each algorithm takes those of these settings that it has.
-TINY = {
-    "hidden": [16, 16],
-    "chunk": 5,
-    "width": 16,
-    "heads": 2,
-    "feedforward": 16,
-    "latent_layers": 1,
-    "encoder_layers": 1,
-    "widths": [16],
-    "step_size": 8,
-    "condition_hidden": [16],
-    "sampling_steps": 3,
-    "blocks": [1],
-    "pretrained": None,
-    "warmup": 2,
-    "head_hidden": [16],
-    "target_every": 2,
-    "channels": 4,
-    "critics": 2,
-    "iterations": 2,
-    "samples": 16,
-    "elites": 4,
-    "modules": ["low_policy", "termination", "seq2seq"],
-    "planner_width": 8,
-    "actor_hidden": [16],
-    "action_samples": 2,
-    "context": 4,
-    "layers": 1,
-    "longest_episode": 16,
-}
 
 
-@functools.cache
 def tiny(algo):
-    known = compose(["task=custom", f"algo={algo}"]).algo
-    return {name: value for name, value in TINY.items() if name in known}
+    return case(algo).TINY
 
 
 def tiny_overrides(algo):
@@ -79,10 +47,6 @@ def need(module):
         unavailable(f"{module} is not installed")
 
 
-ONE_SKILL = {"target_skills": [0], "non_functionality": 0, "parameters": [0.0]}
-ONE_SKILL |= {"source_skills": [0], "sequential_requirement": [0, -1, -1]}
-
-
 class Point(gymnasium.Env):
     """A point on a line, paid for being near 0. Pushes are between -2 and 2, or a choice of left and right."""
 
@@ -95,7 +59,7 @@ class Point(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.position = self.np_random.uniform(-1, 1)
-        return self.observe(), ONE_SKILL
+        return self.observe(), RESET_INFOS
 
     def step(self, action):
         assert self.action_space.contains(action)
@@ -124,7 +88,7 @@ def roll_out(env_id, act, episodes):
 
 
 def point_env(algo):
-    return "PointDiscrete-v0" if algo in ("dqn", "discrete_cql") else "Point-v0"
+    return "PointDiscrete-v0" if algo in ALGORITHMS and case(algo).DISCRETE else "Point-v0"
 
 
 @functools.cache
@@ -132,13 +96,8 @@ def point_data(algo=None):
     """Random pushes: imitating them gets nowhere, but their rewards show the way."""
     if point_env(algo) == "PointDiscrete-v0":
         return roll_out("PointDiscrete-v0", lambda _, rng: rng.integers(2), 100)
-    if algo == "comde":
-        data = point_data()
-        infos = {
-            name: np.array([value] * 2000) for name, value in (ONE_SKILL | {"skills_idxs": 0, "parameter": 0}).items()
-        }
-        infos |= {"skills_done": data["timeouts"], "first_observation": data["observations"][::20].repeat(20, 0)}
-        return data | {f"infos/{name}": info for name, info in infos.items()}
+    if algo in ALGORITHMS:
+        return case(algo).add_columns(point_data())
     return roll_out("Point-v0", lambda _, rng: rng.uniform(-2, 2, 1).astype(np.float32), 100)
 
 

@@ -11,7 +11,8 @@ from torchrl.data.replay_buffers import PrioritizedSampler, SliceSampler
 
 import helpers
 import rlpipe
-from helpers import ONE_PER_CLASS, ONE_SKILL, At, arrays, assert_identical, column, point_data, point_env
+from algorithm_cases import RESET_INFOS
+from helpers import ONE_PER_CLASS, At, arrays, assert_identical, column, point_data, point_env
 from recordings import numbers, write_lerobot
 from rlpipe.config.compose import defaults
 from rlpipe.data.conversion import convert
@@ -26,7 +27,7 @@ def build(algo, profile):
     """As `make_objective`, without composing each time."""
     values = defaults(algo, "custom")
     own = {key.removeprefix("algo."): values[key] for key in values if key.startswith("algo.")}
-    return build_objective(own | {name: helpers.TINY[name] for name in own.keys() & helpers.TINY}, profile)
+    return build_objective(own | helpers.tiny(algo), profile)
 
 
 @pytest.mark.parametrize("way", ["windows", "slices"])
@@ -58,7 +59,7 @@ def test_a_constant_joint_that_moves_later_gives_finite_actions(algo):
     batch = rlpipe.load(data, 8, windows=objective.windows).sample()
     assert all(value.isfinite().all() for value in objective(batch).values())
 
-    told = {("info", name): torch.tensor([value]) for name, value in ONE_SKILL.items()}
+    told = {("info", name): torch.tensor([value]) for name, value in RESET_INFOS.items()}
     with torch.no_grad():
         action = objective.policy.eval()(TensorDict({"observation": torch.tensor([[0, 1.5]]), **told}, [1]))["action"]
     assert action.isfinite().all()

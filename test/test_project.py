@@ -24,7 +24,7 @@ PUBLIC = {
     "Policy": "profile actor",
     "Profile": "* observation_mean observation_std action_low? action_high? action_count? return_span? fps? "
     "vectors? cameras? observation_low? observation_high? action_mean? action_std? envs? info_ranges? "
-    "best_return?",
+    "best_return? logged_actions? encoder?",
     "Recording": "* source observations actions rewards? terminals? timeouts? next_observations? infos? metadata? "
     "terminal_resets? successes? episode_lengths? dones? steps?",
     "fit": "overrides * data? objective? hooks?",
@@ -47,8 +47,8 @@ MEMBERS = {
     "on_end(trainer) state_dict() load_state_dict(state) before_forward(stage, batch) after_forward(stage, losses) "
     "after_backward(stage, gradients) before_clip(stage, gradients) before_step(stage, gradients) "
     "after_step(stage, metrics)",
-    rlpipe.objectives.Objective: "out_keys windows reads_images stacks stages() load_pretrained() explore(inputs) "
-    "epsilon(env_steps) tallies(batch)",
+    rlpipe.objectives.Objective: "out_keys windows reads_images can_read_images stacks stages() load_pretrained() "
+    "explore(inputs) epsilon(env_steps) tallies(batch)",
 }
 FLAGS = {
     "audit": "source --json --html --time-limit --action-bounds --cameras --policy",

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from rlpipe.errors import RlpipeError
 from rlpipe.networks.mlp import in_fp32
 from rlpipe.networks.planner import Planner, sinusoids
-from rlpipe.networks.settings import settings_from
+from rlpipe.networks.registry import register, settings_from
 from rlpipe.networks.vision import Backbone
 
 
+@register
 class ACTNetwork(Planner):
     """Inside, actions are standardised by `action_mean` and `action_std`."""
 

@@ -1,4 +1,4 @@
-"""Actors. Called on a normalised observation, each returns its greedy action: in [-1, 1], or an index."""
+"""Actor networks. Called on a preprocessed observation, each returns its greedy action: in [-1, 1], or an index."""
 
 import math
 from collections.abc import Sequence
@@ -6,26 +6,29 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from rlpipe.networks.encoders import Observation, ObservationEncoder
 from rlpipe.networks.mlp import MLP
-from rlpipe.networks.settings import settings_from
+from rlpipe.networks.registry import register, settings_from
 
 
 class _Actor(nn.Module):
-    def __init__(self, *, inputs: int, hidden: Sequence[int], outputs: int) -> None:
+    def __init__(self, *, inputs: int | ObservationEncoder, hidden: Sequence[int], outputs: int) -> None:
         super().__init__()
         self.settings = settings_from(locals())
         self.net = MLP(inputs, hidden, outputs)
 
 
+@register
 class DeterministicActor(_Actor):
-    def forward(self, observation: Tensor) -> Tensor:
+    def forward(self, observation: Observation) -> Tensor:
         return self.net(observation).tanh()
 
-    def imitation_loss(self, observation: Tensor, action: Tensor) -> Tensor:
+    def imitation_loss(self, observation: Observation, action: Tensor) -> Tensor:
         """Return each row's squared distance from `action`, with shape (B, 1)."""
         return (self(observation) - action).square().sum(-1, keepdim=True)
 
 
+@register
 class GaussianActor(DeterministicActor):
     """A Gaussian around a tanh mean, with a spread that does not depend on the state.
 
@@ -34,49 +37,51 @@ class GaussianActor(DeterministicActor):
 
     LOG_STD_RANGE = (-20, 2)
 
-    def __init__(self, *, inputs: int, hidden: Sequence[int], outputs: int) -> None:
+    def __init__(self, *, inputs: int | ObservationEncoder, hidden: Sequence[int], outputs: int) -> None:
         super().__init__(inputs=inputs, hidden=hidden, outputs=outputs)
         self.log_std = nn.Parameter(torch.zeros(outputs))
 
-    def mean(self, observation: Tensor) -> Tensor:
+    def mean(self, observation: Observation) -> Tensor:
         return self(observation)
 
     def spread(self) -> Tensor:
         return self.log_std.clamp(*self.LOG_STD_RANGE).exp()
 
-    def imitation_loss(self, observation: Tensor, action: Tensor) -> Tensor:
+    def imitation_loss(self, observation: Observation, action: Tensor) -> Tensor:
         """Return each row's negative log-likelihood, with shape (B, 1)."""
         log_std = self.log_std.clamp(*self.LOG_STD_RANGE)
         deviation = (action - self.mean(observation)) * (-log_std).exp()
         return (deviation.square() / 2 + log_std + math.log(2 * math.pi) / 2).sum(-1, keepdim=True)
 
 
+@register
 class ClippedActor(GaussianActor):
     """A Gaussian whose mean is not squashed. Its actions are clipped instead."""
 
-    def forward(self, observation: Tensor) -> Tensor:
+    def forward(self, observation: Observation) -> Tensor:
         return self.mean(observation).clamp(-1, 1)
 
-    def mean(self, observation: Tensor) -> Tensor:
+    def mean(self, observation: Observation) -> Tensor:
         return self.net(observation)
 
-    def sample(self, observation: Tensor) -> Tensor:
+    def sample(self, observation: Observation) -> Tensor:
         return with_noise(self.mean(observation), self.spread())
 
 
+@register
 class SquashedActor(_Actor):
     """The tanh of a Gaussian whose spread depends on the state."""
 
     LOG_STD_RANGE = (-5.0, 2.0)
 
-    def __init__(self, *, inputs: int, hidden: Sequence[int], outputs: int) -> None:
+    def __init__(self, *, inputs: int | ObservationEncoder, hidden: Sequence[int], outputs: int) -> None:
         super().__init__(inputs=inputs, hidden=hidden, outputs=2 * outputs)
         self.settings["outputs"] = outputs
 
-    def forward(self, observation: Tensor) -> Tensor:
+    def forward(self, observation: Observation) -> Tensor:
         return self.net(observation).chunk(2, dim=-1)[0].tanh()
 
-    def sample(self, observation: Tensor, count: int | None = None) -> tuple[Tensor, Tensor]:
+    def sample(self, observation: Observation, count: int | None = None) -> tuple[Tensor, Tensor]:
         """Return actions that gradients pass through, and their (B, 1) log-densities. `count` adds a first axis."""
         mean, spread = self.net(observation).chunk(2, dim=-1)
         low, high = self.LOG_STD_RANGE
@@ -88,11 +93,12 @@ class SquashedActor(_Actor):
         return raw.tanh(), log_density.sum(-1, keepdim=True)
 
 
+@register
 class CategoricalActor(_Actor):
-    def forward(self, observation: Tensor) -> Tensor:
+    def forward(self, observation: Observation) -> Tensor:
         return self.net(observation).argmax(-1)
 
-    def imitation_loss(self, observation: Tensor, action: Tensor) -> Tensor:
+    def imitation_loss(self, observation: Observation, action: Tensor) -> Tensor:
         """Return each row's negative log-likelihood, with shape (B, 1)."""
         return -self.net(observation).log_softmax(-1).gather(-1, action[..., None])
 

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.errors import RlpipeError
+from rlpipe.networks.encoders import Observation, ObservationEncoder, encoder_and_size
 from rlpipe.networks.mlp import in_fp32
-from rlpipe.networks.settings import settings_from
+from rlpipe.networks.registry import register, settings_from
 
 _ALL_TOKENS, _STATE_TOKENS = slice(None), slice(1, None, 3)
 
 
+@register
 class DecisionNetwork(nn.Module):
     """A causal transformer over three tokens a step: the return-to-go, the state and the action."""
 
@@ -20,7 +22,7 @@ class DecisionNetwork(nn.Module):
     def __init__(
         self,
         *,
-        inputs: int,
+        inputs: int | ObservationEncoder,
         outputs: int,
         context: int,
         width: int,
@@ -35,7 +37,8 @@ class DecisionNetwork(nn.Module):
         if width % heads:
             raise RlpipeError(f"algo.width={width} must be a multiple of algo.heads={heads}")
         self.context, self.dropout = context, dropout
-        self.embeddings = nn.ModuleList(nn.Linear(size, width) for size in (1, inputs, outputs))
+        observation_encoder, features = encoder_and_size(inputs)
+        self.embeddings = nn.ModuleList(nn.Linear(size, width) for size in (1, features, outputs))
         self.step_embedding = nn.Embedding(longest_episode, width)
         self.first_norm, self.last_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.blocks = nn.ModuleList(_Block(width, heads, feedforward) for _ in range(layers))
@@ -46,9 +49,11 @@ class DecisionNetwork(nn.Module):
                 nn.init.normal_(layer.weight, std=0.02)
             if isinstance(layer, nn.Linear):
                 nn.init.zeros_(layer.bias)
+        self.observation_encoder = observation_encoder  # last, so that it keeps its own initial weights
 
-    def forward(self, returns: Tensor, states: Tensor, actions: Tensor, steps: Tensor) -> Tensor:
+    def forward(self, returns: Tensor, states: Observation, actions: Tensor, steps: Tensor) -> Tensor:
         """Take (B, T, ...) sequences, and return each step's action. It sees neither that action nor a later step."""
+        states = self.observation_encoder(states)
         parts = zip(self.embeddings, (returns * self.reward_scale, states, actions), strict=True)
         # In bf16, a return of 5,000 would not notice a reward of 5.
         tokens = torch.stack([in_fp32(embed, values) for embed, values in parts], dim=2)
@@ -59,7 +64,7 @@ class DecisionNetwork(nn.Module):
         return in_fp32(self.head, self.last_norm(tokens)).tanh()
 
     def _drop(self, values: Tensor) -> Tensor:
-        """Dropout from plain uniform noise, which stacked seeds can each draw from their own generator."""
+        """Apply dropout with `torch.rand`, which stacked seeds can each draw from their own generator."""
         if not self.training or not self.dropout:
             return values
         return values * (torch.rand(values.shape, device=values.device) >= self.dropout) / (1 - self.dropout)

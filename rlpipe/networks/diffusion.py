@@ -9,13 +9,17 @@ from torch import Tensor, nn
 
 from rlpipe.errors import RlpipeError
 from rlpipe.networks.planner import Planner, sinusoids
-from rlpipe.networks.settings import settings_from
+from rlpipe.networks.registry import register, settings_from
 from rlpipe.networks.unet import GROUPS, UNet
 from rlpipe.networks.vision import Backbone, KeypointEncoder, crop
 
 
+@register
 class DiffusionNetwork(Planner):
-    """It denoises `horizon` actions, which start at the oldest observation's step."""
+    """Denoises `horizon` actions, which start at the oldest observation's step."""
+
+    acting_names = ("sampler", "sampling_steps")
+    noise_shape: tuple[int, int]
 
     def __init__(
         self,
@@ -45,9 +49,12 @@ class DiffusionNetwork(Planner):
         if any(width % GROUPS for width in widths) or kernel % 2 == 0:
             raise RlpipeError(f"algo.widths must be multiples of {GROUPS}, and algo.kernel odd")
         self.history, self.chunk = history, horizon - history + 1
-        self.shape, self.step_size, self.crop_share = (horizon, action_size), step_size, crop_share
+        self.noise_shape, self.step_size, self.crop_share = (horizon, action_size), step_size, crop_share
         self.scheduler = _scheduler(sampler, noise_steps, sampling_steps, prediction)
         self.steps: list[int] = self.scheduler.timesteps.tolist()
+        if sampler == "ddpm":
+            advice = "Add algo.sampler=ddim algo.sampling_steps=10"
+            self.export_obstacle = f"DDPM draws fresh noise at every denoising step. {advice}"
 
         self.backbone = Backbone(blocks, imagenet=imagenet) if cameras else None
         self.keypoints = KeypointEncoder(self.backbone.channels, keypoints) if self.backbone else None
@@ -61,7 +68,7 @@ class DiffusionNetwork(Planner):
 
     def forward(self, state: Tensor | None, images: list[Tensor], noise: Tensor | None = None) -> Tensor:
         condition = self.condition(state, images)
-        actions = torch.randn(len(condition), *self.shape, device=condition.device) if noise is None else noise
+        actions = torch.randn(len(condition), *self.noise_shape, device=condition.device) if noise is None else noise
         for step in self.steps:
             predicted = self.denoise(actions, torch.full(actions.shape[:1], step, device=actions.device), condition)
             actions = self.scheduler.step(predicted, step, actions).prev_sample
@@ -86,7 +93,7 @@ def _scheduler(sampler: str, noise_steps: int, sampling_steps: int, prediction: 
         raise RlpipeError(f"algo.sampler={sampler} must be ddpm or ddim")
     if not (isinstance(sampling_steps, int) and 1 <= sampling_steps <= noise_steps):
         raise RlpipeError(f"algo.sampling_steps={sampling_steps} must be from 1 to the {noise_steps} noise steps")
-    from diffusers import DDIMScheduler, DDPMScheduler  # seconds that other algorithms do not pay
+    from diffusers import DDIMScheduler, DDPMScheduler  # slow to import
 
     scheduler: Any = (DDPMScheduler if sampler == "ddpm" else DDIMScheduler)(
         noise_steps, beta_schedule="squaredcos_cap_v2", clip_sample=True, prediction_type=prediction

@@ -8,26 +8,33 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from rlpipe.networks.encoders import Observation, ObservationEncoder, encoder_and_size
+
 LayerNorm = bool | Literal["after"]
 """True normalises before each ReLU."""
 
 
 class MLP(nn.Module):
-    """With `copies`, that many independent networks run as one batched product, and the output gains a first axis."""
+    """A multilayer perceptron on its encoder's features, joined with `extra_inputs` more values.
+
+    With `copies`, that many independent networks run as one batched matmul, and the output gains a first axis.
+    """
 
     def __init__(
         self,
-        inputs: int,
+        inputs: int | ObservationEncoder,
         hidden: Sequence[int],
         outputs: int,
         *,
+        extra_inputs: int = 0,
         copies: int | None = None,
         layer_norm: LayerNorm = False,
     ) -> None:
         super().__init__()
+        self.observation_encoder, size = encoder_and_size(inputs)
         layers = [
             nn.Linear(before, after) if copies is None else StackedLinear(before, after, copies)
-            for before, after in pairwise([inputs, *hidden, outputs])
+            for before, after in pairwise([size + extra_inputs, *hidden, outputs])
         ]
         self.hidden = nn.ModuleList(layers[:-1])
         norm = nn.LayerNorm if copies is None else partial(StackedLayerNorm, copies=copies)
@@ -35,28 +42,30 @@ class MLP(nn.Module):
         self.head = layers[-1]
         self.norm_after = layer_norm == "after"
 
-    def forward(self, values: Tensor) -> Tensor:
+    def forward(self, observation: Observation, *extra: Tensor) -> Tensor:
+        values = self.observation_encoder(observation)
+        values = torch.cat([values, *extra], dim=-1) if extra else values
         for layer, norm in zip(self.hidden, self.norms, strict=True):
             values = norm(layer(values).relu()) if self.norm_after else norm(layer(values)).relu()
         return in_fp32(self.head, values)
 
 
 class TwinCritic(nn.Module):
-    """Two Q functions. Observations (B, O) and actions (B, A) give values (2, B, 1)."""
+    """Two Q functions. B observations and (B, A) actions give values with the shape (2, B, 1)."""
 
     def __init__(
-        self, observation_size: int, action_size: int, hidden: Sequence[int], *, layer_norm: LayerNorm = False
+        self, encoder: ObservationEncoder, action_size: int, hidden: Sequence[int], *, layer_norm: LayerNorm = False
     ) -> None:
         super().__init__()
-        self.net = MLP(observation_size + action_size, hidden, 1, copies=2, layer_norm=layer_norm)
+        self.net = MLP(encoder, hidden, 1, extra_inputs=action_size, copies=2, layer_norm=layer_norm)
 
-    def forward(self, observation: Tensor, action: Tensor) -> Tensor:
-        return self.net(torch.cat([observation, action], dim=-1))
+    def forward(self, observation: Observation, action: Tensor) -> Tensor:
+        return self.net(observation, action)
 
-    def all_gather_object(self, observation: Tensor, actions: Tensor) -> Tensor:
-        """Return the (2, N, B, 1) values of (N, B, A) actions."""
-        observations = observation.expand(len(actions), -1, -1)
-        return self(observations.flatten(0, 1), actions.flatten(0, 1)).unflatten(1, actions.shape[:2])
+    def of_candidates(self, observation: Observation, actions: Tensor) -> Tensor:
+        """Return the (2, N, B, 1) values of (N, B, A) actions. Each observation is encoded once."""
+        features = self.net.observation_encoder(observation).expand(len(actions), -1, -1)
+        return self(features.flatten(0, 1), actions.flatten(0, 1)).unflatten(1, actions.shape[:2])
 
 
 class StackedLinear(nn.Module):

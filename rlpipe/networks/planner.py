@@ -1,4 +1,4 @@
-"""What a network that predicts chunks of actions offers."""
+"""The base of networks that predict chunks of actions."""
 
 from typing import Any
 
@@ -18,7 +18,9 @@ class Planner(nn.Module):
     chunk: int
     backbone: Backbone | None
     settings: dict[str, Any]
-    """The constructor's arguments."""
+    noise_shape: tuple[int, ...] | None = None
+    """The shape of the noise that `forward` draws for each row, unless it gets that as a third argument."""
+    export_obstacle: str | None = None
 
 
 def sinusoids(positions: Tensor, channels: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Values for every discrete action at once."""
+"""A Q network that gives the values of all discrete actions at once."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -6,17 +6,19 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from rlpipe.networks.encoders import Observation, ObservationEncoder, encoder_and_size
 from rlpipe.networks.mlp import MLP, start_orthogonal
-from rlpipe.networks.settings import settings_from
+from rlpipe.networks.registry import register, settings_from
 
 
+@register
 class QNetwork(nn.Module):
-    """A shared encoder, and one head for each of `envs`. Called, it returns the best action."""
+    """Shared layers with one head for each of `envs`. Calling it returns the best action."""
 
     def __init__(
         self,
         *,
-        inputs: int,
+        inputs: int | ObservationEncoder,
         hidden: Sequence[int],
         head_hidden: Sequence[int],
         outputs: int,
@@ -28,14 +30,17 @@ class QNetwork(nn.Module):
         self.envs = list(envs)
         self.heads = max(1, len(envs))
         self.dueling = dueling
-        widths = [inputs, *hidden]
+        observation_encoder, size = encoder_and_size(inputs)
+        widths = [size, *hidden]
         self.encoder = nn.Sequential(*(part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())))
         self.head = MLP(widths[-1], head_hidden, outputs + dueling, copies=self.heads)
         start_orthogonal(self)
+        self.observation_encoder = observation_encoder  # last, so that it keeps its own initial weights
 
-    def values(self, observation: Tensor, head: Tensor | None = None) -> Tensor:
+    def values(self, observation: Observation, head: Tensor | None = None) -> Tensor:
         """Return (..., actions) values, each row's from the head that `head` names."""
-        outputs = self.head(self.encoder(observation.reshape(-1, observation.shape[-1])))
+        features = self.observation_encoder(observation)
+        outputs = self.head(self.encoder(features.reshape(-1, features.shape[-1])))
         if head is None or self.heads == 1:
             outputs = outputs[0]
         else:
@@ -43,7 +48,7 @@ class QNetwork(nn.Module):
         if self.dueling:
             value, advantages = outputs[:, :1], outputs[:, 1:]
             outputs = value + advantages - advantages.mean(-1, keepdim=True)
-        return outputs.reshape(*observation.shape[:-1], -1)
+        return outputs.reshape(*features.shape[:-1], -1)
 
-    def forward(self, observation: Tensor, head: Tensor | None = None) -> Tensor:
+    def forward(self, observation: Observation, head: Tensor | None = None) -> Tensor:
         return torch.argmax(self.values(observation, head), -1)

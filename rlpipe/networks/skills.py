@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.comde_keys import NON_FUNCTIONALITIES, REQUIREMENTS
+from rlpipe.networks.encoders import Observation, ObservationEncoder
 from rlpipe.networks.mlp import MLP, in_fp32
-from rlpipe.networks.settings import settings_from
+from rlpipe.networks.registry import register, settings_from
 
 PHRASES = (*REQUIREMENTS, *NON_FUNCTIONALITIES)
 
@@ -15,8 +16,9 @@ _PARAMETER_COPIES = 10  # so that one number is not lost beside the vectors
 _OVERSHOOT = 1.35  # lets tanh reach the bounds
 
 
+@register
 class SkillNetwork(nn.Module):
-    """Skill -1 is padding, and has a vector of zeros."""
+    """Holds the low-level policy, the termination model and the planner. Skill -1 is padding, with a zero vector."""
 
     table: Tensor
     """The phrases' vectors, the skills', and then the zeros."""
@@ -26,7 +28,7 @@ class SkillNetwork(nn.Module):
         self,
         *,
         modules: Sequence[str],
-        state_size: int,
+        state_size: int | ObservationEncoder,
         action_size: int,
         skills: int,
         vector_size: int,
@@ -41,26 +43,28 @@ class SkillNetwork(nn.Module):
         self.skills, self.longest = skills, longest
         self.register_buffer("table", torch.zeros(len(PHRASES) + skills + 1, vector_size))
         self.register_buffer("parameter_range", torch.zeros(2))
-        self.low_policy = MLP(state_size + 2 * vector_size + _PARAMETER_COPIES, hidden, action_size)
-        self.termination = MLP(2 * state_size + vector_size, hidden, 2) if "termination" in modules else None
+        self.low_policy = MLP(state_size, hidden, action_size, extra_inputs=2 * vector_size + _PARAMETER_COPIES)
+        self.state_size = state_size.size if isinstance(state_size, ObservationEncoder) else state_size
+        extra = self.state_size + vector_size
+        self.termination = MLP(state_size, hidden, 2, extra_inputs=extra) if "termination" in modules else None
         self.seq2seq = (
             _Planner(vector_size, skills, longest, planner_width, heads, dropout) if "seq2seq" in modules else None
         )
 
-    def forward(self, state: Tensor, skill: Tensor, non_functionality: Tensor, parameter: Tensor) -> Tensor:
+    def forward(self, observation: Observation, skill: Tensor, non_functionality: Tensor, parameter: Tensor) -> Tensor:
         low, high = self.parameter_range[0], self.parameter_range[1]
         parameter = (2 * parameter.float() - low - high) / (high - low).where(high > low, 1)
         condition = self.table[len(REQUIREMENTS) + non_functionality.long()]
         copies = parameter[:, None].expand(-1, _PARAMETER_COPIES)
-        return _OVERSHOOT * self.low_policy(torch.cat([state, self.vectors(skill), condition, copies], dim=1)).tanh()
+        return _OVERSHOOT * self.low_policy(observation, self.vectors(skill), condition, copies).tanh()
 
     def vectors(self, skills: Tensor) -> Tensor:
         return self.table[(skills.long() + len(PHRASES)).where(skills >= 0, len(self.table) - 1)]
 
-    def ending(self, state: Tensor, first_state: Tensor, skill: Tensor) -> Tensor:
+    def ending(self, observation: Observation, first_state: Tensor, skill: Tensor) -> Tensor:
         """Return the logits of going on with the skill, and of this step being its last."""
         assert self.termination is not None
-        return self.termination(torch.cat([state, first_state, self.vectors(skill)], dim=1))
+        return self.termination(observation, first_state, self.vectors(skill))
 
     def next_skills(self, source: Tensor, requirement: Tensor, target: Tensor) -> Tensor:
         """Return logits for the skill at each place, given those of `target` before it. The last class is the end."""

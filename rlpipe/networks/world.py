@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.networks.mlp import StackedLayerNorm, StackedLinear, in_fp32, start_orthogonal
-from rlpipe.networks.settings import settings_from
+from rlpipe.networks.registry import register, settings_from
 
 _KERNELS = (7, 5, 3, 3)
 
 
+@register
 class WorldModel(nn.Module):
     """Latents have the shape (B, latent_size), and actions (B, action_size) from -1 to 1."""
 

@@ -69,7 +69,7 @@ class ACT(planning.ChunkImitation):
                 min=_SMALLEST_SPREAD
             )
         self.in_keys = [OBSERVATION, ACTION, (MASK, ACTION)]
-        self.windows = {**self.policy.windows, ACTION: range(chunk)}
+        self.windows = {**self.policy.chunk_spec.windows, ACTION: range(chunk)}
         self.kl_weight = kl_weight
         self.adam = Adam(lr, weight_decay=weight_decay)
 
@@ -77,7 +77,7 @@ class ACT(planning.ChunkImitation):
         return [self.descend(self.losses, self.adam)]
 
     def losses(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        state, images = self.policy.features(batch[OBSERVATION])
+        state, images = self.policy.state_and_frames(batch[OBSERVATION])
         actions, mask = self.actor.standardize(self.policy.to_unit(batch[ACTION])), batch[MASK, ACTION]
         mean, log_variance = self.actor.posterior(state, actions, mask)
         latent = mean + (log_variance / 2).exp() * torch.randn_like(mean)

@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlpipe.networks.actors import ClippedActor
+from rlpipe.networks.encoders import ObservationEncoder
 from rlpipe.networks.mlp import TwinCritic
 from rlpipe.objectives import losses
 from rlpipe.objectives.base import Objective, frozen_copy
@@ -38,8 +39,8 @@ class AWAC(Objective):
         super().__init__()
         losses.require_continuous_actions(profile, "awac")
         self.in_keys, self.out_keys = list(losses.TRANSITION_KEYS), [PRIORITY]
-        self.actor = ClippedActor(inputs=profile.observation_size, hidden=hidden, outputs=profile.action_size)
-        self.critic = TwinCritic(profile.observation_size, profile.action_size, hidden)
+        self.actor = ClippedActor(inputs=ObservationEncoder(profile), hidden=hidden, outputs=profile.action_size)
+        self.critic = TwinCritic(ObservationEncoder(profile), profile.action_size, hidden)
         self.critic_target = frozen_copy(self.critic)
         self.policy = Policy(profile, self.actor)
         self.scale_reward = losses.RewardScaling(profile, return_span=return_span, shift=reward_shift)
@@ -54,19 +55,19 @@ class AWAC(Objective):
         ]
 
     def explore(self, inputs: TensorDictBase) -> Tensor:
-        return self.policy.from_unit(self.actor.sample(self.policy.normalize(inputs[OBSERVATION])))
+        return self.policy.from_unit(self.actor.sample(self.policy.preprocess(inputs[OBSERVATION])))
 
     def critic_loss(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
+        state, action = self.policy.preprocess(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
         with torch.no_grad():
-            next_state = self.policy.normalize(batch[NEXT_OBSERVATION])
+            next_state = self.policy.preprocess(batch[NEXT_OBSERVATION])
             next_q = self.critic_target(next_state, self.actor.sample(next_state)).amin(0)
             target = losses.td_target(self.scale_reward(batch[REWARD]), batch[TERMINAL], next_q, self.discount)
         return losses.twin_critic_loss(batch, self.critic(state, action), target)
 
     def actor_loss(self, batch: TensorDictBase) -> Tensor:
-        state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
+        state, action = self.policy.preprocess(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
         with torch.no_grad():
-            q, value = self.critic.all_gather_object(state, torch.stack([action, self.actor.sample(state)])).amin(0)
+            q, value = self.critic.of_candidates(state, torch.stack([action, self.actor.sample(state)])).amin(0)
             weights = losses.advantage_weights(q - value, 1 / self.temperature, self.max_weight)
         return losses.replay_mean(batch, weights * self.actor.imitation_loss(state, action))

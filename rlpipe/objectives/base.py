@@ -31,7 +31,9 @@ class Objective(TensorDictModuleBase):
     windows: Mapping[Key, Sequence[int]] = {}
     """Offsets in steps, for the keys that it reads over time. Batches then have them as `rlpipe.load` gives them."""
     reads_images: ClassVar[bool] = False
-    """If false, no camera is decoded for it."""
+    """If false, no camera is decoded for it, unless `can_read_images` is true."""
+    can_read_images: ClassVar[bool] = False
+    """If true, it gets cameras when `data.cameras` names some, or when the data has no state."""
     stacks: ClassVar[bool] = False
     """Several seeds may train as one, with stacked parameters. Its noise must come from `torch.rand` or `randn`."""
 

@@ -7,6 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlpipe.networks.actors import CategoricalActor, DeterministicActor
+from rlpipe.networks.encoders import ObservationEncoder
 from rlpipe.objectives.base import Objective
 from rlpipe.objectives.stages import Adam, Descend, Stage
 from rlpipe.policies.policy import Policy
@@ -23,7 +24,7 @@ class BC(Objective):
         super().__init__()
         self.in_keys = [OBSERVATION, ACTION]
         actor_class = DeterministicActor if profile.action_count is None else CategoricalActor
-        self.actor = actor_class(inputs=profile.observation_size, hidden=hidden, outputs=profile.action_size)
+        self.actor = actor_class(inputs=ObservationEncoder(profile), hidden=hidden, outputs=profile.action_size)
         self.policy = Policy(profile, self.actor)
         self.values_per_action = 1 if profile.action_count else profile.action_size
         self.lr = lr
@@ -32,5 +33,5 @@ class BC(Objective):
         return [Descend(self.actor_loss, self.actor, Adam(self.lr))]
 
     def actor_loss(self, batch: TensorDictBase) -> Tensor:
-        state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
+        state, action = self.policy.preprocess(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
         return self.actor.imitation_loss(state, action).mean() / self.values_per_action

@@ -15,6 +15,7 @@ from rlpipe import comde_keys, schema
 from rlpipe.comde_keys import REQUIREMENT, SKILL, SKILL_DONE, SOURCE_SKILLS, TARGET_SKILLS
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.formats.npz import arrays_in
+from rlpipe.networks.encoders import ObservationEncoder
 from rlpipe.networks.skills import PHRASES, SkillNetwork
 from rlpipe.objectives import losses
 from rlpipe.objectives.base import Objective
@@ -63,7 +64,7 @@ class ComDe(Objective):
         vectors = _vectors(table, skills=int(max(highest.max(), ranges[SKILL][1], replaced)) + 1)
         self.actor = SkillNetwork(
             modules=modules,
-            state_size=profile.observation_size,
+            state_size=ObservationEncoder(profile),
             action_size=profile.action_size,
             skills=len(vectors) - len(PHRASES),
             vector_size=vectors.shape[1],
@@ -91,7 +92,7 @@ class ComDe(Objective):
         return stages
 
     def low_policy_loss(self, batch: TensorDictBase) -> Tensor:
-        state = self.policy.normalize(batch[OBSERVATION])
+        state = self.policy.preprocess(batch[OBSERVATION])
         action = self.actor(state, batch[SKILL], batch[comde_keys.NON_FUNCTIONALITY], batch[comde_keys.PARAMETER])
         return (action - self.policy.to_unit(batch[ACTION])).square().mean()
 

@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlpipe.networks.actors import SquashedActor
+from rlpipe.networks.encoders import Observation, ObservationEncoder
 from rlpipe.networks.mlp import TwinCritic, start_orthogonal
 from rlpipe.objectives import losses
 from rlpipe.objectives.base import Objective, frozen_copy
@@ -49,8 +50,8 @@ class CQL(Objective):
         super().__init__()
         losses.require_continuous_actions(profile, "cql")
         self.in_keys, self.out_keys = list(losses.TRANSITION_KEYS), [PRIORITY]
-        self.actor = SquashedActor(inputs=profile.observation_size, hidden=actor_hidden, outputs=profile.action_size)
-        self.critic = TwinCritic(profile.observation_size, profile.action_size, hidden)
+        self.actor = SquashedActor(inputs=ObservationEncoder(profile), hidden=actor_hidden, outputs=profile.action_size)
+        self.critic = TwinCritic(ObservationEncoder(profile), profile.action_size, hidden)
         start_orthogonal(self.critic.net.hidden, gain=2**0.5)
         start_orthogonal(self.critic.net.head, gain=0.01)
         self.critic_target = frozen_copy(self.critic)
@@ -74,24 +75,24 @@ class CQL(Objective):
         ]
 
     def explore(self, inputs: TensorDictBase) -> Tensor:
-        return self.policy.from_unit(self.actor.sample(self.policy.normalize(inputs[OBSERVATION]))[0])
+        return self.policy.from_unit(self.actor.sample(self.policy.preprocess(inputs[OBSERVATION]))[0])
 
     def critic_loss(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
+        state, action = self.policy.preprocess(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
         with torch.no_grad():
-            next_state = self.policy.normalize(batch[NEXT_OBSERVATION])
+            next_state = self.policy.preprocess(batch[NEXT_OBSERVATION])
             next_actions, _ = self.actor.sample(next_state, self.backup_samples)
-            next_q = self.critic_target.all_gather_object(next_state, next_actions).amin(0).amax(0)
+            next_q = self.critic_target.of_candidates(next_state, next_actions).amin(0).amax(0)
             target = losses.td_target(self.scale_reward(batch[REWARD]), batch[TERMINAL], next_q, self.discount)
             proposals, log_densities = self._proposals(state, next_state)
-        values = self.critic.all_gather_object(state, torch.cat([action[None], proposals]))
+        values = self.critic.of_candidates(state, torch.cat([action[None], proposals]))
         q = values[:, 0]
         gaps = (values[:, 1:] - log_densities).logsumexp(1) - q
         gap = (gaps if self.gap_floor is None else gaps.clamp(min=self.gap_floor)).mean()
         return losses.twin_critic_loss(batch, q, target) | self._gap_losses(gap, critics=len(q)) | {"gap": gap}
 
     def actor_loss(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        state, temperature = self.policy.normalize(batch[OBSERVATION]), self.log_temperature.exp().detach()
+        state, temperature = self.policy.preprocess(batch[OBSERVATION]), self.log_temperature.exp().detach()
         action, log_density = self.actor.sample(state)
         entropy = -log_density.mean()
         return {
@@ -101,7 +102,7 @@ class CQL(Objective):
             "temperature": temperature,
         }
 
-    def _proposals(self, state: Tensor, next_state: Tensor) -> tuple[Tensor, Tensor]:
+    def _proposals(self, state: Observation, next_state: Observation) -> tuple[Tensor, Tensor]:
         """Return (samples, B, A) actions that estimate the soft maximum, and their log-densities."""
         here, here_density = self.actor.sample(state, self.action_samples)
         there, there_density = self.actor.sample(next_state, self.action_samples)

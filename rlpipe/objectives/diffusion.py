@@ -69,7 +69,7 @@ class Diffusion(planning.ChunkImitation):
             profile = replace(profile, observation_mean=(high + low) / 2, observation_std=(high - low) / 2)
         self.policy = ChunkPolicy(profile, self.actor, execute=execute, ensemble=None)
         self.in_keys = [OBSERVATION, ACTION]
-        self.windows = {**self.policy.windows, ACTION: range(1 - history, 1 - history + horizon)}
+        self.windows = {**self.policy.chunk_spec.windows, ACTION: range(1 - history, 1 - history + horizon)}
         self.noise_steps, self.prediction = noise_steps, prediction
         self.adam = Adam(lr, betas=(0.95, 0.999), weight_decay=weight_decay, schedule="cosine", warmup=warmup)
 
@@ -82,5 +82,7 @@ class Diffusion(planning.ChunkImitation):
         noise = torch.randn(actions.shape, device=actions.device)
         steps = torch.randint(self.noise_steps, actions.shape[:1], device=actions.device)
         noisy = self.actor.scheduler.add_noise(actions, noise, steps)
-        predicted = self.actor.denoise(noisy, steps, self.actor.condition(*self.policy.features(batch[OBSERVATION])))
+        predicted = self.actor.denoise(
+            noisy, steps, self.actor.condition(*self.policy.state_and_frames(batch[OBSERVATION]))
+        )
         return (predicted - (noise if self.prediction == "epsilon" else actions)).square().mean()

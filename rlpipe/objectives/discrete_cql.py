@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlpipe.networks.actors import CategoricalActor
+from rlpipe.networks.encoders import ObservationEncoder
 from rlpipe.objectives import losses
 from rlpipe.objectives.base import Objective, frozen_copy
 from rlpipe.objectives.losses import Share
@@ -35,7 +36,7 @@ class DiscreteCQL(Objective):
         losses.require_discrete_actions(profile, "discrete_cql")
         self.in_keys, self.out_keys = list(losses.TRANSITION_KEYS), [PRIORITY]
         # Its outputs are the actions' values here, and it chooses the highest.
-        self.critic = CategoricalActor(inputs=profile.observation_size, hidden=hidden, outputs=profile.action_size)
+        self.critic = CategoricalActor(inputs=ObservationEncoder(profile), hidden=hidden, outputs=profile.action_size)
         self.critic_target = frozen_copy(self.critic)
         self.policy = Policy(profile, self.critic)
         self.lr, self.discount, self.tau, self.alpha = lr, discount, tau, alpha
@@ -49,10 +50,10 @@ class DiscreteCQL(Objective):
 
     def critic_loss(self, batch: TensorDictBase) -> dict[str, Tensor]:
         with torch.no_grad():
-            next_state = self.policy.normalize(batch[NEXT_OBSERVATION])
+            next_state = self.policy.preprocess(batch[NEXT_OBSERVATION])
             next_q = self.critic_target.net(next_state).gather(-1, self.critic(next_state)[:, None])
             target = losses.td_target(batch[REWARD], batch[TERMINAL], next_q, self.discount)
-        values = self.critic.net(self.policy.normalize(batch[OBSERVATION]))
+        values = self.critic.net(self.policy.preprocess(batch[OBSERVATION]))
         q = values.gather(-1, self.policy.to_unit(batch[ACTION])[:, None])
         gap = (values.logsumexp(-1, keepdim=True) - q).mean()
         return {

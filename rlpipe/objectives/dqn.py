@@ -7,6 +7,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from rlpipe.networks.encoders import ObservationEncoder
 from rlpipe.networks.q import QNetwork
 from rlpipe.objectives import losses
 from rlpipe.objectives.base import Objective, frozen_copy
@@ -39,7 +40,7 @@ class DQN(Objective):
         super().__init__()
         losses.require_discrete_actions(profile, "dqn")
         self.critic = QNetwork(
-            inputs=profile.observation_size,
+            inputs=ObservationEncoder(profile),
             hidden=hidden,
             head_hidden=head_hidden,
             outputs=profile.action_size,
@@ -70,7 +71,7 @@ class DQN(Objective):
         return self.epsilon_end + left * (self.epsilon_start - self.epsilon_end)
 
     def explore(self, inputs: TensorDictBase) -> Tensor:
-        return self.critic(self.policy.normalize(inputs[OBSERVATION]), inputs.get(ENV_INDEX, None))
+        return self.critic(self.policy.preprocess(inputs[OBSERVATION]), inputs.get(ENV_INDEX, None))
 
     def critic_loss(self, batch: TensorDictBase) -> dict[str, Tensor]:
         states, head = self.policy.normalize(batch[OBSERVATION]), batch.get(ENV_INDEX, None)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rlpipe.errors import DataError
 from rlpipe.networks.decision import DecisionNetwork
+from rlpipe.networks.encoders import ObservationEncoder
 from rlpipe.objectives import losses
 from rlpipe.objectives.base import Objective
 from rlpipe.objectives.stages import Adam, Descend, Stage
@@ -45,7 +46,7 @@ class DecisionTransformer(Objective):
             raise DataError("dt needs recorded episodes with rewards. Without rewards, try algo=bc or algo=act")
         largest = max(abs(profile.best_return), abs(profile.best_return - profile.return_span))
         self.transformer = DecisionNetwork(
-            inputs=profile.observation_size,
+            inputs=ObservationEncoder(profile),
             outputs=profile.action_size,
             context=context,
             width=width,
@@ -58,7 +59,7 @@ class DecisionTransformer(Objective):
         self.transformer.reward_scale.fill_(reward_scale or 1 / (largest or 1))
         target_return = profile.best_return if target_return is None else target_return
         self.policy: ReturnPolicy = ReturnPolicy(profile, self.transformer, target_return=target_return)
-        self.windows = self.policy.windows
+        self.windows = self.policy.chunk_spec.windows
         self.in_keys = [*self.windows, (MASK, ACTION)]
         self.optimizer, self.clip = Adam(lr, weight_decay=weight_decay, warmup=warmup), clip
 

@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlpipe.networks.actors import DeterministicActor, GaussianActor, with_noise
+from rlpipe.networks.encoders import ObservationEncoder
 from rlpipe.networks.mlp import MLP, TwinCritic
 from rlpipe.objectives import losses
 from rlpipe.objectives.base import Objective, frozen_copy
@@ -45,8 +46,8 @@ class IQL(Objective):
         losses.require_continuous_actions(profile, "iql")
         self.in_keys, self.out_keys = list(losses.TRANSITION_KEYS), [PRIORITY]
         actor_class = DeterministicActor if deterministic else GaussianActor
-        self.actor = actor_class(inputs=profile.observation_size, hidden=hidden, outputs=profile.action_size)
-        self.critic = TwinCritic(profile.observation_size, profile.action_size, hidden)
+        self.actor = actor_class(inputs=ObservationEncoder(profile), hidden=hidden, outputs=profile.action_size)
+        self.critic = TwinCritic(ObservationEncoder(profile), profile.action_size, hidden)
         self.critic_target = frozen_copy(self.critic)
         self.value = MLP(profile.observation_size, hidden, 1)
         self.policy = Policy(profile, self.actor)
@@ -64,15 +65,15 @@ class IQL(Objective):
         return [Descend(self.losses, optimizers), Track(self.critic, self.critic_target, self.tau)]
 
     def explore(self, inputs: TensorDictBase) -> Tensor:
-        action = self.actor(self.policy.normalize(inputs[OBSERVATION]))
+        action = self.actor(self.policy.preprocess(inputs[OBSERVATION]))
         spread = self.actor.spread() if isinstance(self.actor, GaussianActor) else self.exploration_noise
         return self.policy.from_unit(with_noise(action, spread))
 
     def losses(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
+        state, action = self.policy.preprocess(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
         with torch.no_grad():
             target_q = self.critic_target(state, action).amin(0)
-            next_value = self.value(self.policy.normalize(batch[NEXT_OBSERVATION]))
+            next_value = self.value(self.policy.preprocess(batch[NEXT_OBSERVATION]))
             target = losses.td_target(self.scale_reward(batch[REWARD]), batch[TERMINAL], next_value, self.discount)
         advantage = target_q - self.value(state)
         weights = losses.advantage_weights(advantage, self.beta, self.max_weight)

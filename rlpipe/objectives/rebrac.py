@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlpipe.networks.actors import DeterministicActor, with_noise
+from rlpipe.networks.encoders import ObservationEncoder
 from rlpipe.networks.mlp import TwinCritic
 from rlpipe.objectives import losses
 from rlpipe.objectives.base import Objective, frozen_copy
@@ -45,8 +46,8 @@ class ReBRAC(Objective):
         losses.require_continuous_actions(profile, "rebrac")
         self.in_keys, self.out_keys = [*losses.TRANSITION_KEYS, (MASK, ACTION)], [PRIORITY]
         self.windows = {ACTION: (0, 1)}
-        self.actor = DeterministicActor(inputs=profile.observation_size, hidden=hidden, outputs=profile.action_size)
-        self.critic = TwinCritic(profile.observation_size, profile.action_size, hidden, layer_norm="after")
+        self.actor = DeterministicActor(inputs=ObservationEncoder(profile), hidden=hidden, outputs=profile.action_size)
+        self.critic = TwinCritic(ObservationEncoder(profile), profile.action_size, hidden, layer_norm="after")
         self.actor_target, self.critic_target = frozen_copy(self.actor), frozen_copy(self.critic)
         self.policy = Policy(profile if normalize else profile.unnormalized(), self.actor)
         self.scale_reward = losses.RewardScaling(profile, scale=reward_scale)
@@ -63,14 +64,14 @@ class ReBRAC(Objective):
         ]
 
     def explore(self, inputs: TensorDictBase) -> Tensor:
-        action = self.actor(self.policy.normalize(inputs[OBSERVATION]))
+        action = self.actor(self.policy.preprocess(inputs[OBSERVATION]))
         return self.policy.from_unit(with_noise(action, self.exploration_noise))
 
     def critic_loss(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        state = self.policy.normalize(batch[OBSERVATION])
+        state = self.policy.preprocess(batch[OBSERVATION])
         action, recorded_next = self.policy.to_unit(batch[ACTION]).unbind(1)
         with torch.no_grad():
-            next_state = self.policy.normalize(batch[NEXT_OBSERVATION])
+            next_state = self.policy.preprocess(batch[NEXT_OBSERVATION])
             next_action = with_noise(self.actor_target(next_state), self.policy_noise, self.noise_clip)
             # An episode's last row has no next action to stray from.
             distance = (next_action - recorded_next).square().sum(-1, keepdim=True) * batch[MASK, ACTION][:, 1:]
@@ -79,7 +80,7 @@ class ReBRAC(Objective):
         return losses.twin_critic_loss(batch, self.critic(state, action), target)
 
     def actor_loss(self, batch: TensorDictBase) -> Tensor:
-        state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION][:, 0])
+        state, action = self.policy.preprocess(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION][:, 0])
         chosen = self.actor(state)
         q = self.critic(state, chosen).amin(0)
         return self.actor_beta * (chosen - action).square().sum(-1).mean() - q.mean() / losses.divisor(q.abs().mean())

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlpipe.networks.actors import SquashedActor
+from rlpipe.networks.encoders import ObservationEncoder
 from rlpipe.networks.mlp import TwinCritic
 from rlpipe.objectives import losses
 from rlpipe.objectives.base import Objective, frozen_copy
@@ -36,8 +37,8 @@ class SAC(Objective):
         super().__init__()
         losses.require_continuous_actions(profile, "sac")
         self.in_keys, self.out_keys = list(losses.TRANSITION_KEYS), [PRIORITY]
-        self.actor = SquashedActor(inputs=profile.observation_size, hidden=hidden, outputs=profile.action_size)
-        self.critic = TwinCritic(profile.observation_size, profile.action_size, hidden, layer_norm=layer_norm)
+        self.actor = SquashedActor(inputs=ObservationEncoder(profile), hidden=hidden, outputs=profile.action_size)
+        self.critic = TwinCritic(ObservationEncoder(profile), profile.action_size, hidden, layer_norm=layer_norm)
         self.critic_target = frozen_copy(self.critic)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
         self.policy = Policy(profile, self.actor)
@@ -55,19 +56,19 @@ class SAC(Objective):
         ]
 
     def explore(self, inputs: TensorDictBase) -> Tensor:
-        return self.policy.from_unit(self.actor.sample(self.policy.normalize(inputs[OBSERVATION]))[0])
+        return self.policy.from_unit(self.actor.sample(self.policy.preprocess(inputs[OBSERVATION]))[0])
 
     def critic_loss(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
+        state, action = self.policy.preprocess(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
         with torch.no_grad():
-            next_state = self.policy.normalize(batch[NEXT_OBSERVATION])
+            next_state = self.policy.preprocess(batch[NEXT_OBSERVATION])
             next_action, log_density = self.actor.sample(next_state)
             next_value = self.critic_target(next_state, next_action).amin(0) - self.log_temperature.exp() * log_density
             target = losses.td_target(batch[REWARD], batch[TERMINAL], next_value, self.discount)
         return losses.twin_critic_loss(batch, self.critic(state, action), target)
 
     def actor_loss(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        state, temperature = self.policy.normalize(batch[OBSERVATION]), self.log_temperature.exp()
+        state, temperature = self.policy.preprocess(batch[OBSERVATION]), self.log_temperature.exp()
         action, log_density = self.actor.sample(state)
         entropy = -log_density.mean()
         return {

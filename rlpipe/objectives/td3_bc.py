@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlpipe.networks.actors import DeterministicActor, with_noise
+from rlpipe.networks.encoders import ObservationEncoder
 from rlpipe.networks.mlp import TwinCritic
 from rlpipe.objectives import losses
 from rlpipe.objectives.base import Objective, frozen_copy
@@ -41,8 +42,8 @@ class TD3BC(Objective):
         super().__init__()
         losses.require_continuous_actions(profile, "td3_bc")
         self.in_keys, self.out_keys = list(losses.TRANSITION_KEYS), [PRIORITY]
-        self.actor = DeterministicActor(inputs=profile.observation_size, hidden=hidden, outputs=profile.action_size)
-        self.critic = TwinCritic(profile.observation_size, profile.action_size, hidden)
+        self.actor = DeterministicActor(inputs=ObservationEncoder(profile), hidden=hidden, outputs=profile.action_size)
+        self.critic = TwinCritic(ObservationEncoder(profile), profile.action_size, hidden)
         self.actor_target, self.critic_target = frozen_copy(self.actor), frozen_copy(self.critic)
         self.policy = Policy(profile, self.actor)
         self.scale_reward = losses.RewardScaling(profile, return_span=return_span, shift=reward_shift)
@@ -60,20 +61,20 @@ class TD3BC(Objective):
         ]
 
     def explore(self, inputs: TensorDictBase) -> Tensor:
-        action = self.actor(self.policy.normalize(inputs[OBSERVATION]))
+        action = self.actor(self.policy.preprocess(inputs[OBSERVATION]))
         return self.policy.from_unit(with_noise(action, self.exploration_noise))
 
     def critic_loss(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
+        state, action = self.policy.preprocess(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
         with torch.no_grad():
-            next_state = self.policy.normalize(batch[NEXT_OBSERVATION])
+            next_state = self.policy.preprocess(batch[NEXT_OBSERVATION])
             next_action = with_noise(self.actor_target(next_state), self.policy_noise, self.noise_clip)
             next_q = self.critic_target(next_state, next_action).amin(0)
             target = losses.td_target(self.scale_reward(batch[REWARD]), batch[TERMINAL], next_q, self.discount)
         return losses.twin_critic_loss(batch, self.critic(state, action), target)
 
     def actor_loss(self, batch: TensorDictBase) -> Tensor:
-        state, action = self.policy.normalize(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
+        state, action = self.policy.preprocess(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
         chosen = self.actor(state)
         q = self.critic(state, chosen)[0]
         return -self.alpha * q.mean() / losses.divisor(q.abs().mean()) + (chosen - action).square().mean()

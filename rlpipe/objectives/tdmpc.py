@@ -88,7 +88,7 @@ class TDMPC(Objective):
         ]
 
     def explore(self, inputs: TensorDictBase) -> Tensor:
-        return self.policy.act(inputs, explore=True)
+        return self.policy.choose(inputs, explore=True)
 
     def losses(self, batch: TensorDictBase) -> dict[str, Tensor]:
         """The model is rolled out from the first observation. Steps are then joined with rows into one axis."""
@@ -135,6 +135,6 @@ class TDMPC(Objective):
     def _features(
         self, observation: Tensor | TensorDictBase, last_batch_axis: int
     ) -> tuple[Tensor | None, list[Tensor]]:
-        state, images = self.policy.features(observation)
+        state, images = self.policy.state_and_frames(observation)
         shifted = [shift(frames.flatten(0, last_batch_axis), self.max_shift) for frames in images]
         return None if state is None else state.flatten(0, last_batch_axis), shifted

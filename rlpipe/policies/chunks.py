@@ -10,8 +10,7 @@ from torch import Tensor
 from rlpipe import schema
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.networks.planner import Planner
-from rlpipe.policies.cameras import CameraPolicy
-from rlpipe.policies.policy import resets_in
+from rlpipe.policies.policy import NOISE, ChunkSpec, Policy, policy_for, resets_in
 from rlpipe.policies.profile import Profile
 from rlpipe.schema import Key
 
@@ -30,14 +29,18 @@ class _Memory:
     count: Tensor
 
 
-class ChunkPolicy(CameraPolicy):
-    """Its memory is each environment's latest observations and planned actions.
+@policy_for(Planner)
+class ChunkPolicy(Policy):
+    """Plans a chunk of actions from the latest observations, and returns one of them in each call.
 
     Args:
         execute: The number of steps between two plans. By default a whole chunk, or 1 under `ensemble`.
         ensemble: Average all plans that cover a step, with the weight exp(-ensemble * i) for the i-th oldest.
             With None, a new plan replaces the old one.
     """
+
+    reads_images = True
+    acting_names = ("execute", "ensemble")
 
     def __init__(self, profile: Profile, actor: Planner, *, execute: int | None, ensemble: float | None) -> None:
         super().__init__(profile, actor)
@@ -50,35 +53,38 @@ class ChunkPolicy(CameraPolicy):
         self.execute = execute or (actor.chunk if ensemble is None else 1)
         self.ensemble = ensemble
         self.memory: _Memory | None = None
-
-    @property
-    def windows(self) -> dict[Key, range]:
-        """The offsets of the observations that a plan starts from."""
-        return {schema.OBSERVATION: range(1 - self.history, 1)}
+        self.chunk_spec = ChunkSpec(
+            length=self.chunk,
+            windows={schema.OBSERVATION: range(1 - self.history, 1)},
+            noise_shape=actor.noise_shape,
+            expensive=True,
+            export_metadata={name: getattr(self, name) for name in ("chunk", "execute", "ensemble", "history")},
+            export_obstacle=actor.export_obstacle,
+        )
 
     @property
     def needs_images(self) -> bool:
         return self.memory is None or bool((-self.memory.age % self.execute < self.history).any())
 
-    def plan(self, observation: Tensor | TensorDictBase, **given: Tensor) -> Tensor:
-        """Return (B, chunk, ...) actions for windows of observations. It keeps nothing. `given` goes to the actor."""
-        return self.from_unit(self._unit_plan(observation, **given))
+    def predict_chunk(self, inputs: TensorDictBase) -> Tensor:
+        return self.from_unit(self._unit_plan(inputs))
 
     @dispatch(auto_batch_size=False)
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        inputs, batch = self._read(tensordict)
+        inputs, batch = self._read_rows(tensordict)
         memory = self._remember(inputs, resets_in(tensordict, batch.numel()).cpu())
         if len(due := (memory.age % self.execute == 0).nonzero()[:, 0]):
             seen = TensorDict({key: values[due] for key, values in memory.seen.items()})
-            self._add(memory, due, self._unit_plan(seen[schema.OBSERVATION]))
+            self._add(memory, due, self._unit_plan(seen))
         action = memory.total[:, 0] / memory.weight[:, 0]
         memory.total, memory.weight, memory.count = map(_one_step_on, (memory.total, memory.weight, memory.count))
         memory.age = memory.age + 1
         return tensordict.set(schema.ACTION, self.from_unit(action.reshape(*batch, -1)))
 
-    def _unit_plan(self, observation: Tensor | TensorDictBase, **given: Tensor) -> Tensor:
-        return self.module.actor(*self.features(observation), **given).float().clamp(-1, 1)
+    def _unit_plan(self, inputs: TensorDictBase) -> Tensor:
+        noise = [inputs[NOISE]] if NOISE in inputs else []
+        return self.module.actor(*self.state_and_frames(inputs[schema.OBSERVATION]), *noise).float().clamp(-1, 1)
 
     def _remember(self, inputs: dict[Key, Tensor], resets: Tensor) -> _Memory:
         count = len(resets)

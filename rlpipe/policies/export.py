@@ -31,7 +31,7 @@ Runner = Callable[..., Tensor]
 
 
 def export(policy: Policy, target: Path, **facts: Any) -> tuple[Metadata, float]:
-    """Write `target` as its suffix says. Return its metadata, with `facts`, and how far it strays from the policy."""
+    """Write the format that `target`'s suffix names. Return its metadata, with `facts`, and its largest error."""
     if target.suffix not in _KINDS:
         raise RlpipeError(f"{target} must end in .onnx, or in .pt2 for a torch.export program")
     write, open_again = _KINDS[target.suffix]
@@ -39,8 +39,8 @@ def export(policy: Policy, target: Path, **facts: Any) -> tuple[Metadata, float]
     metadata = {"rlpipe_format": FORMAT, **facts, **module.describe()}
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(target) as partial, _quiet():
-            partial.touch()  # fails before the wait
+        with atomic(target) as partial, _quiet(), torch.no_grad():
+            partial.touch()  # an unwritable target fails before the slow export
             partial.write_bytes(write(module, metadata))
             return metadata, _difference(open_again(partial), module)
     except OSError as error:
@@ -107,14 +107,14 @@ def _difference(run: Runner, module: Standalone) -> float:
     differences = torch.cat([(run(*batch) - module.expected(batch)).abs() for batch in batches])
     low, high = module.policy.module.action_low, module.policy.module.action_high
     scale = 1 if low is None else torch.maximum(-low, high).clamp(min=1)
-    if not (differences <= scale * (_DENOISING_TOLERANCE if module.denoises else _TOLERANCE)).all():
+    if not (differences <= scale * (_DENOISING_TOLERANCE if module.spec.noise_shape else _TOLERANCE)).all():
         raise RlpipeError(f"the exported actions are up to {differences.max():.2g} from the policy's. Nothing is kept")
     return differences.max().item()
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporters' warnings are for their own developers, and the result is checked."""
+    """Silence the exporters' warnings. They are for their own developers, and the result is checked."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

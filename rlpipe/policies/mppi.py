@@ -9,16 +9,16 @@ from rlpipe import schema
 from rlpipe.errors import RlpipeError
 from rlpipe.networks.actors import with_noise
 from rlpipe.networks.world import WorldModel, lower_of_two
-from rlpipe.policies.cameras import CameraPolicy
-from rlpipe.policies.policy import resets_in
+from rlpipe.policies.policy import ChunkSpec, Policy, policy_for, resets_in
 from rlpipe.policies.profile import Profile
 
 _SMALLEST_STD, _LARGEST_STD = 0.05, 2.0
 _MOMENTUM = 0.1
 
 
-class PlanningPolicy(CameraPolicy):
-    """Its memory is each environment's last plan, from which the next one starts.
+@policy_for(WorldModel)
+class PlanningPolicy(Policy):
+    """Searches for the best action sequence at each step, starting from the previous step's plan.
 
     Args:
         plan: If false, the model's own policy acts.
@@ -27,6 +27,9 @@ class PlanningPolicy(CameraPolicy):
         temperature: An elite's weight is exp(temperature * (score - best score)).
         uncertainty: The penalty on the spread of the Q functions.
     """
+
+    reads_images = True
+    acting_names = ("plan", "samples", "iterations")
 
     def __init__(
         self,
@@ -53,16 +56,18 @@ class PlanningPolicy(CameraPolicy):
         self.plans, self.horizon, self.discount, self.iterations = plan, horizon, discount, iterations
         self.samples, self.elites = samples, min(elites, samples)
         self.temperature, self.uncertainty = temperature, uncertainty
+        obstacle = "it plans by a random search. Add algo.plan=false for the policy that guides that search"
+        self.chunk_spec = ChunkSpec(expensive=True, export_obstacle=obstacle if plan else None)
 
     @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return tensordict.set(schema.ACTION, self.act(tensordict, explore=False))
+        return tensordict.set(schema.ACTION, self.choose(tensordict, explore=False))
 
     @torch.no_grad()
-    def act(self, tensordict: TensorDictBase, *, explore: bool) -> Tensor:
-        """To explore, add noise as wide as the search still was at its end."""
-        inputs, batch = self._read(tensordict)
-        latent = self.module.actor.encoder(*self.features(TensorDict(inputs)[schema.OBSERVATION]))
+    def choose(self, tensordict: TensorDictBase, *, explore: bool) -> Tensor:
+        """Return the actions. With `explore`, they get noise with the search's final standard deviation."""
+        inputs, batch = self._read_rows(tensordict)
+        latent = self.module.actor.encoder(*self.state_and_frames(TensorDict(inputs)[schema.OBSERVATION]))
         if self.plans:
             action, std = self._search(latent, self._first_guess(latent, resets_in(tensordict, len(latent))))
         else:
@@ -101,7 +106,7 @@ class PlanningPolicy(CameraPolicy):
         return torch.stack(actions).unflatten(1, (len(latent), count))
 
     def _score(self, latent: Tensor, sequences: Tensor) -> Tensor:
-        """Return (E, N) discounted sums of predicted rewards and a last value, less the penalty at each step."""
+        """Return (E, N) discounted sums of predicted rewards and a last value, minus the penalty at each step."""
         model, latents = self.module.actor, latent.repeat_interleave(sequences.shape[2], 0)
         total = latents.new_zeros(len(latents), 1)
         for step, action in enumerate(sequences.flatten(1, 2)):

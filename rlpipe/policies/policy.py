@@ -1,53 +1,108 @@
-"""A whole policy: raw observations in, the environment's actions out."""
+"""The base of all policies: raw observations in, the environment's actions out."""
 
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, TypeVar
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule, dispatch
 from torch import Tensor, nn
 
 from rlpipe import schema
 from rlpipe.errors import DataError
+from rlpipe.networks.encoders import Observation
 from rlpipe.policies.profile import Profile
 from rlpipe.schema import Key, Size
 
+PolicyClass = TypeVar("PolicyClass", bound=type["Policy"])
 
+POLICIES: dict[type, type["Policy"]] = {}
+NOISE = "noise"
+REMEMBERS = "its action depends on what it remembers of the episode. Run it in Python, with rlpipe.load_policy"
+
+
+def policy_for(network: type[nn.Module]) -> Callable[[PolicyClass], PolicyClass]:
+    """Make checkpoints rebuild the decorated policy around `network` and its registered subclasses."""
+
+    def register(policy: PolicyClass) -> PolicyClass:
+        POLICIES[network] = policy
+        return policy
+
+    return register
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChunkSpec:
+    """Describes a policy's `predict_chunk`, for validation and export."""
+
+    length: int = 1
+    """The number of actions in one prediction."""
+    windows: Mapping[Key, Sequence[int]] = field(default_factory=dict)
+    """Offsets in steps, for the inputs that have a time axis."""
+    recorded_keys: Sequence[Key] = ()
+    """What it reads from recorded rows, besides `in_keys`."""
+    noise_shape: tuple[int, ...] | None = None
+    """The shape of its standard normal noise, if it needs any. An exported file takes that as the input `noise`."""
+    expensive: bool = False
+    """If true, validation makes only a few predictions."""
+    export_metadata: Mapping[str, Any] = field(default_factory=dict)
+    export_obstacle: str | None = None
+    """Why it cannot be exported, and what to do instead."""
+
+
+@policy_for(nn.Module)
 class Policy(TensorDictModule):
     """Wraps an actor in its data's normaliser and action scaling.
 
     `actor` maps a flat, normalised observation to a greedy action: an index, or values in [-1, 1].
-    Objectives work in those same units, through `normalize` and `to_unit`.
+    Objectives work in those same units, through `preprocess` and `to_unit`.
     """
 
+    reads_images: ClassVar[bool] = False
+    acting_names: ClassVar[tuple[str, ...]] = ()
+    """The constructor's arguments that may change when a trained policy is loaded."""
+
     def __init__(self, profile: Profile, actor: nn.Module) -> None:
-        inputs = self._inputs(profile)
-        if not inputs:
+        if not self.reads_images:
+            profile = replace(profile, cameras={})
+        if not profile.inputs:
             raise DataError("this algorithm reads no images, and there is no state. Try algo=act, diffusion or tdmpc")
-        super().__init__(_Controller(profile, actor), in_keys=list(inputs), out_keys=[schema.ACTION])
-        self.inputs = inputs
-        self.vectors = profile.vector_inputs
-        self.action_shape = profile.action_shape
-        self.action_count = profile.action_count
-        self.cameras = {name: camera for name, camera in profile.cameras.items() if schema.camera_key(name) in inputs}
+        super().__init__(_Controller(profile, actor), in_keys=list(profile.inputs), out_keys=[schema.ACTION])
+        self.inputs, self.input_types = profile.inputs, profile.input_types
+        self.vectors, self.cameras = profile.vector_inputs, dict(profile.cameras)
+        self.action_shape, self.action_count = profile.action_shape, profile.action_count
         self.fps = profile.fps
+        self.chunk_spec = ChunkSpec()
         self.reset_infos: list[Key] = []
         """The infos that it needs from each reset."""
         self.acting: dict[str, Any] = {}
-        """The constructor's other arguments."""
+        """The constructor's other arguments, which a checkpoint stores."""
         self.memory: Any = None
-        """What it keeps from one step to the next."""
+        """What it keeps from one step to the next. Row i of every call must then be the same environment."""
 
     @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        for key, shape in self.inputs.items():
-            require_input(tensordict, key, shape)
-        action = self._act(self.normalize(tensordict.get(schema.OBSERVATION)), tensordict)
-        return tensordict.set(schema.ACTION, self.from_unit(action))
+        inputs, _ = self._read(tensordict)
+        observation = (TensorDict(inputs) if self.cameras else tensordict).get(schema.OBSERVATION)
+        return tensordict.set(schema.ACTION, self.from_unit(self._act(self.preprocess(observation), tensordict)))
+
+    def predict_chunk(self, inputs: TensorDictBase) -> Tensor:
+        """Return the actions for a batch of inputs, whatever came before. `chunk_spec` describes both."""
+        return self(inputs)[schema.ACTION]
+
+    def extra_examples(self, count: int) -> dict[Key, Tensor]:
+        """Return a batch of what an exported file takes besides observations and noise."""
+        return {}
 
     @property
     def recorded_sizes(self) -> dict[str, Size]:
         return {name: camera.recorded_size for name, camera in self.cameras.items()}
+
+    @property
+    def needs_images(self) -> bool:
+        """Whether the next call reads the cameras. If not, and no environment resets, it may leave them out."""
+        return True
 
     def routing(self, env: str, count: int) -> dict[Key, Tensor]:
         """Return the inputs that tell it that `count` observations come from `env`, if it needs any."""
@@ -57,15 +112,24 @@ class Policy(TensorDictModule):
         """Forget the episode so far, in every environment. A true `is_init` in the input does so for one."""
         self.memory = None
 
+    def preprocess(self, observation: Tensor | TensorDictBase) -> Observation:
+        """Return raw observations as an `ObservationEncoder` takes them."""
+        return self.normalize(observation)
+
+    def state_and_frames(self, observation: Tensor | TensorDictBase) -> tuple[Tensor | None, list[Tensor]]:
+        """Return the normalised state, and each camera's frames from 0 to 1, for a network with its own vision."""
+        frames = [observation["images", name] / 255 for name in self.cameras]  # type: ignore[index]
+        return self.normalize(observation) if self.vectors else None, frames
+
     def normalize(self, observation: Tensor | TensorDictBase) -> Tensor:
-        """Return raw observations as the actor takes them. Of a nested observation, this joins all but the images."""
+        """Return the normalised, flat state. For a nested observation, that is all of its vectors joined."""
         if not isinstance(observation, Tensor):
             values = [observation.get(key[1:]).flatten(-len(shape)).float() for key, shape in self.vectors.items()]
             observation = torch.cat(values, dim=-1)
         return self.module.normalize(observation)
 
     def to_unit(self, action: Tensor) -> Tensor:
-        """Return recorded actions as the actor gives them."""
+        """Convert recorded actions to the actor's units: indices, or flat values from -1 to 1."""
         if self.action_count is not None:
             return action.long().flatten()
         low, high = self.module.action_low, self.module.action_high
@@ -73,27 +137,31 @@ class Policy(TensorDictModule):
         return ((2 * action - (high + low)) / (high - low).where(high > low, 1)).flatten(-low.ndim)
 
     def from_unit(self, action: Tensor) -> Tensor:
-        """Return the actor's actions as the environment takes them."""
+        """Convert the actor's actions to the environment's units."""
         return self.module.from_unit(action)
 
-    def _act(self, state: Tensor, tensordict: TensorDictBase) -> Tensor:
-        return self.module.actor(state)
+    def _act(self, observation: Any, tensordict: TensorDictBase) -> Tensor:
+        return self.module.actor(observation)
 
-    @staticmethod
-    def _inputs(profile: Profile) -> dict[Key, tuple[int, ...]]:
-        return profile.vector_inputs
+    def _read(self, tensordict: TensorDictBase) -> tuple[dict[Key, Tensor], torch.Size]:
+        """Check and return the inputs that this call needs, and the shape of their batch."""
+        found = list(tensordict.keys(include_nested=True, leaves_only=True))
+        images = self.needs_images or schema.IMAGES in tensordict.keys(include_nested=True)
+        images = images or bool(tensordict.get(schema.IS_INIT, torch.tensor(False)).any())
+        wanted = self.input_types if images else self.vectors
+        if missing := [key for key in wanted if key not in found]:
+            raise DataError(f"the policy needs a tensor under {missing[0]!r}, but got the keys {found}")
+        inputs = {key: self.input_types[key].check(key, tensordict.get(key)) for key in wanted}
+        batches = {key: value.shape[: -len(self.inputs[key])] for key, value in inputs.items()}
+        batch = next(iter(batches.values()), tensordict.batch_size)
+        if any(other != batch for other in batches.values()):
+            raise DataError(f"the policy's inputs differ in their batch shapes: {batches}")
+        return inputs, batch
 
-
-def require_input(tensordict: TensorDictBase, key: Key, *shapes: tuple[int, ...]) -> Tensor:
-    """Return the tensor under `key`, which must end in one of the shapes."""
-    found = list(tensordict.keys(include_nested=True, leaves_only=True))
-    if key not in found:
-        raise DataError(f"the policy needs a tensor under {key!r}, but got the keys {found}")
-    value = tensordict.get(key)
-    if not any(value.shape[-len(shape) :] == shape for shape in shapes):
-        wanted = " or ".join(map(str, dict.fromkeys(shapes)))
-        raise DataError(f"the policy needs {key!r} to end in the shape {wanted}, but got {tuple(value.shape)}")
-    return value
+    def _read_rows(self, tensordict: TensorDictBase) -> tuple[dict[Key, Tensor], torch.Size]:
+        """Return what `_read` does, with exactly one batch axis in each input."""
+        inputs, batch = self._read(tensordict)
+        return {key: value.reshape(-1, *self.inputs[key]) for key, value in inputs.items()}, batch
 
 
 def resets_in(tensordict: TensorDictBase, count: int) -> Tensor:

@@ -3,25 +3,19 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlpipe import schema
-from rlpipe.schema import Key, Size
-
-
-class Camera(NamedTuple):
-    size: Size
-    """What the network sees."""
-    recorded_size: Size
-    """What the camera gave, before any resizing."""
+from rlpipe.networks.encoders import EncoderSettings
+from rlpipe.policies.inputs import Camera, Vector
+from rlpipe.schema import Key
 
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
-    """Shapes, statistics and action bounds. Continuous actions have bounds; discrete ones have a count."""
+    """Describes data by its shapes and statistics. Continuous actions have bounds; discrete ones have a count."""
 
     observation_mean: Tensor
     observation_std: Tensor
@@ -29,10 +23,10 @@ class Profile:
     action_high: Tensor | None = None
     action_count: int | None = None
     return_span: float | None = None
-    """The best episode's return less the worst one's."""
+    """The highest episode return minus the lowest."""
     fps: float | None = None
     vectors: Mapping[Key, tuple[int, ...]] | None = None
-    """The shapes of a nested observation's numbers. The statistics describe them flattened and joined in this order."""
+    """The shapes of a nested observation's vectors. The statistics describe them flattened and joined in this order."""
     cameras: Mapping[str, Camera] = field(default_factory=dict)
     observation_low: Tensor | None = None
     observation_high: Tensor | None = None
@@ -43,6 +37,9 @@ class Profile:
     info_ranges: Mapping[Key, Tensor] = field(default_factory=dict)
     """For each of the data's infos, its lowest and highest values, stacked."""
     best_return: float | None = None
+    logged_actions: Sequence[int] | None = None
+    """The discrete actions that occur in the data of an offline run. A policy picks no other."""
+    encoder: EncoderSettings | None = None
 
     def unnormalized(self) -> "Profile":
         """Return the profile under which a policy leaves its observations as they are."""
@@ -54,8 +51,13 @@ class Profile:
         return {schema.OBSERVATION: tuple(self.observation_mean.shape)} if self.vectors is None else dict(self.vectors)
 
     @property
+    def input_types(self) -> dict[Key, Vector | Camera]:
+        vectors = {key: Vector(shape) for key, shape in self.vector_inputs.items()}
+        return vectors | {schema.camera_key(name): camera for name, camera in self.cameras.items()}
+
+    @property
     def inputs(self) -> dict[Key, tuple[int, ...]]:
-        return self.vector_inputs | {schema.camera_key(name): (3, *self.cameras[name].size) for name in self.cameras}
+        return {key: kind.shape for key, kind in self.input_types.items()}
 
     @property
     def observation_size(self) -> int:

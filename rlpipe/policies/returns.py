@@ -1,4 +1,4 @@
-"""A policy that is asked for a return, and counts it down."""
+"""Decision Transformer's policy, which aims at a target return."""
 
 import logging
 import math
@@ -11,9 +11,9 @@ from torch import Tensor
 from rlpipe import schema
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.networks.decision import DecisionNetwork
-from rlpipe.policies.policy import Policy, resets_in
+from rlpipe.networks.encoders import Observation
+from rlpipe.policies.policy import REMEMBERS, ChunkSpec, Policy, policy_for, resets_in
 from rlpipe.policies.profile import Profile
-from rlpipe.schema import Key
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +24,17 @@ class _History:
 
     age: Tensor
     """(B,) steps since the reset."""
-    owed: Tensor
-    """(B,) the return still to come."""
+    return_to_go: Tensor
     returns: Tensor
     states: Tensor
     actions: Tensor
 
 
+@policy_for(DecisionNetwork)
 class ReturnPolicy(Policy):
-    """Call it once per step. After an episode's first, `reward` holds what its previous action earned."""
+    """Acts on the latest steps and the return-to-go. It needs the previous action's `reward` in each later step."""
+
+    acting_names = ("target_return",)
 
     def __init__(self, profile: Profile, actor: DecisionNetwork, *, target_return: float) -> None:
         super().__init__(profile, actor)
@@ -42,25 +44,31 @@ class ReturnPolicy(Policy):
         self.context = actor.context
         self.memory: _History | None = None
         self.warned = False
+        keys = (schema.RETURN_TO_GO, schema.OBSERVATION, schema.ACTION, schema.STEP)
+        self.chunk_spec = ChunkSpec(
+            length=self.context,
+            windows=dict.fromkeys(keys, range(self.context)),
+            recorded_keys=[key for key in keys if key != schema.OBSERVATION],
+            export_obstacle=REMEMBERS,
+        )
 
-    @property
-    def windows(self) -> dict[Key, range]:
-        """What `replay` reads."""
-        return dict.fromkeys((schema.RETURN_TO_GO, schema.OBSERVATION, schema.ACTION, schema.STEP), range(self.context))
+    def predict_chunk(self, inputs: TensorDictBase) -> Tensor:
+        return self.from_unit(self.replay(inputs))
 
     def replay(self, batch: TensorDictBase) -> Tensor:
         """Return the actor's actions along recorded windows, each given the recorded past. It keeps nothing."""
-        states, actions = self.normalize(batch[schema.OBSERVATION]), self.to_unit(batch[schema.ACTION])
+        states, actions = self.preprocess(batch[schema.OBSERVATION]), self.to_unit(batch[schema.ACTION])
         return self.module.actor(batch[schema.RETURN_TO_GO], states, actions, batch[schema.STEP])
 
     @torch.no_grad()
-    def _act(self, state: Tensor, tensordict: TensorDictBase) -> Tensor:
+    def _act(self, observation: Observation, tensordict: TensorDictBase) -> Tensor:
+        state = self.module.actor.observation_encoder(observation)
         batch, state = state.shape[:-1], state.reshape(-1, state.shape[-1])
         memory = self._recall(state, resets_in(tensordict, len(state)))
-        owed = memory.owed - self._reward(tensordict, memory.age)
-        memory.owed = owed.masked_fill(memory.age == 0, self.acting["target_return"])
+        remaining = memory.return_to_go - self._reward(tensordict, memory.age)
+        memory.return_to_go = remaining.masked_fill(memory.age == 0, self.acting["target_return"])
         rows, slot = torch.arange(len(state), device=state.device), memory.age % self.context
-        memory.returns[rows, slot, 0], memory.states[rows, slot] = memory.owed.float(), state
+        memory.returns[rows, slot, 0], memory.states[rows, slot] = memory.return_to_go.float(), state
         # Early in an episode the window reaches past the present, where the causal network does not look.
         first = (memory.age + 1 - self.context).clamp(min=0)
         steps = first[:, None] + torch.arange(self.context, device=state.device)

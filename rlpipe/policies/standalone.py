@@ -1,4 +1,4 @@
-"""A policy as a function of plain tensors, which keeps nothing and draws nothing: what an exported file holds."""
+"""A policy as a pure function of plain tensors, which is what an exported file holds."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,14 +10,8 @@ from torch import Tensor, nn
 from rlpipe import schema
 from rlpipe.errors import RlpipeError
 from rlpipe.images import resize, resize_in_integers
-from rlpipe.networks.diffusion import DiffusionNetwork
-from rlpipe.policies.chunks import ChunkPolicy
-from rlpipe.policies.heads import HeadPolicy
-from rlpipe.policies.mppi import PlanningPolicy
-from rlpipe.policies.policy import Policy
-from rlpipe.schema import ENV_INDEX, OBSERVATION, Key, Size
-
-_NOISE = "noise"
+from rlpipe.policies.policy import NOISE, Policy
+from rlpipe.schema import OBSERVATION, Key, Size
 
 
 class Standalone(nn.Module):
@@ -25,27 +19,19 @@ class Standalone(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        if reason := _obstacle(policy):
-            raise RlpipeError(f"this policy cannot be exported: {reason}")
-        self.policy = policy
-        self.history = policy.history if isinstance(policy, ChunkPolicy) else 1
-        self.envs = policy.envs if isinstance(policy, HeadPolicy) else []
-        self.denoises = isinstance(policy.module.actor, DiffusionNetwork)
+        self.policy, self.spec = policy, policy.chunk_spec
+        if self.spec.export_obstacle:
+            raise RlpipeError(f"this policy cannot be exported: {self.spec.export_obstacle}")
+        self.history = len(self.spec.windows.get(OBSERVATION, ()))
         self.keys = list(self._examples(1, torch.Generator()))
         self.names = [".".join(schema.parts(key)) for key in self.keys]
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        policy, actor, given = self.policy, self.policy.module.actor, self._by_key(tensors, resize_in_integers)
-        if isinstance(policy, ChunkPolicy):
-            return self._plan(given)
-        if isinstance(policy, PlanningPolicy):
-            return policy.from_unit(actor(actor.encoder(*policy.features(given[OBSERVATION]))))
-        return policy.from_unit(actor(policy.normalize(given[OBSERVATION]), *([given[ENV_INDEX]] if self.envs else [])))
+        return self._predict(tensors, resize_in_integers)
 
     def expected(self, tensors: Sequence[Tensor]) -> Tensor:
         """Return the policy's own answer."""
-        given = self._by_key(tensors, resize)
-        return self._plan(given) if isinstance(self.policy, ChunkPolicy) else self.policy(given)[schema.ACTION]
+        return self._predict(tensors, resize)
 
     def examples(self, count: int) -> tuple[Tensor, ...]:
         """Return a batch of inputs, whose numbers are spread like the data's."""
@@ -63,9 +49,7 @@ class Standalone(nn.Module):
             facts["action_count"] = policy.action_count
         else:
             facts |= {name: getattr(policy.module, name).tolist() for name in ("action_low", "action_high")}
-        if isinstance(policy, ChunkPolicy):
-            facts |= {name: getattr(policy, name) for name in ("chunk", "execute", "ensemble", "history")}
-        return facts | ({"envs": self.envs} if self.envs else {})
+        return facts | dict(self.spec.export_metadata)
 
     def _examples(self, count: int, generator: torch.Generator) -> dict[Key, Tensor]:
         policy, batch = self.policy, (count, self.history) if self.history > 1 else (count,)
@@ -79,31 +63,18 @@ class Standalone(nn.Module):
         for name, size in policy.recorded_sizes.items():
             frames = torch.randint(256, (*batch, 3, *size), dtype=torch.uint8, generator=generator)
             examples[schema.camera_key(name)] = frames
-        if self.envs:
-            examples[ENV_INDEX] = torch.arange(count) % len(self.envs)
-        if self.denoises:
-            examples[_NOISE] = torch.randn(count, *policy.module.actor.shape, generator=generator)
+        examples |= policy.extra_examples(count)
+        if self.spec.noise_shape:
+            examples[NOISE] = torch.randn(count, *self.spec.noise_shape, generator=generator)
         return examples
 
-    def _by_key(self, tensors: Sequence[Tensor], resizing: Callable[[Tensor, Size], Tensor]) -> TensorDict:
+    def _predict(self, tensors: Sequence[Tensor], resizing: Callable[[Tensor, Size], Tensor]) -> Tensor:
         given = dict(zip(self.keys, tensors, strict=True))
         for name, camera in self.policy.cameras.items():
             given[schema.camera_key(name)] = resizing(given[schema.camera_key(name)], camera.size)
-        return TensorDict(given)
-
-    def _plan(self, given: TensorDict) -> Tensor:
-        windows = given if self.history > 1 else given.apply(lambda values: values[:, None])
-        return self.policy.plan(windows[OBSERVATION], **({_NOISE: given[_NOISE]} if self.denoises else {}))
-
-
-def _obstacle(policy: Policy) -> str | None:
-    if isinstance(actor := policy.module.actor, DiffusionNetwork) and actor.settings["sampler"] != "ddim":
-        return "DDPM draws fresh noise at every denoising step. Add algo.sampler=ddim algo.sampling_steps=10"
-    if isinstance(policy, PlanningPolicy) and policy.plans:
-        return "it plans by a random search. Add algo.plan=false for the policy that guides that search"
-    if type(policy) not in (Policy, HeadPolicy, ChunkPolicy, PlanningPolicy):
-        return "its action depends on what it remembers of the episode. Run it in Python, with rlpipe.load_policy"
-    return None
+        if self.history == 1:  # the file takes no time axis for a single step
+            given |= {key: given[key][:, None] for key in self.policy.inputs}
+        return self.policy.predict_chunk(TensorDict(given))
 
 
 def _described(name: str, example: Tensor) -> dict[str, Any]:

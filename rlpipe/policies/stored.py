@@ -1,41 +1,26 @@
-"""Policies as plain values, so that a checkpoint can ask for one without naming any code."""
+"""Describe a policy in plain values and rebuild it from them, so that a checkpoint holds no code."""
 
+import importlib
 import math
+import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlpipe import schema
+from rlpipe import networks, policies, schema
 from rlpipe.errors import RlpipeError
-from rlpipe.networks.act import ACTNetwork
-from rlpipe.networks.actors import CategoricalActor, ClippedActor, DeterministicActor, GaussianActor, SquashedActor
-from rlpipe.networks.decision import DecisionNetwork
-from rlpipe.networks.diffusion import DiffusionNetwork
-from rlpipe.networks.q import QNetwork
-from rlpipe.networks.skills import SkillNetwork
-from rlpipe.networks.world import WorldModel
-from rlpipe.policies.cameras import CameraPolicy
-from rlpipe.policies.chunks import ChunkPolicy
-from rlpipe.policies.heads import HeadPolicy
-from rlpipe.policies.mppi import PlanningPolicy
-from rlpipe.policies.policy import Policy
-from rlpipe.policies.profile import Camera, Profile
-from rlpipe.policies.returns import ReturnPolicy
+from rlpipe.networks.registry import NETWORKS
+from rlpipe.policies.inputs import Camera
+from rlpipe.policies.policy import POLICIES, Policy
+from rlpipe.policies.profile import Profile
 from rlpipe.policies.size_limit import SizeLimit
-from rlpipe.policies.skills import SkillPolicy
 
-# All that a checkpoint can ask to have built. The actors' names are part of its format.
-_POLICIES: dict[Any, Any] = {
-    **dict.fromkeys((DeterministicActor, GaussianActor, ClippedActor, SquashedActor, CategoricalActor), Policy),
-    **dict.fromkeys((ACTNetwork, DiffusionNetwork), ChunkPolicy),
-    DecisionNetwork: ReturnPolicy,
-    QNetwork: HeadPolicy,
-    SkillNetwork: SkillPolicy,
-    WorldModel: PlanningPolicy,
-}
-_ACTORS = {actor.__name__: actor for actor in _POLICIES}
+# Importing these modules registers all the classes that a checkpoint can ask for.
+for _package in (networks, policies):
+    for _module in pkgutil.iter_modules(_package.__path__, f"{_package.__name__}."):
+        importlib.import_module(_module.name)
 
 _MOST_PARTS = 10_000
 _LARGEST_SIZE = 10**6
@@ -44,12 +29,15 @@ _UNSTORED_VALUES = 10**7  # for schedules, codes of positions and the like
 
 def acting_names() -> tuple[str, ...]:
     """Return the settings that change how a trained policy acts, and none of its weights."""
-    return ("execute", "ensemble", "sampler", "sampling_steps", "plan", "samples", "iterations", "target_return")
+    owners = (*POLICIES.values(), *NETWORKS.values())
+    return tuple(sorted({name for owner in owners for name in getattr(owner, "acting_names", ())}))
 
 
 def describe(policy: nn.Module) -> dict[str, Any] | None:
     """Return the plain values from which `rebuild` makes this policy, or None if it has classes of the user's."""
-    if not isinstance(policy, Policy) or _POLICIES.get(type(actor := policy.module.actor)) is not type(policy):
+    if not isinstance(policy, Policy) or type(actor := policy.module.actor) not in NETWORKS.values():
+        return None
+    if type(policy) is not _policy_class(actor):
         return None
     description = {
         "actor": type(actor).__name__,
@@ -61,7 +49,7 @@ def describe(policy: nn.Module) -> dict[str, Any] | None:
     }
     if policy.acting:
         description["acting"] = policy.acting
-    if isinstance(policy, CameraPolicy):
+    if policy.reads_images:
         description["cameras"] = {name: tuple(camera) for name, camera in policy.cameras.items()}
     return description
 
@@ -93,7 +81,7 @@ def _require_modest(description: dict[str, Any]) -> None:
 
 
 def _blank_policy(description: dict[str, Any], changes: Mapping[str, Any]) -> Policy:
-    if description["actor"] not in _ACTORS:
+    if description["actor"] not in NETWORKS:
         raise RlpipeError(f"this version of rlpipe has no actor named {description['actor']!r}")
     settings, acting = dict(description["settings"]), dict(description.get("acting", {}))
     changeable = [name for name in acting_names() if name in settings | acting]
@@ -101,8 +89,12 @@ def _blank_policy(description: dict[str, Any], changes: Mapping[str, Any]) -> Po
         if name not in changeable:
             raise RlpipeError(f"{name} cannot change in this policy. These can: {', '.join(changeable) or 'none'}")
         (acting if name in acting else settings)[name] = value
-    actor = _ACTORS[description["actor"]](**settings)
-    return _POLICIES[type(actor)](_blank_profile(description), actor, **acting)
+    actor = NETWORKS[description["actor"]](**settings)
+    return _policy_class(actor)(_blank_profile(description), actor, **acting)
+
+
+def _policy_class(actor: nn.Module) -> type[Policy]:
+    return next(POLICIES[base] for base in type(actor).__mro__ if base in POLICIES)
 
 
 def _blank_profile(description: dict[str, Any]) -> Profile:

@@ -12,7 +12,6 @@ from rlpipe.config.settings import Settings
 from rlpipe.envs.evaluator import Evaluator
 from rlpipe.envs.multi_agent import MAIN, RANDOM, AgentMapping
 from rlpipe.errors import DataError, RlpipeError
-from rlpipe.policies.cameras import CameraPolicy
 from rlpipe.policies.policy import Policy
 from rlpipe.policies.stored import acting_names
 from rlpipe.runs.dataset import Split, open_dataset
@@ -113,7 +112,7 @@ def _acting(overrides: Mapping[str, Any]) -> dict[str, Any]:
 def _validate(policy: Policy, settings: Settings, folder: RunFolder, device: torch.device) -> dict[str, Any]:
     """With no simulator, hold the policy's actions against those of the run's held-out episodes."""
     if settings.data.holdout and (settings.data.path or settings.task in TASKS):
-        dataset = open_dataset(settings, None, images=isinstance(policy, CameraPolicy))
+        dataset = open_dataset(settings, None, images=bool(policy.cameras))
         table = dataset.table
         if dataset.fingerprint != folder.checkpoints.load("last")["fingerprint"]:
             raise DataError(f"{table.source} differs from the data that the run was trained on")

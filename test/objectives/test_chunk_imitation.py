@@ -69,7 +69,7 @@ def test_a_denoiser_that_knows_the_answer_has_no_loss_and_samples_it(prediction)
         assert diffusion(batch)["loss_denoising"] > 0.1
         diffusion.actor.denoise = perfect
         assert diffusion(batch)["loss_denoising"] < 1e-8
-        plan = diffusion.policy.plan(batch["observation"])
+        plan = diffusion.policy.predict_chunk(batch)
         torch.testing.assert_close(plan[0], torch.tensor(point_data()["actions"][:15]), atol=0.02, rtol=0)
 
 

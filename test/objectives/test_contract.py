@@ -7,9 +7,9 @@ import torch
 from tensordict import TensorDict
 
 import rlpipe
+from algorithm_cases import RESET_INFOS, case
 from helpers import (
     ALGORITHMS,
-    ONE_SKILL,
     At,
     Crash,
     assert_identical,
@@ -32,7 +32,7 @@ twins_are_slow = pytest.mark.parametrize(
 
 
 def online(algo, steps):
-    return 0 if algo in ("comde", "dt") else steps  # no environment labels its steps with skills or returns-to-go
+    return steps if case(algo).ONLINE else 0
 
 
 @every_algorithm
@@ -50,11 +50,11 @@ def test_called_on_a_batch_it_returns_losses_and_changes_nothing(algo):
 @pytest.mark.parametrize("algo", ["act", "comde", "dt", "tdmpc"])
 def test_a_policy_with_a_memory_takes_one_reset_flag_for_all_or_one_each(algo):
     policy = rlpipe.make_objective(algo, rlpipe.load(point_data(algo)), **tiny(algo)).policy
-    told = {("info", name): torch.tensor([value] * 3) for name, value in ONE_SKILL.items()}
+    infos = {("info", name): torch.tensor([value] * 3) for name, value in RESET_INFOS.items()}
 
     def act(*is_init):
         with evaluating(policy, torch.device("cpu"), seed=0):
-            inputs = {"observation": torch.ones(3, 2), "is_init": torch.tensor(is_init), **told}
+            inputs = {"observation": torch.ones(3, 2), "is_init": torch.tensor(is_init), **infos}
             return policy(TensorDict(inputs))["action"]
 
     assert_identical(act(True, True, True), act(True))
@@ -73,8 +73,8 @@ def test_it_trains_evaluates_and_reloads(train, algo, amp, device):
         with evaluating(policy, torch.device(device), seed=0):
             if not policy.reset_infos:
                 return policy.to(device)(observations.to(device))
-            told = {("info", name): torch.tensor([value] * 8) for name, value in ONE_SKILL.items()}
-            return policy.to(device)(TensorDict({"observation": observations, **told}, [8], device=device))["action"]
+            infos = {("info", name): torch.tensor([value] * 8) for name, value in RESET_INFOS.items()}
+            return policy.to(device)(TensorDict({"observation": observations, **infos}, [8], device=device))["action"]
 
     def keep(trainer):
         live["action"] = act(trainer.objective.policy)

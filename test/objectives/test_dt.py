@@ -87,7 +87,7 @@ def test_it_acts_as_it_would_be_trained_on_its_own_episodes(train, tmp_path):
     folder = train("algo=dt", "env.id=Point-v0", "eval.episodes=0", "algo.lr=0.03", "algo.target_return=-3")
     record({"run": str(folder), "out": str(tmp_path / "own.hdf5"), "episodes": 2})
     policy = rlpipe.load_policy(folder)
-    windows = rlpipe.load(tmp_path / "own.hdf5", windows=policy.windows)[:]
+    windows = rlpipe.load(tmp_path / "own.hdf5", windows=policy.chunk_spec.windows)[:]
     totals = windows["return_to_go"][::20, 0].repeat_interleave(20, 0)
     windows["return_to_go"] += -3 - totals[:, None]
     replayed, whole = policy.from_unit(policy.replay(windows)), windows["mask", "action"][:, -1]

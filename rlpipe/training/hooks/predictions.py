@@ -1,4 +1,4 @@
-"""Predicted against recorded actions, as one picture."""
+"""Plot predicted against recorded actions."""
 
 import math
 from pathlib import Path

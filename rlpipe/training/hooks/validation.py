@@ -1,4 +1,4 @@
-"""Judge a policy on episodes that it was not trained on, where there may be no simulator."""
+"""Validate a policy on held-out episodes, which needs no simulator."""
 
 import logging
 import math
@@ -7,20 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from rlpipe import schema
 from rlpipe.buffers.batch_loader import usable_rows
 from rlpipe.buffers.table import Table
-from rlpipe.buffers.windows import Offsets, Windows
+from rlpipe.buffers.windows import Windows
 from rlpipe.envs.evaluator import evaluating
 from rlpipe.errors import DataError
-from rlpipe.policies.chunks import ChunkPolicy
-from rlpipe.policies.mppi import PlanningPolicy
-from rlpipe.policies.returns import ReturnPolicy
-from rlpipe.policies.skills import SkillPolicy
+from rlpipe.policies.policy import ChunkSpec, Policy
 from rlpipe.training.hooks.base import Hook
 from rlpipe.training.hooks.checkpointing import Best
 from rlpipe.training.trainer import Trainer
@@ -51,17 +47,16 @@ class Predictions:
 def predict(
     policy: TensorDictModuleBase, table: Table, episodes: Tensor, device: torch.device, *, batch_size: int
 ) -> Predictions:
-    """A policy that gives several actions at once is asked at each episode's start, and whenever they run out."""
-    span, offsets, act = _way_to_ask(policy)
+    """Predict the actions of recorded episodes. Chunks follow each other from each episode's start, with no overlap."""
+    spec = policy.chunk_spec if isinstance(policy, Policy) else ChunkSpec()
+    act = policy.predict_chunk if isinstance(policy, Policy) else lambda batch: policy(batch)[schema.ACTION]
+    span, read = spec.length, [*policy.in_keys, *spec.recorded_keys]
     starts = torch.cat(
         [torch.arange(int(table.starts[each]), int(table.ends[each]), span) for each in episodes[:_PREDICTED_STEPS]]
     )
-    plans = isinstance(policy, ChunkPolicy | PlanningPolicy)
-    starts = starts[: min(math.ceil(_PREDICTED_STEPS / span), _PLANS if plans else _PREDICTED_STEPS)]
-    read = [*policy.in_keys, *(key for key in offsets if key != schema.OBSERVATION)]
-    read += SkillPolicy.GUIDANCE if isinstance(policy, SkillPolicy) else ()
+    starts = starts[: min(math.ceil(_PREDICTED_STEPS / span), _PLANS if spec.expensive else _PREDICTED_STEPS)]
     keys = [key for key in (*table.keys, *table.on_request) if any(schema.within(key, group) for group in read)]
-    inputs = Windows(table, keys, offsets)
+    inputs = Windows(table, keys, spec.windows)
     with evaluating(policy, device, seed=0):
         batches = (
             inputs.take(rows).set(schema.IS_INIT, torch.ones(len(rows), 1, dtype=torch.bool)).to(device)
@@ -77,17 +72,8 @@ def predict(
     return Predictions(predicted[real], actions[real], recorded[schema.EPISODE][real])
 
 
-def _way_to_ask(policy: TensorDictModuleBase) -> tuple[int, Offsets, Callable[[TensorDictBase], Tensor]]:
-    """Return the number of actions in one answer, the windows of the question, and the call."""
-    if isinstance(policy, ChunkPolicy):
-        return policy.chunk, policy.windows, lambda batch: policy.plan(batch[schema.OBSERVATION])
-    if isinstance(policy, ReturnPolicy):
-        return policy.context, policy.windows, lambda batch: policy.from_unit(policy.replay(batch))
-    return 1, {}, lambda batch: policy(batch)[schema.ACTION]
-
-
 class Validate(Hook):
-    """Measures the objective's loss on the same rows and with the same noise each time, so that values compare."""
+    """Measures the objective's loss, on the same rows and with the same noise each time to keep values comparable."""
 
     def __init__(
         self,

@@ -1,0 +1,1 @@
+TINY = {"actor_hidden": [16], "action_samples": 2}
