@@ -32,7 +32,7 @@ class PolicyRunner:
         if self.vectors is None:  # a module of the user's
             self.vectors = [key for key in policy.in_keys if schema.within(key, schema.OBSERVATION)]
         self.cameras = getattr(policy, "recorded_sizes", {})
-        self.reset_infos = getattr(policy, "told", [])
+        self.reset_infos = getattr(policy, "reset_infos", [])
         self.head = policy.routing(env, places) if hasattr(policy, "routing") else {}
         self.seen: list[dict[Key, np.ndarray]] = [{} for _ in range(places)]
 
