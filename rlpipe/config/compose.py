@@ -47,7 +47,8 @@ def register() -> None:
     for task in TASKS.values():
         node: dict[str, Any] = {"defaults": ["_self_", {"override /algo": task.algo}], "task": task.name}
         if task.env is not None:
-            node |= {"env": asdict(task.env), **{use: {"max_steps": task.step_limit} for use in ("eval", "online")}}
+            env = {name: value for name, value in asdict(task.env).items() if name != "factory"}
+            node |= {"env": env, **{use: {"max_steps": task.step_limit} for use in ("eval", "online")}}
         store.store(task.name, node, group="task", package="_global_")
     _register_presets(store)
 

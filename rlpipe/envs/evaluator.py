@@ -13,13 +13,13 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from rlpipe.envs.make import EnvSpec, simulator_versions
 from rlpipe.envs.multi_agent import MAIN, AgentMapping, MultiAgentRunner
-from rlpipe.envs.rollout_runner import Outcome, RolloutRunner
+from rlpipe.envs.rollout_runner import EpisodeStats, RolloutRunner
 from rlpipe.errors import RlpipeError
 
 
 @contextmanager
 def evaluating(module: torch.nn.Module, device: torch.device, seed: int) -> Iterator[None]:
-    """Put `module` in its greedy mode, with random numbers that leave the caller's as they were."""
+    """Make `module` act greedily, under a seeded random state that leaves the caller's unchanged."""
     with ExitStack() as stack:
         stack.callback(module.train, module.training)
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
@@ -31,11 +31,11 @@ def evaluating(module: torch.nn.Module, device: torch.device, seed: int) -> Iter
 
 
 class Evaluator:
-    """Episode i always has the same start, whatever the batch size. Evaluating draws on no RNG of the caller's.
+    """Scores policies. Episode i always has the same start, whatever the batch size.
 
     Args:
-        episodes: The number to play in each environment.
-        steps: In place of that, play whole episodes until they add up to this many steps.
+        episodes: The number to run in each environment.
+        steps: If given, run whole episodes until they add up to this many steps.
     """
 
     def __init__(
@@ -54,72 +54,72 @@ class Evaluator:
         self.seeds = np.random.SeedSequence(seed).generate_state(steps or episodes).tolist()
         self.steps = steps or float("inf")
         self.reference_returns = reference_returns
-        copies = min(batch_size, len(self.seeds))
-        options: dict[str, Any] = {"copies": copies, "max_steps": max_steps, "epsilon": epsilon, "video": video}
-        self.arenas = [
+        num_envs = min(batch_size, len(self.seeds))
+        options: dict[str, Any] = {"num_envs": num_envs, "max_steps": max_steps, "epsilon": epsilon, "video": video}
+        self.runners = [
             MultiAgentRunner(spec, **options) if isinstance(spec, AgentMapping) else RolloutRunner(spec, **options)
             for spec in specs
         ]
 
     def __call__(self, policy: TensorDictModuleBase, device: torch.device, video: Path | None = None) -> dict[str, Any]:
-        """Run the episodes greedily, and film the first. With several environments, `envs` has each one's results."""
+        """Run the episodes, and record the first as a video. With several environments, `envs` has their results."""
         videos = self.videos(video) if video else {}
-        outcomes = {arena.name: self._play(arena, policy, device, videos.get(arena.name)) for arena in self.arenas}
-        results = self._summarise([outcome for each in outcomes.values() for outcome in each])
-        if len(outcomes) > 1:
-            results["envs"] = {name: self._summarise(each) for name, each in outcomes.items()}
+        episodes = {runner.name: self._run(runner, policy, device, videos.get(runner.name)) for runner in self.runners}
+        results = self._summarise([episode for each in episodes.values() for episode in each])
+        if len(episodes) > 1:
+            results["envs"] = {name: self._summarise(each) for name, each in episodes.items()}
         return results
 
     def videos(self, video: Path) -> dict[str, Path]:
-        """Return the file of each environment that can be filmed. Where there are several, it bears their name."""
-        names = {arena.name: re.sub(r"[^\w.-]", "_", arena.name) for arena in self.arenas if arena.can_film}
-        several = len(self.arenas) > 1
+        """Return the video file of each environment that renders. With several, the files have their names."""
+        names = {runner.name: re.sub(r"[^\w.-]", "_", runner.name) for runner in self.runners if runner.can_render}
+        several = len(self.runners) > 1
         return {name: video.with_stem(f"{video.stem}-{names[name]}") if several else video for name in names}
 
     def versions(self) -> dict[str, str]:
-        return {name: number for arena in self.arenas for name, number in simulator_versions(arena.envs[0]).items()}
+        return {name: number for runner in self.runners for name, number in simulator_versions(runner.envs[0]).items()}
 
     def require_fit(self, policy: TensorDictModuleBase) -> None:
-        for arena in self.arenas:
-            arena.require_fit(policy)
+        for runner in self.runners:
+            runner.require_fit(policy)
 
     def close(self) -> None:
-        for arena in self.arenas:
-            arena.close()
+        for runner in self.runners:
+            runner.close()
 
-    def _play(
-        self, arena: RolloutRunner, policy: TensorDictModuleBase, device: torch.device, video: Path | None
-    ) -> list[Outcome]:
-        outcomes: list[Outcome] = []
+    def _run(
+        self, runner: RolloutRunner, policy: TensorDictModuleBase, device: torch.device, video: Path | None
+    ) -> list[EpisodeStats]:
+        episodes: list[EpisodeStats] = []
         steps = 0
         with evaluating(policy, device, self.seeds[0]):
-            for first in range(0, len(self.seeds), len(arena.envs)):
-                seeds = self.seeds[first : first + len(arena.envs)]
-                for outcome in arena.play(policy, device, seeds, None if first else video):
-                    outcomes.append(outcome)
-                    if (steps := steps + outcome.length) >= self.steps:
-                        return outcomes
-        return outcomes
+            for first in range(0, len(self.seeds), len(runner.envs)):
+                seeds = self.seeds[first : first + len(runner.envs)]
+                for episode in runner.run(policy, device, seeds, None if first else video):
+                    episodes.append(episode)
+                    if (steps := steps + episode.length) >= self.steps:
+                        return episodes
+        return episodes
 
-    def _summarise(self, outcomes: list[Outcome]) -> dict[str, Any]:
-        """Among several agents, `policies` has each policy's results per agent, and the rest are `main`'s."""
-        if names := dict.fromkeys(name for outcome in outcomes for name in outcome.agents):
-            played = {name: [own for each in outcomes for own in each.agents.get(name, ())] for name in names}
-            policies = {name: self._summarise(own) for name, own in played.items()}
+    def _summarise(self, episodes: list[EpisodeStats]) -> dict[str, Any]:
+        """Average the episodes. With several agents, the results are `main`'s, and `policies` has every policy's."""
+        if names := dict.fromkeys(name for episode in episodes for name in episode.agents):
+            by_policy = {name: [own for each in episodes for own in each.agents.get(name, ())] for name in names}
+            policies = {name: self._summarise(own) for name, own in by_policy.items()}
             if MAIN not in policies:
-                raise RlpipeError(f"no agent that {MAIN} plays took part in any episode. Change eval.mapping")
-            return policies[MAIN] | {"episodes": len(outcomes), "policies": policies}
-        returns = np.array([outcome.reward for outcome in outcomes])
+                raise RlpipeError(f"no agent of the policy {MAIN} took part in any episode. Change eval.mapping")
+            return policies[MAIN] | {"episodes": len(episodes), "policies": policies}
+        returns = np.array([episode.reward for episode in episodes])
         results = {
-            "episodes": len(outcomes),
+            "episodes": len(episodes),
             "return_mean": float(returns.mean()),
             "return_std": float(returns.std()),
-            "max_reward_mean": float(np.mean([outcome.best_reward for outcome in outcomes])),
-            "length_mean": float(np.mean([outcome.length for outcome in outcomes])),
+            "max_reward_mean": float(np.mean([episode.best_reward for episode in episodes])),
+            "length_mean": float(np.mean([episode.length for episode in episodes])),
         }
         if self.reference_returns is not None:
             low, high = self.reference_returns
             results["normalized_score"] = 100 * (results["return_mean"] - low) / (high - low)
-        for event in dict.fromkeys(event for outcome in outcomes for event in outcome.events):
-            results[f"{event}_rate"] = float(np.mean([outcome.events.get(event, False) for outcome in outcomes]))
+        for event in dict.fromkeys(event for episode in episodes for event in episode.events):
+            results[f"{event}_rate"] = float(np.mean([episode.events.get(event, False) for episode in episodes]))
         return results

@@ -1,4 +1,4 @@
-"""From an environment's observations to a policy's inputs, and the check that the two fit."""
+"""Turn an environment's observations into a policy's inputs, and check that the two fit."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
 
 from rlpipe import schema
-from rlpipe.envs.sims.robot import Robot
+from rlpipe.envs.robot import Robot
 from rlpipe.envs.spaces import is_frame
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.schema import Key, Size
@@ -17,7 +17,7 @@ from rlpipe.schema import Key, Size
 def observe(
     env: gymnasium.Env, observation: Any, vectors: Iterable[Key], cameras: Mapping[str, Size]
 ) -> dict[Key, np.ndarray]:
-    """Pick out `vectors`, and a frame (3, H, W) from each of `cameras`. They are copies, which no step changes."""
+    """Return copies of the observation's `vectors`, and a frame (3, H, W) from each of `cameras`."""
     parts = dict(_leaves(observation))
     inputs: dict[Key, np.ndarray] = {key: np.array(parts[key], np.float32) for key in vectors}
     for name, size in cameras.items():
@@ -26,7 +26,7 @@ def observe(
     return inputs
 
 
-def instructions(info: Mapping[str, Any], keys: Iterable[Key], env: str) -> dict[Key, np.ndarray]:
+def pick_reset_infos(info: Mapping[str, Any], keys: Iterable[Key], env: str) -> dict[Key, np.ndarray]:
     """Pick out what a reset's info tells a policy about the episode's task."""
     if missing := [key[-1] for key in keys if key[-1] not in info]:
         raise RlpipeError(f"the policy needs {', '.join(map(repr, missing))} in the info that {env} gives on reset")

@@ -1,4 +1,4 @@
-"""Environments of several agents, with PettingZoo's parallel interface."""
+"""Make multi-agent environments, which have PettingZoo's parallel API."""
 
 import importlib
 from collections.abc import Mapping
@@ -8,14 +8,14 @@ import gymnasium
 import numpy as np
 
 from rlpipe.envs.make import EnvSpec, make_env
-from rlpipe.envs.video import make_filmed_env, require_frames
+from rlpipe.envs.video import make_video_env, require_frames
 from rlpipe.errors import RlpipeError, import_extra
 
 
-def make_parallel_env(name: str, kwargs: Mapping[str, Any], *, filmed: bool) -> Any:
-    """Make one of PettingZoo's by its id, or call the function that `MODULE:FUNCTION` names."""
+def make_parallel_env(name: str, kwargs: Mapping[str, Any], *, render: bool) -> Any:
+    """Make a PettingZoo environment by its id, or call the function that `MODULE:FUNCTION` names."""
     module, _, function = name.partition(":")
-    options = {**kwargs, **({"render_mode": "rgb_array"} if filmed else {})}
+    options = {**kwargs, **({"render_mode": "rgb_array"} if render else {})}
     try:
         if function or "." in name:
             env = getattr(importlib.import_module(module), function or "parallel_env")(**options)
@@ -26,29 +26,21 @@ def make_parallel_env(name: str, kwargs: Mapping[str, Any], *, filmed: bool) -> 
         raise RlpipeError(f"cannot make the environment {name!r}: {error}{hint}") from error
     if hasattr(env, "agent_iter") or not hasattr(env, "possible_agents"):
         raise RlpipeError(f"{name} must make a PettingZoo parallel environment, but made a {type(env).__name__}")
-    if filmed:
+    if render:
         require_frames(env, name)
     return env
 
 
 class Copies:
-    """Each agent has a copy of one Gymnasium environment. The episode lasts until all have finished."""
+    """Gives each agent its own copy of a Gymnasium environment. The episode lasts until all have finished."""
 
-    _MOST_SHOWN = 3
-
-    def __init__(self, spec: EnvSpec, agents: int, *, max_steps: int | None = None, filmed: bool = False) -> None:
-        self.shown = self._MOST_SHOWN * filmed
-        self.envs = {
-            f"agent_{n}": make_filmed_env(spec, max_steps) if n < self.shown else make_env(spec, max_steps=max_steps)
-            for n in range(agents)
-        }
+    def __init__(self, spec: EnvSpec, agents: int, *, max_steps: int | None = None, render: bool = False) -> None:
+        self.shown = 3 * render  # a video shows the first three agents
+        makers = [make_video_env if n < self.shown else make_env for n in range(agents)]
+        self.envs = {f"agent_{n}": make(spec, max_steps=max_steps) for n, make in enumerate(makers)}
         self.possible_agents = list(self.envs)
         self.agents: list[str] = []
-        self.metadata = self.envs["agent_0"].metadata
-
-    @property
-    def unwrapped(self) -> gymnasium.Env:
-        return self.envs["agent_0"].unwrapped
+        self.metadata, self.unwrapped = self.envs["agent_0"].metadata, self.envs["agent_0"].unwrapped
 
     def observation_space(self, agent: str) -> gymnasium.Space:
         return self.envs[agent].observation_space

@@ -15,7 +15,7 @@ _PROBE = (
 
 @functools.cache
 def choose_renderer() -> bool:
-    """Set `MUJOCO_GL` to a back end that works, or turn rendering off. A back end already named there is the only try.
+    """Set `MUJOCO_GL` to a back end that works, or turn rendering off. If it is set, only that one is tried.
 
     Each is tried in a child process, because a missing one can abort the process that asks for it.
     """
@@ -37,7 +37,7 @@ def require_renderer() -> None:
         )
 
 
-def focus(renderer: Any) -> None:
+def make_current(renderer: Any) -> None:
     """Make a `MujocoRenderer`'s context the current one. Gymnasium draws in whichever was made last."""
     if renderer.viewer is not None:
         renderer.viewer.make_context_current()
@@ -46,7 +46,7 @@ def focus(renderer: Any) -> None:
 def release(renderer: Any) -> None:
     """Close a `MujocoRenderer` and free its buffers. The garbage collector would free another's, and blacken it."""
     if renderer.viewer is not None:
-        focus(renderer)
+        make_current(renderer)
         renderer.viewer.con.free()
         renderer.close()
         renderer.viewer = None

@@ -1,4 +1,4 @@
-"""Bring any environment's spaces to those that policies work with."""
+"""Convert an environment's spaces to those that policies work with."""
 
 import math
 from typing import Any

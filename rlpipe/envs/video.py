@@ -1,7 +1,7 @@
-"""Film an episode as an H.264 video that plays in real time, or faster where steps are few."""
+"""Record an episode as an H.264 video that plays in real time, or faster where steps are few."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 
 from rlpipe.envs.make import EnvSpec, make_env
-from rlpipe.envs.renderer import focus, release, require_renderer
+from rlpipe.envs.renderer import make_current, release, require_renderer
 from rlpipe.errors import RlpipeError
 from rlpipe.files import atomic
 
@@ -21,9 +21,11 @@ _SLOWEST = 5
 _FLOOR_GROWTH = 20
 
 
-class _Coexisting(gymnasium.Wrapper):
+class _OwnContext(gymnasium.Wrapper):
+    """Renders in its own OpenGL context, so that several MuJoCo environments can be open at once."""
+
     def render(self) -> Any:
-        focus(self.get_wrapper_attr("mujoco_renderer"))
+        make_current(self.get_wrapper_attr("mujoco_renderer"))
         return super().render()
 
     def close(self) -> None:
@@ -31,9 +33,9 @@ class _Coexisting(gymnasium.Wrapper):
         super().close()
 
 
-def make_filmed_env(spec: EnvSpec, max_steps: int | None) -> gymnasium.Env:
+def make_video_env(spec: EnvSpec, *, max_steps: int | None = None) -> gymnasium.Env:
     """Make an environment that is known to render, or raise an error that says what to install."""
-    gc.collect()  # now, in case the caller has closed MuJoCo environments without `release`
+    gc.collect()  # first, in case the caller has closed MuJoCo environments without `release`
     env = make_env(spec, max_steps=max_steps, render=True)
     if hasattr(env.unwrapped, "mujoco_renderer"):
         require_renderer()
@@ -48,7 +50,7 @@ def make_filmed_env(spec: EnvSpec, max_steps: int | None) -> gymnasium.Env:
                 model.mat_texrepeat[material] *= 1 if model.mat_texuniform[material] else _FLOOR_GROWTH
         # Without a GPU, these effects take most of a frame's time.
         model.light_castshadow[:] = model.mat_reflectance[:] = model.vis.quality.offsamples = 0
-        env = _Coexisting(env)
+        env = _OwnContext(env)
     require_frames(env, spec.id)
     return env
 
@@ -63,29 +65,21 @@ def require_frames(env: Any, name: str) -> None:
         raise RlpipeError(f"{name} cannot render: {error}") from error
 
 
-class Camera:
-    """Encodes frames as they come, and renders only the steps that the video shows."""
-
-    def __init__(self, env: gymnasium.Env, container: av.container.OutputContainer) -> None:
-        steps_per_second = max(_SLOWEST, round(env.metadata.get("render_fps") or _FRAMES_PER_SECOND))
-        self.env = env
-        self.container = container
-        self.stride = max(1, steps_per_second // _FRAMES_PER_SECOND)
-        self.stream = container.add_stream("libx264", rate=Fraction(steps_per_second, self.stride))
-
-    def shoot(self, step: int) -> None:
-        if step % self.stride:
-            return
-        pixels = np.ascontiguousarray(self.env.render())
-        if step == 0:
-            self.stream.height, self.stream.width = (side // 2 * 2 for side in pixels.shape[:2])  # H.264 needs even
-        self.container.mux(self.stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
-
-
 @contextmanager
-def film(env: gymnasium.Env, path: Path) -> Iterator[Camera]:
+def record_video(env: gymnasium.Env, path: Path) -> Iterator[Callable[[int], None]]:
+    """Give a function to call with each step's number. It renders and encodes only the steps that the video shows."""
+    steps_per_second = max(_SLOWEST, round(env.metadata.get("render_fps") or _FRAMES_PER_SECOND))
+    stride = max(1, steps_per_second // _FRAMES_PER_SECOND)
+
+    def add_frame(step: int) -> None:
+        if step % stride == 0:
+            pixels = np.ascontiguousarray(env.render())
+            if step == 0:
+                stream.height, stream.width = (side // 2 * 2 for side in pixels.shape[:2])  # H.264 needs even sides
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+
     path.parent.mkdir(exist_ok=True)
     with atomic(path) as partial, av.open(partial, "w", format="mp4") as container:
-        camera = Camera(env, container)
-        yield camera
-        container.mux(camera.stream.encode())
+        stream = container.add_stream("libx264", rate=Fraction(steps_per_second, stride))
+        yield add_frame
+        container.mux(stream.encode())

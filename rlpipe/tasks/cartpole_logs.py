@@ -21,16 +21,13 @@ def collect(task: Task, target: Path) -> None:
     rng, lines = np.random.default_rng(0), []
     with make_env(EnvSpec("CartPole-v1"), max_steps=_STEP_LIMIT) as env:
         for episode in range(_EPISODES):
-            observation, over = env.reset(seed=episode)[0], False
+            observation, done = env.reset(seed=episode)[0].tolist(), False
             rows: list[tuple[object, ...]] = []
-            while not over:
-                action = int(rng.integers(2) if rng.random() < _RANDOM_SHARE else observation @ _WEIGHTS > 0)
+            while not done:
+                action = int(rng.integers(2) if rng.random() < _RANDOM_SHARE else np.dot(observation, _WEIGHTS) > 0)
                 successor, reward, terminal, timeout, _ = env.step(action)
-                rows.append(
-                    (observation.tolist(), action, successor.tolist(), reward, terminal, timeout, episode, len(rows))
-                )
-                observation, over = successor, terminal or timeout
-            lines.append(
-                json.dumps({"type": "SampleBatch", **dict(zip(_COLUMNS, zip(*rows, strict=True), strict=True))})
-            )
+                rows.append((observation, action, successor.tolist(), reward, terminal, timeout, episode, len(rows)))
+                observation, done = successor.tolist(), terminal or timeout
+            columns = dict(zip(_COLUMNS, zip(*rows, strict=True), strict=True))
+            lines.append(json.dumps({"type": "SampleBatch", **columns}))
     write_text(target, "\n".join(lines) + "\n")

@@ -44,9 +44,8 @@ def _episode(
         hidden = ((observation - policy["mean"]) / policy["std"]).clip(-10, 10)
         for layer in (0, 1):
             hidden = np.tanh(policy[f"weight{layer}"] @ hidden + policy[f"bias{layer}"])
-        action = (
-            rng.normal(policy["weight2"] @ hidden + policy["bias2"], policy["noise"]).clip(-1, 1).astype(np.float32)
-        )
+        mean = policy["weight2"] @ hidden + policy["bias2"]
+        action = rng.normal(mean, policy["noise"]).clip(-1, 1).astype(np.float32)
         successor, reward, terminal, timeout, _ = env.step(action)
         successor = successor.astype(np.float32)
         yield observation, action, np.float32(reward), successor, terminal, timeout

@@ -19,7 +19,7 @@ TIMEOUT_SECONDS = 30.0
 
 
 def download(urls: Sequence[str], target: Path, checksum: Checksum | None) -> None:
-    """Fetch `target` from the first address that gives a sound HDF5 file."""
+    """Fetch `target` from the first address that gives an intact HDF5 file."""
     failures = []
     for url in () if offline() else urls:
         log.info("Downloading %s", url)
@@ -28,7 +28,7 @@ def download(urls: Sequence[str], target: Path, checksum: Checksum | None) -> No
                 _fetch(url, partial, target.name)
                 if checksum is not None and not checksum.matches(partial):
                     raise OSError("the file does not match its published checksum")
-                # Catches an error page, and a cut that the server's headers do not show.
+                # Catches an error page, and a truncation that the server's headers do not show.
                 h5py.File(partial, "r", locking=False).close()
             return
         except (OSError, HTTPException) as error:

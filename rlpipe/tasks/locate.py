@@ -9,9 +9,7 @@ from pathlib import Path
 from rlpipe import hub
 from rlpipe.errors import DataError
 from rlpipe.files import file_lock, home
-from rlpipe.formats.minari.layout import root as minari_root
 from rlpipe.tasks.checksums import CHECKSUMS
-from rlpipe.tasks.download import download
 from rlpipe.tasks.table import Task
 
 log = logging.getLogger(__name__)
@@ -43,6 +41,8 @@ def locate(task: Task) -> Path:
                 log.info("Collecting the demo data into %s", target)
                 recipe.collect(task, target)
             else:
+                from rlpipe.tasks.download import download  # HDF5 and HTTP are slow to import
+
                 download(task.urls, target, checksum)
     except OSError as error:
         address = f"Get it from {task.urls[0]}, or choose" if task.urls else "Choose"
@@ -56,19 +56,19 @@ def locate_source(source: str | os.PathLike[str]) -> Path:
     """Return the path that a user means: their own, a Minari id's, or a hub id's."""
     if not is_minari_id(source):
         return locate_on_hub(str(source)) if hub.is_hub_id(source) else Path(source).expanduser()
-    if not (minari_root() / source).is_dir():
+    if not (_minari_root() / source).is_dir():
         raise DataError(
-            f"{source}: no such file, nor a Minari data set in {minari_root()} (MINARI_DATASETS_PATH). "
+            f"{source}: no such file, nor a Minari data set in {_minari_root()} (MINARI_DATASETS_PATH). "
             f"`minari download {source}` fetches one"
         )
-    return minari_root() / source
+    return _minari_root() / source
 
 
 def is_minari_id(name: object) -> bool:
-    """A shorter id could be a task's name or a hub id, so it counts only if Minari's folder has it."""
+    """Tell whether `name` is a Minari id. A short one could be a task or a hub id, so it must exist to count."""
     if not isinstance(name, str) or not _MINARI_ID.fullmatch(name) or Path(name).exists():
         return False
-    return name.count("/") > 1 or (minari_root() / name).is_dir()
+    return name.count("/") > 1 or (_minari_root() / name).is_dir()
 
 
 def locate_on_hub(hub_id: str) -> Path:
@@ -84,6 +84,12 @@ def locate_on_hub(hub_id: str) -> Path:
 def is_official(task: Task, path: Path) -> bool:
     """Tell whether a checksum is published for the task, and `path` matches it."""
     return task.file_name in CHECKSUMS and CHECKSUMS[task.file_name].matches(path)
+
+
+def _minari_root() -> Path:
+    from rlpipe.formats.minari.layout import root  # the readers are slow to import
+
+    return root()
 
 
 def _d4rl_folders() -> list[Path]:

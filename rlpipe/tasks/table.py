@@ -1,4 +1,4 @@
-"""Every named task: where its data lies, where it is evaluated, and how it is scored."""
+"""Every named task: where its data is, where it is evaluated, and how it is scored."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,7 +12,6 @@ from rlpipe.envs.sims.pusht import PushT
 from rlpipe.envs.sims.xarm import XArm
 
 LOCOMOTION_STEP_LIMIT = 1000
-ALOHA_ENVS = {"transfer_cube": "gym_aloha/AlohaTransferCube-v0", "insertion": "gym_aloha/AlohaInsertion-v0"}
 
 _D4RL = "http://rail.eecs.berkeley.edu/datasets/offline_rl"
 _MIRROR = "https://huggingface.co/datasets/imone/D4RL/resolve/main"
@@ -34,6 +33,8 @@ class Task:
     recorded_with_limit: bool = False
     """The recorder reset at `step_limit`, so the limit can stand in for missing timeouts."""
     terminal_resets: bool = True
+    has_script: bool = False
+    """`collect` can record demonstrations, with the `run_script` of the task's robot."""
     algo: str = "iql"
 
     @property
@@ -152,9 +153,10 @@ def _robots() -> Iterator[Task]:
         spec = EnvSpec(env) if env else None
         return Task(name=name, hub_id=f"lerobot/{name}", env=spec, step_limit=step_limit, algo=algo)
 
-    for (job, env), author in product(ALOHA_ENVS.items(), ["human", "scripted"]):
+    aloha = {"transfer_cube": "gym_aloha/AlohaTransferCube-v0", "insertion": "gym_aloha/AlohaInsertion-v0"}
+    for (job, env), author in product(aloha.items(), ["human", "scripted"]):
         limit = 500 if (job, author) == ("insertion", "human") else Aloha.time_limit  # as long as the demonstrations
-        yield task(f"aloha_sim_{job}_{author}", env, limit, "act")
+        yield replace(task(f"aloha_sim_{job}_{author}", env, limit, "act"), has_script=author == "scripted")
     for job, quality in product(["lift", "push"], ["medium", "medium_replay"]):
         # gym-xarm implements lifting alone.
         yield task(f"xarm_{job}_{quality}", "gym_xarm/XarmLift-v0" if job == "lift" else None, XArm.time_limit, "tdmpc")

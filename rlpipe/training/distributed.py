@@ -1,4 +1,4 @@
-"""The processes that `torchrun` has started for one run, and what they exchange."""
+"""Data-parallel training (DDP): the ranks that `torchrun` has started, and their collective operations."""
 
 import atexit
 import functools
@@ -22,17 +22,17 @@ _LONGEST_EVALUATION = timedelta(days=1)
 
 
 class RankLost(RlpipeError):
-    """An exchange between the ranks has failed."""
+    """A collective operation has failed, because another rank has ended."""
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """By default, one process alone. Every rank must call the same methods in the same order."""
+    """This process's place among the ranks; by default it is the only one. All must make the same calls."""
 
     rank: int = 0
     world_size: int = 1
     local: int = 0
-    """Its number on its own machine."""
+    """The local rank: its number on its own machine."""
 
     @classmethod
     def of_launcher(cls) -> "Ranks":
@@ -47,14 +47,14 @@ class Ranks:
             return
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        with noticing_losses():
+        with detecting_lost_ranks():
             if not dist.is_initialized():
                 dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-                atexit.register(_leave)
-            _control()
+                atexit.register(_destroy_group)
+            _control_group()
 
     def mean(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Average over the ranks, in one exchange that can be traced."""
+        """Average over the ranks, in one all-reduce that can be traced."""
         if self.world_size == 1:
             return list(tensors)
         exchange, everyone = torch.ops._c10d_functional, cast(dist.ProcessGroup, dist.group.WORLD).group_name
@@ -64,7 +64,7 @@ class Ranks:
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
     def joined(self, values: Tensor) -> Tensor:
-        """Given a value for each row of this rank's share, return those of the whole batch, in its order."""
+        """Gather one value per row from every rank's share, and return them in the order of the whole batch."""
         if self.world_size == 1:
             return values
         shares = [torch.empty_like(values) for _ in range(self.world_size)]
@@ -72,22 +72,22 @@ class Ranks:
         return torch.stack(shares, dim=1).flatten()
 
     def all_gather_object(self, value: Value) -> list[Value]:
-        """Return every rank's `value`, the leader's first."""
+        """Return every rank's `value`, in the order of the ranks."""
         values: list[Any] = [value] * self.world_size
         if self.world_size > 1:
-            with noticing_losses():
-                dist.all_gather_object(values, value, _control())
+            with detecting_lost_ranks():
+                dist.all_gather_object(values, value, _control_group())
         return values
 
     def broadcast_from_main(self, tensors: Sequence[Tensor]) -> None:
-        with noticing_losses():
+        with detecting_lost_ranks():
             for tensor in tensors:
                 dist.broadcast(dense := tensor.detach().contiguous(), 0)
                 tensor.detach().copy_(dense)
 
 
 @contextmanager
-def noticing_losses() -> Iterator[None]:
+def detecting_lost_ranks() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -95,11 +95,11 @@ def noticing_losses() -> Iterator[None]:
 
 
 @functools.cache
-def _control() -> Any:
-    """A group for the messages between updates, in which the others wait while the leader evaluates."""
+def _control_group() -> Any:
+    """Return the process group for messages between updates. Ranks wait in it while the main rank evaluates."""
     return dist.new_group(backend="gloo", timeout=_LONGEST_EVALUATION)
 
 
-def _leave() -> None:
+def _destroy_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()

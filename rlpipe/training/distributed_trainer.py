@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from rlpipe.training.compile.tracing import UpdateMetrics
-from rlpipe.training.distributed import RankLost, noticing_losses
+from rlpipe.training.distributed import RankLost, detecting_lost_ranks
 from rlpipe.training.phases import Phase
 from rlpipe.training.trainer import Trainer
 
-# A signal waits for the next agreement, and torchrun allows 30 s for saving.
-_SECONDS_BETWEEN_AGREEMENTS = 5
+# A signal waits for the next synchronisation, and torchrun allows 30 s for saving.
+_SECONDS_BETWEEN_SYNCS = 5
 
 
 class DistributedTrainer(Trainer):
@@ -25,7 +25,7 @@ class DistributedTrainer(Trainer):
 
     def start(self, exits: ExitStack) -> None:
         super().start(exits)
-        self._agree()
+        self._synchronise()
         self.ranks.broadcast_from_main(self.updater.tensors())
 
     def _compile(self) -> bool:
@@ -35,8 +35,8 @@ class DistributedTrainer(Trainer):
 
     def _train(self) -> None:
         try:
-            while (last := self._agree()) > self.step:
-                with self._undone_on_failure(), noticing_losses():
+            while (last := self._synchronise()) > self.step:
+                with self._rolling_back(), detecting_lost_ranks():
                     self._advance(phase := self.phase, last)
                 self.visit_due(phase)
         except RankLost:
@@ -47,7 +47,7 @@ class DistributedTrainer(Trainer):
 
     def _update(self, phase: Phase) -> UpdateMetrics:
         if not self.ranks.is_main:
-            # Noise that follows from the step needs no place in the leader's checkpoint.
+            # Noise that follows from the step needs no place in the main rank's checkpoint.
             seed = np.random.SeedSequence((self.seed, self.ranks.rank, self.step)).generate_state(1)[0]
             self.precision.generator.manual_seed(int(seed))
         return super()._update(phase)
@@ -55,22 +55,22 @@ class DistributedTrainer(Trainer):
     def _breaks_off(self) -> bool:
         return False
 
-    def _agree(self) -> int:
+    def _synchronise(self) -> int:
         """Share any stop or signal, and return the step to pause at next. It is this one if the run ends."""
-        pace = self.step / self.seconds_updating if self.seconds_updating else 0
-        pause = min(self.next_pause, self.step + max(1, int(pace * _SECONDS_BETWEEN_AGREEMENTS)))
-        views = self.ranks.all_gather_object(
+        rate = self.step / self.seconds_updating if self.seconds_updating else 0
+        pause = min(self.next_pause, self.step + max(1, int(rate * _SECONDS_BETWEEN_SYNCS)))
+        reports = self.ranks.all_gather_object(
             (self.step if self.ending else pause, self.stopped, self.signals.received[:1])
         )
-        for _, stopped, signals in views:
+        for _, stopped, signals in reports:
             self.stopped |= stopped
             if signals and not self.signals.requested:
                 self.signals(signals[0], None)
-        return min(pause for pause, _, _ in views)
+        return min(pause for pause, _, _ in reports)
 
     @contextmanager
-    def _undone_on_failure(self) -> Iterator[None]:
-        """An update that loses a rank is left half done, so the leader goes back to the last agreement.
+    def _rolling_back(self) -> Iterator[None]:
+        """Roll the main rank back to the last synchronisation if a rank is lost, since that update is half done.
 
         On a GPU it waits in NCCL until it is killed, and there is nothing to save.
         """

@@ -62,17 +62,17 @@ gymnasium.register("Counter-v0", Counter, max_episode_steps=3, disable_env_check
 gymnasium.register("Spaces-v0", Spaces, max_episode_steps=4, disable_env_checker=True)
 
 
-def test_rows_by_hand_with_the_true_last_observation_in_every_lane():
+def test_rows_by_hand_with_the_final_observation_of_every_environment():
     collector = Collector([EnvSpec("Counter-v0")], vectors=["observation"], cameras={}, seed=0, num_envs=2)
     steps = [collector.step(np.array(actions)) for actions in ([0, 0], [0, 1], [0, 0], [0, 0])]
-    num_envs = {key: np.stack([step[key].reshape(2) for step in steps]).T.tolist() for key in steps[0]}
-    assert num_envs["observation"] == num_envs["step"] == [[0, 1, 2, 0], [0, 1, 0, 1]]
-    assert num_envs["next", "observation"] == [[1, 2, 3, 1], [1, 2, 1, 2]]
-    assert num_envs["next", "reward"] == [[10, 20, 30, 10], [10, 20, 10, 20]]
-    assert num_envs["episode"] == [[0, 0, 0, 3], [1, 1, 2, 2]]
-    assert num_envs["next", "timeout"] == num_envs["next", "truncated"] == [[0, 0, 1, 0], [0, 0, 0, 0]]
-    assert num_envs["next", "terminal"] == num_envs["next", "terminated"] == [[0, 0, 0, 0], [0, 1, 0, 0]]
-    assert num_envs["next", "done"] == [[0, 0, 1, 0], [0, 1, 0, 0]]
+    rows = {key: np.stack([step[key].reshape(2) for step in steps]).T.tolist() for key in steps[0]}
+    assert rows["observation"] == rows["step"] == [[0, 1, 2, 0], [0, 1, 0, 1]]
+    assert rows["next", "observation"] == [[1, 2, 3, 1], [1, 2, 1, 2]]
+    assert rows["next", "reward"] == [[10, 20, 30, 10], [10, 20, 10, 20]]
+    assert rows["episode"] == [[0, 0, 0, 3], [1, 1, 2, 2]]
+    assert rows["next", "timeout"] == rows["next", "truncated"] == [[0, 0, 1, 0], [0, 0, 0, 0]]
+    assert rows["next", "terminal"] == rows["next", "terminated"] == [[0, 0, 0, 0], [0, 1, 0, 0]]
+    assert rows["next", "done"] == [[0, 0, 1, 0], [0, 1, 0, 0]]
     assert collector.finished == [(30, 2), (60, 3)]
 
 

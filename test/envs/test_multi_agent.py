@@ -48,11 +48,11 @@ def constant(action):
 def relay(monkeypatch):
     monkeypatch.setattr("helpers.Relay", Relay, raising=False)
 
-    def play(policy, mapping, batch_size=2, **rivals):
-        lineup = AgentMapping("helpers:Relay", {}, None, mapping, rivals)
-        return Evaluator([lineup], episodes=3, batch_size=batch_size, seed=0)(policy, CPU)
+    def evaluate(policy, mapping, batch_size=2, **others):
+        spec = AgentMapping("helpers:Relay", {}, None, mapping, others)
+        return Evaluator([spec], episodes=3, batch_size=batch_size, seed=0)(policy, CPU)
 
-    return play
+    return evaluate
 
 
 def test_each_policy_has_the_returns_of_its_own_agents(relay):

@@ -47,12 +47,12 @@ def test_a_start_looks_like_the_published_datas(real, task, camera, state_error,
     "task", ["aloha_sim_transfer_cube_human", "aloha_sim_insertion_human", "pusht", "xarm_lift_medium"]
 )
 def test_an_episode_does_not_depend_on_the_one_before(task):
-    def play(env):
+    def roll_out(env):
         env.action_space.seed(1)
         return [env.reset(seed=1)[0], *(env.step(env.action_space.sample())[0] for _ in range(20))]
 
     with simulator(task) as env:
-        np.testing.assert_equal(play(env), play(env))
+        np.testing.assert_equal(roll_out(env), roll_out(env))
 
 
 def test_lifting_xarms_cube_succeeds_and_pays_as_in_the_published_data(real):
@@ -94,7 +94,7 @@ def test_only_the_frames_that_a_plan_uses_are_rendered(real, tmp_path, monkeypat
     """ACT plans at steps 0, 5, 10 and 15. Diffusion plans at 0, 8 and 16, each time from two frames."""
     need(TASKS[task].env.id.partition("/")[0])
     taken, render_camera = [], robot.render_camera
-    monkeypatch.setattr(robot, "photograph", lambda *arguments: taken.append(1) or render_camera(*arguments))
+    monkeypatch.setattr(robot, "render_camera", lambda *arguments: taken.append(1) or render_camera(*arguments))
     if robot is Aloha:
         monkeypatch.setattr("dm_control.mujoco.Physics.render", lambda _, *size, **__: np.zeros((*size, 3), np.uint8))
     options = ("train.steps=0", "eval.episodes=1", "eval.max_steps=20", "eval.video=false", f"out={tmp_path}")
@@ -122,7 +122,7 @@ def test_demonstrations_succeed_when_replayed_from_their_stored_poses(tmp_path, 
 
 def test_demonstrations_have_alohas_layout(tmp_path, monkeypatch):
     need("gym_aloha")
-    monkeypatch.setattr(Aloha, "photograph", lambda _, camera, size: np.full((*size, 3), (9, 0, 0), np.uint8))
+    monkeypatch.setattr(Aloha, "render_camera", lambda _, camera, size: np.full((*size, 3), (9, 0, 0), np.uint8))
     demonstrate({"task": "aloha_sim_transfer_cube_scripted", "out": str(tmp_path), "episodes": 1, "image_size": [6, 8]})
     with h5py.File(tmp_path / "episode_0.hdf5") as file:
         assert file.attrs["sim"]

@@ -11,7 +11,7 @@ from helpers import command, need, summary, unavailable, write
 from rlpipe.envs.evaluator import Evaluator
 from rlpipe.envs.make import EnvSpec
 from rlpipe.envs.renderer import choose_renderer
-from rlpipe.envs.video import make_filmed_env
+from rlpipe.envs.video import make_video_env
 
 
 def test_videos_play_in_real_time_and_frames_vary_also_in_a_second_evaluator(tmp_path):
@@ -34,7 +34,7 @@ def test_videos_play_in_real_time_and_frames_vary_also_in_a_second_evaluator(tmp
 def test_robot_and_floor_stay_in_view_far_from_the_start(name):
     if not choose_renderer():
         unavailable("no renderer")
-    with make_filmed_env(EnvSpec(name), None) as env:
+    with make_video_env(EnvSpec(name)) as env:
         near, robot = env.render().astype(float), env.unwrapped
         robot.set_state(robot.data.qpos + 300 * np.eye(robot.model.nq)[0], robot.data.qvel)
         far = env.render().astype(float)
@@ -47,9 +47,9 @@ def test_a_renderer_is_untouched_by_others_that_come_and_go(name):
     if not choose_renderer():
         unavailable("no renderer")
     need("gym_xarm")
-    closed = make_filmed_env(EnvSpec(name), None)
+    closed = make_video_env(EnvSpec(name))
     closed.close()
-    with make_filmed_env(EnvSpec(name), None) as env, make_filmed_env(EnvSpec("Walker2d-v4"), None):
+    with make_video_env(EnvSpec(name)) as env, make_video_env(EnvSpec("Walker2d-v4")):
         before = env.render().copy()
         del closed
         gc.collect()

@@ -52,7 +52,7 @@ def wait_for(condition, process):
         time.sleep(0.0002)
 
 
-def going_on(folder):
+def next_arguments(folder):
     """The arguments that a user gives next."""
     return [f"resume={folder}"] if (folder / "config.yaml").exists() else [*RUN, f"out={folder}"]
 
@@ -68,7 +68,7 @@ def assert_same_end(folder, expected):
 def assert_recovers(folder, expected, caplog):
     begun, saved = (folder / "config.yaml").exists(), Checkpoints(folder).steps()
     caplog.clear()
-    rlpipe.fit(*going_on(folder))
+    rlpipe.fit(*next_arguments(folder))
     assert (f"Resuming from step {saved[-1]}\n" if saved else "from the beginning" * begun) in caplog.text
     assert "Skipping" not in caplog.text
     assert_same_end(folder, expected)
@@ -79,7 +79,7 @@ def kill(folder, stage, share, undisturbed):
     """Kill the run once `share` of a stage has gone by, and return what it was doing."""
     checkpoints = Checkpoints(folder)
 
-    def strike(process):
+    def kill_in_time(process):
         if stage == "write":
             wait_for(lambda: max(checkpoints.steps(), default=0) >= share * (STEPS - 2 * EVERY), process)
             wait_for(lambda: any(checkpoints.folder.glob(".*.part")), process)
@@ -89,7 +89,7 @@ def kill(folder, stage, share, undisturbed):
             time.sleep(share * getattr(undisturbed, stage))
         process.kill()
 
-    result = forked.run("rlpipe.train", *going_on(folder), meanwhile=strike)
+    result = forked.run("rlpipe.train", *next_arguments(folder), meanwhile=kill_in_time)
     assert result.returncode in (0, -signal.SIGKILL), result.stderr
     states = {
         "ended": result.returncode == 0,
@@ -144,27 +144,27 @@ def test_the_disk_may_fill_at_any_file(tmp_path, undisturbed, caplog, monkeypatc
 
     with monkeypatch.context() as patch, pytest.raises(rlpipe.RlpipeError, match=r"is full \(No space left"):
         patch.setattr(os, "fsync", sync)
-        rlpipe.fit(*going_on(tmp_path / "run"))
+        rlpipe.fit(*next_arguments(tmp_path / "run"))
     assert_recovers(tmp_path / "run", undisturbed.folder, caplog)
 
 
 @pytest.mark.parametrize("first", ["seed=0", "seeds=[0,1]"])
 def test_a_run_under_way_keeps_out_every_other(tmp_path, first):
     new = (*RUN, "train.steps=3", f"out={tmp_path}")
-    rivals = {
+    others = {
         (f"resume={tmp_path}",): "in use by another run",
         new: "holds a run",
         (*new, "seeds=[1,2]"): "holds a run",
     }
 
-    def intrude(_):
-        while rivals:
-            arguments, message = rivals.popitem()
+    def start_others(_):
+        while others:
+            arguments, message = others.popitem()
             with pytest.raises(rlpipe.RlpipeError, match=message):
                 rlpipe.fit(*arguments)
 
-    rlpipe.fit(*new, first, hooks=[At(2, intrude)])
-    assert not rivals
+    rlpipe.fit(*new, first, hooks=[At(2, start_others)])
+    assert not others
 
 
 @pytest.mark.parametrize(("late", "quick"), [("seed=0", "seed=1"), ("seed=0", "seeds=[1]"), ("seeds=[0]", "seed=1")])

@@ -107,7 +107,7 @@ def test_only_a_file_that_matches_its_checksum_is_official(host, tmp_path):
     assert summary(tmp_path / "altered")["dataset"]["official"] is False
 
 
-def test_d4rls_own_cache_is_used_and_a_stranger_there_is_called_one(tmp_path, monkeypatch, caplog):
+def test_d4rls_own_cache_is_used_with_a_warning_for_an_unofficial_file(tmp_path, monkeypatch, caplog):
     monkeypatch.delenv("D4RL_DATASET_DIR")
     monkeypatch.setenv("HOME", str(tmp_path))
     write(tmp_path / ".d4rl/datasets/hopper_medium-v2.hdf5", arrays(range(3)))

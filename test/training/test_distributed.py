@@ -27,10 +27,10 @@ def options(folder, algo, *more):
 
 
 def on_ranks(runs, *hooks):
-    leader, follower = forked.on_ranks(fit_each, runs, hooks)
-    assert (leader.returncode, follower.returncode) == (0, 0), leader.stderr + follower.stderr
-    assert leader.stdout == follower.stdout
-    return leader
+    main, other = forked.on_ranks(fit_each, runs, hooks)
+    assert (main.returncode, other.returncode) == (0, 0), main.stderr + other.stderr
+    assert main.stdout == other.stdout
+    return main
 
 
 def assert_equal_on_both(out):
@@ -45,10 +45,10 @@ def test_two_ranks_make_the_updates_of_one_process_on_the_joined_batch(tmp_path)
     on_ranks({folder / algo: run for algo, run in runs.items()}, Noiseless())
     for algo, overrides in runs.items():
         helpers.fit(*overrides, f"out={folder / 'alone' / algo}", hooks=[Noiseless()])
-        together, alone = folder / algo, folder / "alone" / algo
-        assert_equal_on_both(together)
-        torch.testing.assert_close(losses(together), losses(alone), rtol=1e-4, atol=1e-6, msg=f"{algo}: {{}}".format)
-        torch.testing.assert_close(learned(together), learned(alone), rtol=1e-4, atol=5e-5, msg=f"{algo}: {{}}".format)
+        on_two, alone = folder / algo, folder / "alone" / algo
+        assert_equal_on_both(on_two)
+        torch.testing.assert_close(losses(on_two), losses(alone), rtol=1e-4, atol=1e-6, msg=f"{algo}: {{}}".format)
+        torch.testing.assert_close(learned(on_two), learned(alone), rtol=1e-4, atol=5e-5, msg=f"{algo}: {{}}".format)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
@@ -58,9 +58,9 @@ def test_a_killed_rank_leaves_a_checkpoint_that_resumes_bit_for_bit(tmp_path, nu
         tmp_path / "whole",
         tmp_path / "broken",
     )
-    leader, follower = forked.on_ranks(fit_each, {broken: run}, [SignalInsideUpdate(13, number)])
-    assert follower.returncode == -number
-    assert f"resume={broken}" in leader.stdout + leader.stderr
+    main, other = forked.on_ranks(fit_each, {broken: run}, [SignalInsideUpdate(13, number)])
+    assert other.returncode == -number
+    assert f"resume={broken}" in main.stdout + main.stderr
     (step,) = Checkpoints(broken).steps()
     assert step in ((10, 11, 12, 13) if number == signal.SIGKILL else (14, 15))
     assert not (broken / "summary.json").exists()
@@ -78,8 +78,8 @@ def test_ranks_stop_overflow_and_diverge_together(tmp_path):
         tmp_path / "fp16": options(tmp_path, "iql", "amp=fp16"),
         tmp_path / "diverged": options(tmp_path, "iql", "algo.critic_lr=1e30"),
     }
-    leader, follower = forked.on_ranks(fit_each, runs)
-    for rank in (leader, follower):
+    main, other = forked.on_ranks(fit_each, runs)
+    for rank in (main, other):
         stopped, scaled, diverged = rank.stdout.splitlines()
         assert (stopped, scaled) == ("stopped 3 False", "fp16 20 False")
         assert "non-finite) at step 2" in diverged
@@ -137,8 +137,8 @@ def test_one_rank_compiles_and_both_stay_equal(tmp_path, monkeypatch):
     monkeypatch.setenv("RLPIPE_HOME", str(tmp_path / "home"))
     eager, compiled = tmp_path / "eager", tmp_path / "compiled"
     runs = {eager: options(tmp_path, "iql"), compiled: options(tmp_path, "iql", "compile=true")}
-    leader, follower = forked.on_ranks(fit_each, runs)
-    assert leader.stdout == follower.stdout == "eager 20 False\ncompiled 20 True\n"
-    assert (leader.stderr + follower.stderr).count("Compiling the update") == 1
+    main, other = forked.on_ranks(fit_each, runs)
+    assert main.stdout == other.stdout == "eager 20 False\ncompiled 20 True\n"
+    assert (main.stderr + other.stderr).count("Compiling the update") == 1
     assert_equal_on_both(compiled)
     torch.testing.assert_close(learned(compiled), learned(eager), rtol=1e-4, atol=5e-5)

@@ -1,4 +1,4 @@
-"""The library that a CPU's update is compiled to, and the cache that keeps it."""
+"""The library that a CPU's update is compiled to, and the compile cache."""
 
 import itertools
 from pathlib import Path
@@ -30,35 +30,35 @@ def factors(rng):
     return matrix(rows, depth), matrix(depth, columns)
 
 
-def each_product(*tensors):
+def matmuls(*tensors):
     return [left @ right for left, right in zip(tensors[::2], tensors[1::2], strict=True)]
 
 
-def exact_products(tensors):
-    return [product.float() for product in each_product(*(tensor.long() for tensor in tensors))]
+def exact_matmuls(tensors):
+    return [product.float() for product in matmuls(*(tensor.long() for tensor in tensors))]
 
 
 def test_the_rewrites_give_the_same_numbers():
     rng = np.random.default_rng(0)
     tensors = [tensor for _ in range(40) for tensor in factors(rng)]
-    graph = make_fx(each_product, rewrites.FOR_CPU)(*tensors)
+    graph = make_fx(matmuls, rewrites.FOR_CPU)(*tensors)
     assert "aten.sum" in graph.code
-    torch.testing.assert_close(graph(*tensors), exact_products(tensors), rtol=0, atol=0)
+    torch.testing.assert_close(graph(*tensors), exact_matmuls(tensors), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("threads", [3, pytest.param(1, marks=pytest.mark.slow)])
-def test_the_own_products_are_exact_in_every_layout(monkeypatch, threads):
-    monkeypatch.setattr(matmul, "wanted", lambda: True)
+def test_the_matmul_kernel_is_exact_in_every_layout(monkeypatch, threads):
+    monkeypatch.setattr(matmul, "is_faster", lambda: True)
     monkeypatch.setattr(rewrites, "FOR_CPU", {})
     rng = np.random.default_rng(threads)
     tensors = [tensor for _ in range(80) for tensor in factors(rng)]
     tensors += [tensor.double() for tensor in factors(rng)]
     torch.set_num_threads(threads)
     try:
-        found = lowering.lower(make_fx(each_product)(*tensors), tensors)(tensors)
+        found = lowering.lower(make_fx(matmuls)(*tensors), tensors)(tensors)
     finally:
         torch.set_num_threads(1)
-    assert [each.float().tolist() for each in found] == [each.tolist() for each in exact_products(tensors)]
+    assert [each.float().tolist() for each in found] == [each.tolist() for each in exact_matmuls(tensors)]
 
 
 @pytest.mark.slow
@@ -100,7 +100,7 @@ def builds(monkeypatch, tmp_path):
     def build(*arguments):
         entries.append(entry := arguments[-1])
         entry.mkdir()
-        lowering._seal(entry)
+        (entry / "sha256").write_bytes(lowering._checksum(entry))
 
     monkeypatch.setenv("RLPIPE_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(lowering, "_build", build)
@@ -130,5 +130,5 @@ def test_a_cache_that_cannot_be_written_costs_only_time(train, builds, tmp_path,
     (tmp_path / "home").write_text("a file")
     with pytest.raises(Crash):
         train("compile=true")
-    assert "cannot be kept" in caplog.text
+    assert "cannot be cached" in caplog.text
     assert not builds[0].exists()

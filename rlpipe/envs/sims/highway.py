@@ -4,18 +4,22 @@ from typing import Any
 
 import gymnasium
 
-IDS = ("highway-", "merge-", "roundabout-", "intersection-", "exit-", "two-way-", "u-turn-", "racetrack-", "parking-")
+from rlpipe.errors import import_extra
+
+_ROADS = ("highway", "merge", "roundabout", "intersection", "exit", "two-way", "u-turn", "racetrack", "parking")
+IDS = ("highway_env:", *(f"{road}-" for road in _ROADS))
+
+
+def make(name: str, **options: Any) -> gymnasium.Env:
+    import_extra("highway_env", "highway")
+    return Highway(gymnasium.make(name, **options))
 
 
 class Highway(gymnasium.Wrapper):
-    def __init__(self, env: gymnasium.Env) -> None:
-        super().__init__(env)
-        # Merging has no clock: it stops where the road does, and calls that the end of the task.
-        self.road_runs_out = type(env.unwrapped).__module__.endswith("merge_env")
-
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminal, timeout, info = self.env.step(action)
         crashed = bool(info.get("crashed"))
-        if self.road_runs_out and terminal and not crashed:
+        # Merging has no clock: it stops where the road does, and calls that the end of the task.
+        if type(self.unwrapped).__module__.endswith("merge_env") and terminal and not crashed:
             terminal, timeout = False, True
         return observation, reward, bool(terminal) or crashed, bool(timeout), info

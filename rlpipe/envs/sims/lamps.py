@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
-from PIL import Image, ImageDraw
 
 from rlpipe import comde_keys
 
 ID = "rlpipe/Lamps-v0"
+IDS = (ID,)
 STEP_LIMIT = 200
 COUNT = 6
 PLACES = 0.7 * np.array([(np.cos(angle), np.sin(angle)) for angle in np.arange(COUNT) * 2 * np.pi / COUNT])
@@ -22,9 +22,12 @@ WINDS = (-0.6, -0.3, 0.0, 0.3, 0.6)
 _LENGTHS, _LENGTH_ODDS = (2, 3, 4), (0.1, 0.35, 0.55)
 _SIDE = 256
 
+gymnasium.register(ID, f"{__name__}:Lamps", max_episode_steps=STEP_LIMIT)
+make = gymnasium.make
+
 
 def is_unseen(order: Sequence[int]) -> bool:
-    """A fifth of all orders are kept for evaluation, each together with its reverse."""
+    """Tell whether an order is held out for evaluation. A fifth are, each together with its reverse."""
     return zlib.crc32(bytes(min(list(order), list(order)[::-1]))) % 5 == 0
 
 
@@ -35,7 +38,7 @@ class Lamps(gymnasium.Env):
     skill's wind is added to the first action value. The instruction and the winds are in the reset's info alone.
 
     Args:
-        unseen: Draw the shown order and the wanted one from those kept for evaluation, or else from the others.
+        unseen: Draw the shown order and the wanted one from those held out, or else from the others.
     """
 
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 15}  # type: ignore[misc]
@@ -81,6 +84,8 @@ class Lamps(gymnasium.Env):
         return float(self.winds[self.target[min(self.stage, len(self.target) - 1)]])
 
     def render(self) -> Any:
+        from PIL import Image, ImageDraw
+
         image = Image.new("RGB", (_SIDE, _SIDE + 48), "white")
         draw = ImageDraw.Draw(image)
         for number, place in enumerate([*PLACES, self.position]):

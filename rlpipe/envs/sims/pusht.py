@@ -2,18 +2,24 @@
 
 import numpy as np
 
-from rlpipe.envs.sims.robot import Robot
+from rlpipe.envs.robot import Robot
 from rlpipe.schema import Size
+
+IDS = ("gym_pusht/",)
 
 
 class PushT(Robot):
-    time_limit = 300
+    package, extra = "gym_pusht", "pusht"
+    time_limit, image_size = 300, (96, 96)
     uses_opengl = False
 
-    def sense(self) -> dict[str, np.ndarray]:
+    def read_state(self) -> dict[str, np.ndarray]:
         corners = self.simulator.get_keypoints(self.simulator._block_shapes)
         return {"state": self.simulator.agent.position, "environment_state": corners.flatten()}
 
     def render_camera(self, camera: str, size: Size) -> np.ndarray:
         self.simulator.observation_height, self.simulator.observation_width = size
         return self.simulator._render()
+
+
+make = PushT.make

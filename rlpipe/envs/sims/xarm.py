@@ -3,14 +3,13 @@
 from typing import Any
 
 import gymnasium
-import mujoco
 import numpy as np
-from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
 
-from rlpipe.envs.renderer import focus, release, require_renderer
-from rlpipe.envs.sims.robot import Robot
+from rlpipe.envs.renderer import make_current, release, require_renderer
+from rlpipe.envs.robot import Robot
 from rlpipe.schema import Size
 
+IDS = ("gym_xarm/",)
 _REPEATS = 2  # as in the published data
 
 
@@ -19,19 +18,22 @@ def _site(name: str) -> property:
 
 
 class XArm(Robot):
-    time_limit = 300 // _REPEATS
+    package, extra = "gym_xarm", "xarm"
+    time_limit, image_size = 300 // _REPEATS, (84, 84)
 
     def __init__(self, env: gymnasium.Env) -> None:
         # gym-xarm measures the cube from the table and its goal from the floor, so that no lift would ever count.
         env.__class__ = type("InTheWorldFrame", (type(env),), {"eef": _site("grasp"), "obj": _site("object_site")})
         super().__init__(env)
-        self.renderers: dict[Size, MujocoRenderer] = {}
+        self.renderers: dict[Size, Any] = {}
 
-    def sense(self) -> dict[str, np.ndarray]:
+    def read_state(self) -> dict[str, np.ndarray]:
         arm = self.simulator
         return {"state": np.concatenate([arm.eef, arm.gripper_angle]), "environment_state": arm._get_obs()}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        import mujoco
+
         # gym-xarm would settle the new start under the last episode's controls.
         mujoco.mj_resetData(self.simulator.model, self.simulator.data)
         return super().reset(seed=seed, options=options)
@@ -45,9 +47,11 @@ class XArm(Robot):
         return observation, total, False, timeout, info
 
     def render_camera(self, camera: str, size: Size) -> np.ndarray:
+        from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
+
         require_renderer()
         if size in self.renderers:
-            focus(self.renderers[size])
+            make_current(self.renderers[size])
         else:
             model = self.simulator.model
             model.vis.global_.offheight, model.vis.global_.offwidth = size
@@ -60,3 +64,6 @@ class XArm(Robot):
     def close(self) -> None:
         while self.renderers:
             release(self.renderers.popitem()[1])
+
+
+make = XArm.make

@@ -10,7 +10,7 @@ _WARM_UPS = 3
 
 
 def captured(update: Update, state: list[Tensor], example: list[Tensor]) -> Update:
-    """A graph reads and writes fixed addresses, so inputs are copied in and results are copied out."""
+    """Capture the update. A CUDA graph has fixed addresses, so inputs are copied in and results are copied out."""
     inputs, graph = [tensor.clone() for tensor in example], torch.cuda.CUDAGraph()
     try:
         with torch.cuda.device(state[0].device), restoring(state):

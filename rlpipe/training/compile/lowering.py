@@ -1,6 +1,6 @@
 """Turn a traced graph into machine code with Inductor.
 
-For a CPU the result is one shared library, which is kept. Loading it again needs none of the compiler.
+For a CPU the result is one shared library, which goes into the compile cache. Loading it needs no compiler.
 """
 
 import copy
@@ -42,28 +42,28 @@ _CHECKSUM = "sha256"
 
 
 def lower(graph: GraphModule, inputs: list[Tensor]) -> Compiled:
-    """Return a function of a list like `inputs`. It changes them as the graph would."""
+    """Compile the graph into a function of a list like `inputs`, which it changes in place as the graph would."""
     graph, constants = _without_constants(graph)
     inputs = [*inputs, *constants]
     if inputs[0].is_cpu:
         library = _library(graph, inputs)
         return lambda tensors: library.run(tensors + constants)
-    compiled = torch._inductor.compile(_bare(graph), [*inputs], _OPTIONS)
+    compiled = torch._inductor.compile(_without_meta(graph), [*inputs], _OPTIONS)
     return lambda tensors: compiled(*tensors, *constants)
 
 
 def _library(graph: GraphModule, inputs: list[Tensor]) -> Any:
-    entry = home() / "compiled" / getpass.getuser() / _digest(graph, inputs)
+    entry = home() / "compiled" / getpass.getuser() / _cache_key(graph, inputs)
     with ExitStack() as exits:
-        if not _is_whole(entry):
+        if not _is_intact(entry):
             scratch = Path(exits.enter_context(tempfile.TemporaryDirectory()))
             try:
                 entry.parent.mkdir(parents=True, exist_ok=True)
                 exits.enter_context(file_lock(entry))
             except OSError as error:
-                log.warning("The compiled update cannot be kept: %s", error)
+                log.warning("The compiled update cannot be cached: %s", error)
                 entry = scratch / "entry"
-            if not _is_whole(entry):  # another run may have had the lock first
+            if not _is_intact(entry):  # another run may have had the lock first
                 if entry.exists():
                     log.warning("The compiled update in %s has no matching checksum, so it is built again", entry)
                     shutil.rmtree(entry)
@@ -76,22 +76,18 @@ def _build(graph: GraphModule, inputs: list[Tensor], scratch: Path, entry: Path)
     graph = make_fx(graph, rewrites.FOR_CPU, tracing_mode="fake")(*inputs)
     options = _CPU_OPTIONS | {"aot_inductor.output_path": str(scratch / _LIBRARY)}
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it misses CUDA, which is not needed
-    with matmul.where_wanted():
-        torch._inductor.aot_compile(_bare(graph), tuple(inputs), options=options)
+    with matmul.using_own_kernel():
+        torch._inductor.aot_compile(_without_meta(graph), tuple(inputs), options=options)
     with atomic(entry) as partial:
         partial.mkdir()
         shutil.copy(scratch / _LIBRARY, partial)
         for operators in scratch.glob("*.wrapper.json"):  # those that it calls by name, if any
             shutil.copy(operators, (partial / _LIBRARY).with_suffix(".json"))
-        _seal(partial)
+        (partial / _CHECKSUM).write_bytes(_checksum(partial))
 
 
-def _seal(entry: Path) -> None:
-    (entry / _CHECKSUM).write_bytes(_checksum(entry))
-
-
-def _is_whole(entry: Path) -> bool:
-    """Loading a damaged library could crash the process, or compute something else."""
+def _is_intact(entry: Path) -> bool:
+    """Check a cache entry against its checksum. A damaged library could crash, or compute something else."""
     try:
         return (entry / _CHECKSUM).read_bytes() == _checksum(entry)
     except OSError:
@@ -103,18 +99,18 @@ def _checksum(entry: Path) -> bytes:
     return hashlib.sha256(b"".join(contents)).hexdigest().encode()
 
 
-def _digest(graph: GraphModule, inputs: list[Tensor]) -> str:
-    """The trace is made afresh in every run, so no change to any Python code can leave a stale library in use."""
+def _cache_key(graph: GraphModule, inputs: list[Tensor]) -> str:
+    """Return the cache key. Every run traces again, so no change to Python code can leave a stale library in use."""
     layouts = [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in inputs]
     machine = (sorted(torch.cpu.get_capabilities().items()), torch.get_num_threads())
-    kernels = matmul.wanted() and matmul.SOURCE.read_text()
+    kernels = matmul.is_faster() and matmul.SOURCE.read_text()
     compiler = (torch.__version__, torch.version.git_version, _CPU_OPTIONS, inspect.getsource(rewrites))
     modes = (torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype())
     return hashlib.sha256(repr((graph.code, layouts, machine, kernels, compiler, modes)).encode()).hexdigest()[:32]
 
 
 def _without_constants(original: GraphModule) -> tuple[GraphModule, list[Tensor]]:
-    """Make inputs of the tensors that the graph holds, so that its code tells all that is compiled."""
+    """Turn the graph's constant tensors into inputs, so that its code alone says what is compiled."""
     graph = GraphModule(original, copy.deepcopy(original.graph))
     constants: list[Tensor] = []
     last = graph.graph.find_nodes(op="placeholder")[-1]
@@ -129,7 +125,7 @@ def _without_constants(original: GraphModule) -> tuple[GraphModule, list[Tensor]
     return graph, constants
 
 
-def _bare(graph: GraphModule) -> GraphModule:
+def _without_meta(graph: GraphModule) -> GraphModule:
     for node in graph.graph.nodes:
         node.meta.clear()  # the tracer's example values would clash with Inductor's own
     return graph

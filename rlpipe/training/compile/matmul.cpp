@@ -1,4 +1,4 @@
-// Small float32 matrix products. products.py says when they are used.
+// A float32 matmul for small matrices. matmul.py says when it is used.
 
 #include <atomic>
 #include <utility>
@@ -10,7 +10,7 @@ namespace rlpipe {
 
 using Vector = at::vec::Vectorized<float>;
 constexpr int64_t LANES = Vector::size();
-constexpr int64_t DEEPEST = 512;  // a panel of more rows would outgrow the cache
+constexpr int64_t MAX_DEPTH = 512;  // a panel of more rows would outgrow the cache
 constexpr int64_t ROWS = 6, TASK_ROWS = 2 * ROWS;
 
 int64_t parts(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
@@ -82,10 +82,10 @@ void multiply(const Matrices& out, const Matrices& left, const Matrices& right) 
   std::vector<Counter> taken(threads);
 #pragma omp parallel
   {
-    alignas(64) float copy[DEEPEST * WIDTH];
+    alignas(64) float copy[MAX_DEPTH * WIDTH];
     const float* copied = nullptr;
-    for (int64_t turn = 0; turn < threads; turn++) {
-      const int64_t owner = (omp_get_thread_num() + turn) % threads, end = std::min(tasks, (owner + 1) * share);
+    for (int64_t offset = 0; offset < threads; offset++) {
+      const int64_t owner = (omp_get_thread_num() + offset) % threads, end = std::min(tasks, (owner + 1) * share);
       for (int64_t task; (task = owner * share + taken[owner]++) < end;) {
         const int64_t matrix = task / per_panel / panels, first = task % per_panel * TASK_ROWS;
         const int64_t column = task / per_panel % panels * WIDTH, width = std::min(WIDTH, out.columns - column);
@@ -101,10 +101,10 @@ void multiply(const Matrices& out, const Matrices& left, const Matrices& right) 
 
 using Blas = int32_t(AtenTensorHandle, AtenTensorHandle, AtenTensorHandle);
 
-int32_t product(Blas blas, AtenTensorHandle result, AtenTensorHandle first_factor, AtenTensorHandle second_factor) {
+int32_t matmul(Blas blas, AtenTensorHandle result, AtenTensorHandle first_factor, AtenTensorHandle second_factor) {
   const Matrices out(result), left(first_factor), right(second_factor);
   const bool dense = out.column_step == 1 && (right.column_step == 1 || right.row_step == 1);
-  if (left.dtype != aoti_torch_dtype_float32() || left.columns > DEEPEST || !dense)
+  if (left.dtype != aoti_torch_dtype_float32() || left.columns > MAX_DEPTH || !dense)
     return blas(result, first_factor, second_factor);
   (out.columns <= LANES ? multiply<1> : out.columns <= 2 * LANES ? multiply<2> : multiply<4>)(out, left, right);
   return 0;

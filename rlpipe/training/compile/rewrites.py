@@ -1,4 +1,4 @@
-"""Other spellings of some operators, which Inductor can fuse with their neighbours on a CPU."""
+"""Decompositions of some operators, which Inductor can fuse with their neighbours on a CPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +9,8 @@ from torch import Tensor
 aten = torch.ops.aten
 
 
-def _product(left: Tensor, right: Tensor) -> Any:
-    """A product with a vector, as in a value head, is not worth a call to BLAS and a pass over memory."""
+def _matmul(left: Tensor, right: Tensor) -> Any:
+    """Multiply by a vector elementwise. In a value head, a call to BLAS and a pass over memory would cost more."""
     if left.dtype != torch.float32:
         return NotImplemented
     if left.shape[-1] == 1:
@@ -23,7 +23,7 @@ def _product(left: Tensor, right: Tensor) -> Any:
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
-    """BLAS would copy the bias into every row first. Apart, it is added on the way into the activation."""
+    """Add the bias separately, so that it fuses with the activation. BLAS would first copy it into every row."""
     if factors or left.dtype != torch.float32:
         return NotImplemented
     return left @ right + bias
@@ -34,8 +34,8 @@ def _foreach_norm(tensors: list[Tensor], order: float = 2, dtype: torch.dtype | 
 
 
 FOR_CPU: dict[Any, Callable[..., Any]] = {
-    aten.mm.default: _product,
-    aten.bmm.default: _product,
+    aten.mm.default: _matmul,
+    aten.bmm.default: _matmul,
     aten.addmm.default: _addmm,
     aten._foreach_norm.Scalar: _foreach_norm,
 }

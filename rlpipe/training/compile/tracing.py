@@ -21,7 +21,7 @@ from rlpipe.training.compile import lowering
 WORTH_COMPILING = 10_000
 
 Update = Callable[[list[Tensor]], Sequence[Tensor]]
-"""Maps a graph's inputs, but for the state, to its results."""
+"""Maps a graph's inputs, other than the state, to its results."""
 
 
 class UpdateMetrics(NamedTuple):
@@ -45,7 +45,7 @@ def has_compiler() -> bool:
 def trace_update(
     update: Callable[[dict[Key, Tensor]], UpdateMetrics], state: list[Tensor], batch: dict[Key, Tensor]
 ) -> tuple[GraphModule, tuple[str, ...]]:
-    """Return a graph from `state` and the batch's values to the readings' two tensors, and the readings' names."""
+    """Return a graph from `state` and the batch to the metrics and priorities, and the metrics' names."""
     names: tuple[str, ...] = ()
 
     # The tracer knows its inputs by identity, so modules reach `state` through their own attributes.
@@ -81,7 +81,7 @@ def first_line(error: BaseException) -> str:
 
 
 def _refuse_stale_views(graph: GraphModule, state: list[Tensor]) -> None:
-    """A view of a weight made before the trace enters the graph as a constant, and would stop following it."""
+    """Refuse views of weights that were made before tracing. They enter the graph as constants, and go stale."""
     storages = {tensor.untyped_storage().data_ptr() for tensor in state}
     for node in graph.graph.find_nodes(op="get_attr"):
         constant = getattr(graph, node.target)
@@ -91,7 +91,7 @@ def _refuse_stale_views(graph: GraphModule, state: list[Tensor]) -> None:
 
 @contextmanager
 def restoring(tensors: list[Tensor]) -> Iterator[None]:
-    """Tracing runs the update for real. Undo that, and its draws of random numbers."""
+    """Restore `tensors` and the random state afterwards, since tracing runs the update for real."""
     tensors = [tensor.detach() for tensor in tensors]
     saved = [tensor.clone() for tensor in tensors]
     try:

@@ -12,7 +12,6 @@ import numpy as np
 from rlpipe.errors import import_extra
 
 STEPS = 400
-SUCCESS = 4
 
 _UPRIGHT = np.array([1.0, 0, 0, 0])
 _OPEN, _CLOSED = 1.0, 0.0
@@ -23,13 +22,13 @@ _TORQUE_SCALE = 20
 class _Waypoint(NamedTuple):
     step: int
     position: np.ndarray
-    shards: np.ndarray
+    rotation: np.ndarray
     gripper: float
 
 
 class Script:
     def __init__(self, job: str) -> None:
-        """`job` is `transfer_cube` or `insertion`."""
+        """Load the scene of `job`, which is `transfer_cube` or `insertion`."""
         assets = import_extra("gym_aloha.constants", "aloha").ASSETS_DIR
         scene = assets / f"bimanual_viperx_end_effector_{job}.xml"
         self.physics = import_extra("dm_control.mujoco", "aloha").Physics.from_xml_path(str(scene))
@@ -102,5 +101,5 @@ def _turn(axis: str, degrees: float) -> np.ndarray:
 
 def _interpolate(waypoints: Sequence[_Waypoint]) -> np.ndarray:
     """Return a position, a quaternion and an opening for every step. The last waypoint is held."""
-    values = np.array([[*point.position, *point.shards, point.gripper] for point in waypoints])
+    values = np.array([[*point.position, *point.rotation, point.gripper] for point in waypoints])
     return np.column_stack([np.interp(range(STEPS), [point.step for point in waypoints], row) for row in values.T])
