@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rlpipe.runs.fit import fit
     from rlpipe.runs.objective import make_objective
     from rlpipe.runs.policy import load_policy
-    from rlpipe.training.hooks.base import Hook
+    from rlpipe.training.hook import Hook
 
 __version__ = "0.1.0"
 
@@ -39,7 +39,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Hook": "training.hooks.base",
+    "Hook": "training.hook",
     "Policy": "policies.policy",
     "Profile": "policies.profile",
     "buffers": "buffers",

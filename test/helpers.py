@@ -164,10 +164,8 @@ _composed = functools.cache(compose)
 def compose_once(overrides):
     """Composing takes longer than a small run, and most runs differ from an earlier one only in their paths."""
     paths = [each for each in overrides if each.startswith(("out='", "data.path='"))]
-    settings = _composed(tuple(each for each in overrides if each not in paths)).model_copy(deep=True)
-    given = parse(paths)
-    settings.out, settings.data.path = given.get("out", settings.out), given.get("data.path", settings.data.path)
-    return settings
+    settings = _composed(tuple(each for each in overrides if each not in paths))
+    return settings.replace(parse(paths))
 
 
 def command(module, *arguments, **options):

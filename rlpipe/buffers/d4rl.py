@@ -54,8 +54,8 @@ class D4RLExperienceReplay(OfflineBuffer):
     ) -> None:
         options, task = LoadOptions(use_timeout_as_done=use_timeout_as_done, time_limit=time_limit), None
         if not from_env:
-            origin = Source(name_or_path, options)
-            name_or_path, task = qlearning_recording(origin, terminate_on_end), origin.task
+            source = Source(name_or_path, options)
+            name_or_path, task = qlearning_recording(source, terminate_on_end), source.task
         super().__init__(
             build_table(Sources(name_or_path, options, task).episodes(), options),
             padded=split_trajs,
@@ -68,12 +68,12 @@ class D4RLExperienceReplay(OfflineBuffer):
         )
 
 
-def qlearning_recording(origin: Source, terminate_on_end: bool) -> Recording:
-    recordings = list(islice(origin.recordings(), 2))
+def qlearning_recording(source: Source, terminate_on_end: bool) -> Recording:
+    recordings = list(islice(source.recordings(), 2))
     if len(recordings) != 1:
-        raise DataError(f"{origin.name}: qlearning_dataset needs flat arrays. rlpipe.convert --to d4rl writes them")
-    timeouts = Source(recordings[0], origin.options, origin.task).episodes()[0].columns[schema.TIMEOUT]
-    step_limit = origin.options.time_limit or (origin.task.step_limit if origin.task else None)
+        raise DataError(f"{source.name}: qlearning_dataset needs flat arrays. rlpipe.convert --to d4rl writes them")
+    timeouts = Source(recordings[0], source.options, source.task).episodes()[0].columns[schema.TIMEOUT]
+    step_limit = source.options.time_limit or (source.task.step_limit if source.task else None)
     return qlearning_rows(recordings[0], timeouts, step_limit, terminate_on_end)
 
 

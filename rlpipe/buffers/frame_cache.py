@@ -1,4 +1,4 @@
-"""Decode a camera's footage once, into a file that is mapped into memory."""
+"""Decode a camera's frames once, into a file that is mapped into memory."""
 
 import contextlib
 import hashlib
@@ -38,7 +38,7 @@ class Frames:
 
 
 def prepare(cameras: Mapping[str, LazyFrames | np.ndarray], image_size: ImageSize) -> dict[str, Frames]:
-    """Resize every camera's frames. Arrays stay in memory, and footage goes through the cache."""
+    """Resize every camera's frames. Arrays stay in memory, and lazy frames go through the cache."""
     entries = {name: _Entry(name, part, image_size) for name, part in cameras.items() if isinstance(part, LazyFrames)}
     try:
         _require_room([entry for entry in entries.values() if not entry.is_whole()])
@@ -56,15 +56,15 @@ def prepare(cameras: Mapping[str, LazyFrames | np.ndarray], image_size: ImageSiz
 class _Entry:
     """A file in the cache: bare uint8 pixels, named by the content that they come from and their size."""
 
-    def __init__(self, camera: str, footage: LazyFrames, image_size: ImageSize) -> None:
+    def __init__(self, camera: str, lazy_frames: LazyFrames, image_size: ImageSize) -> None:
         self.camera = camera
-        self.clips = footage.clips
+        self.clips = lazy_frames.clips
         if (first := next(self.clips[0].decode(), None)) is None or not first.size:
             raise DataError(f"{self.clips[0].source}: its first frame is missing or empty")
         height, width, _ = first.shape
         self.recorded_size = height, width
         self.size = target_size(self.recorded_size, image_size)
-        self.shape = (len(footage), 3, *self.size)
+        self.shape = (len(lazy_frames), 3, *self.size)
         self.bytes = math.prod(self.shape)
         self.digest = self._digest()
         self.path = _folder() / f"{self.digest.hex()[:32]}.v{_FORMAT}.uint8"

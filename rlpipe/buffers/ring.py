@@ -1,4 +1,4 @@
-"""The rows that a run collects. Once it is full, each new row replaces the oldest."""
+"""The replay buffer of online training. Once it is full, each new row replaces the oldest."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""What windows and batches need of a store of rows."""
+"""The interface of every storage of rows: in memory, on a device, or collected online."""
 
 from collections.abc import Iterable
 
@@ -8,8 +8,12 @@ from rlpipe import schema
 from rlpipe.errors import DataError
 from rlpipe.schema import Key
 
+Batch = dict[Key, Tensor]
+
 
 class Storage:
+    """Rows that can be gathered by their numbers."""
+
     source: str
     """Names the rows in error messages."""
     columns: dict[Key, Tensor]

@@ -17,17 +17,17 @@ Store = TypeVar("Store", bound=Storage)
 
 
 class Windows(ReadOnlyStorage, Generic[Store]):
-    """`keys` of `rows`. Each that `offsets` covers gains a time axis, and a mask under `("mask", *key)`.
+    """Reads `keys` from a storage. Each that `offsets` covers gains a time axis, and a mask under `("mask", *key)`.
 
     An offset past an episode's edge repeats the edge, and its mask is false. Offsets for a group of keys hold for
     all of its members that have none of their own.
     """
 
-    def __init__(self, rows: Store, keys: Iterable[Key], offsets: Offsets) -> None:
-        super().__init__(rows.columns[schema.EPISODE])
-        self.rows = rows
+    def __init__(self, storage: Store, keys: Iterable[Key], offsets: Offsets) -> None:
+        super().__init__(storage.columns[schema.EPISODE])
+        self.storage = storage
         by_depth = sorted(offsets, key=lambda group: len(schema.parts(group)))
-        chosen = {key: _checked(group, offsets[group]) for group in by_depth for key in rows.leaves(group)}
+        chosen = {key: _checked(group, offsets[group]) for group in by_depth for key in storage.leaves(group)}
         self.keys_by_offsets: dict[tuple[int, ...], list[Key]] = {}
         for key in keys:
             self.keys_by_offsets.setdefault(chosen.get(key, ()), []).append(key)
@@ -43,19 +43,19 @@ class Windows(ReadOnlyStorage, Generic[Store]):
     def reads(self, group: Key) -> bool:
         return any(schema.within(key, group) for key in self.keys)
 
-    def over(self, rows: Storage) -> "Windows":
+    def over(self, storage: Storage) -> "Windows":
         """Return the same windows over a copy of the rows."""
         offsets = {key: offsets for offsets, keys in self.keys_by_offsets.items() for key in keys if offsets}
-        return Windows(rows, self.keys, offsets)
+        return Windows(storage, self.keys, offsets)
 
     def items_at(self, index: Tensor) -> dict[Key, Tensor]:
         items: dict[Key, Tensor] = {}
         for offsets, keys in self.keys_by_offsets.items():
             if not offsets:
-                items |= self.rows.gather(index, keys)
+                items |= self.storage.gather(index, keys)
                 continue
-            shifted, exists = self.rows.shifted(index, offsets)
-            items |= self.rows.gather(shifted, keys)
+            shifted, exists = self.storage.shifted(index, offsets)
+            items |= self.storage.gather(shifted, keys)
             # A mask each, since a compiled graph tells its inputs by identity.
             masks = exists.expand(len(keys), -1, -1).contiguous().unbind()
             items.update(zip(self.masks[offsets], masks, strict=True))

@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from rlpipe.cli.common import as_command, exit_on_mistake, showing_messages
 from rlpipe.config import compose
 from rlpipe.errors import RlpipeError
+from rlpipe.runs.context import FitArguments
 from rlpipe.runs.fit import fit, train
 from rlpipe.runs.sweeps import run_job
 from rlpipe.tasks import TASKS
@@ -32,7 +33,7 @@ def _job(composed: DictConfig, swept: set[str]) -> None:
         with exit_on_mistake():  # before Hydra adds its own report
             if job.runtime.choices["hydra/launcher"] == "slurm":
                 raise RlpipeError("hydra/launcher=slurm submits sweeps. Add -m, also for a single run")
-            _report(train(compose.settings_of(composed, job.runtime.choices["algo"])))
+            _report(train(compose.settings_of(composed, job.runtime.choices["algo"]), FitArguments()))
         return
     typed = cast(list[str], OmegaConf.to_container(job.overrides.task))  # with interpolations left as they are
     # Hydra goes on with the other jobs, and raises this one's error at the end.

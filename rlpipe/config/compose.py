@@ -21,7 +21,7 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlpipe.config.settings import Settings, validated
+from rlpipe.config.settings import Settings, dotted, validated
 from rlpipe.errors import RlpipeError, import_extra, unknown_name
 from rlpipe.tasks import TASKS
 
@@ -97,7 +97,7 @@ def _without_task(algo: str) -> Settings:
 def quote_paths(arguments: Sequence[str], *, sweep: bool = False) -> list[str]:
     """Keep Hydra from reading accents, commas or brackets in a path as its own syntax.
 
-    In a `sweep`, commas do part the paths to read, unless there is one of that whole name.
+    In a `sweep`, commas separate the paths to read, unless the whole value names an existing path.
     """
 
     def quoted(key: str, value: str) -> str:
@@ -165,14 +165,6 @@ def explain(error: Exception, overrides: Sequence[str]) -> RlpipeError:
         hint = f". To add it, write +{missing[1]}=VALUE" if missing[1].startswith(_OPEN_SECTIONS) else ""
         return RlpipeError(unknown_name("setting", missing[1], known) + hint)
     return RlpipeError(text.partition("\nSee https")[0].partition("\nConfig search path")[0].strip())
-
-
-def dotted(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Flatten nested settings to the keys of a command line."""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
-    return flat
 
 
 @contextmanager

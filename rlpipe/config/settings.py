@@ -3,7 +3,7 @@
 A default here is only for run folders that were written before the setting existed, and gives what those runs did.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, Self
@@ -37,7 +37,7 @@ _TYPES = ("bool", "float", "str")
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class Cuda(Section):
@@ -205,10 +205,42 @@ class Settings(Section):
         return self.env.id is not None or self.eval.env is not None
 
     @property
+    def starts_untrained(self) -> bool:
+        """Whether online training starts from random weights."""
+        return not self.train.steps and self.init is None
+
+    @property
+    def needs_data(self) -> bool:
+        purely_online = self.online.steps and self.online.ratio == 1 and not self.train.steps
+        return not purely_online or self.data.path is not None
+
+    @property
     def env_arguments(self) -> dict[str, Any]:
         """Each environment's, by their keys on a command line."""
         sections = {"env.kwargs": self.env.kwargs, "eval.env_kwargs": self.eval.env_kwargs}
         return {f"{section}.{name}": value for section, own in sections.items() for name, value in own.items()}
+
+    def replace(self, changes: Mapping[str, Any]) -> "Settings":
+        """Return a validated copy with other values. The keys are those of a command line."""
+        values = self.model_dump()
+        for key, value in changes.items():
+            *sections, leaf = key.split(".")
+            section: Any = values
+            for name in sections:
+                section = section.get(name) if isinstance(section, dict) else None
+            if not isinstance(section, dict):
+                raise RlpipeError(f"unknown setting {key!r}")
+            section[leaf] = value
+        return validated(values)
+
+
+def dotted(values: Mapping[str, Any], prefix: str = "", *, sections: bool = False) -> dict[str, Any]:
+    """Flatten nested settings to the keys of a command line. With `sections`, each whole section is there too."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        nested = dotted(value, f"{prefix}{key}.", sections=sections) if isinstance(value, dict) else {}
+        flat |= nested | ({f"{prefix}{key}": value} if sections or not nested else {})
+    return flat
 
 
 def matches(key: str, patterns: Iterable[str]) -> bool:

@@ -12,7 +12,7 @@ from rlpipe.schema import Key
 
 
 class InfoHashes:
-    """Rotating data goes by once, before the objective says what it reads, so every info gets a hash of its own.
+    """Hashes every info apart, because shards are read once, before the objective says which infos it needs.
 
     Checkpoints store them, so the recipe is part of their format.
     """

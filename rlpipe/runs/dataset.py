@@ -2,10 +2,10 @@
 
 import logging
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from rlpipe.buffers.table import Table
 from rlpipe.buffers.table_layout import build_table
 from rlpipe.buffers.windows import Store, Windows
 from rlpipe.config.settings import Data, Settings
+from rlpipe.data.fingerprints import InfoHashes
 from rlpipe.data.sources import LoadOptions, Sources
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.objectives import Objective
@@ -29,20 +30,25 @@ from rlpipe.tasks import TASKS, is_official
 
 log = logging.getLogger(__name__)
 
-_HOLDOUT = 0.1
+DEFAULT_HOLDOUT = 0.1
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """All rows in one table."""
+    """The recorded rows of a run, all in one table."""
 
     table: Table
     official: bool = False
     best: Tensor | None = None
     """The episodes to use, if not all."""
+    info_hashes: InfoHashes = field(default_factory=InfoHashes)
 
-    def tables(self) -> Iterable[Table]:
-        return [self.table]
+    def scan(self) -> Iterator[Table]:
+        """Yield every table once, and hash its infos."""
+        for table in self._tables():
+            self.info_hashes.add(table.columns)
+            yield table
+            del table
 
     @cached_property
     def fingerprint(self) -> str:
@@ -55,6 +61,22 @@ class Dataset:
             log.info("%s has one episode, so none is held out for validation", self.table.source)
         return episodes[np.sort(holdout.shuffled(len(episodes))[: holdout.held_out_count(len(episodes), share)])]
 
+    def untrained(self, held_out: Tensor) -> Tensor:
+        """Return all but the best episodes, and the held-out ones with their copies, unless that would leave none."""
+        table = self.table
+        every = torch.arange(table.episodes)
+        worse = every[:0] if self.best is None else every[~torch.isin(every, self.best)]
+        if not len(held_out):
+            return worse
+        digests = list(holdout.digests(table))
+        found = holdout.copies(table, {digests[number] for number in held_out.tolist()})
+        if len(torch.cat([found, worse]).unique()) == table.episodes:
+            log.warning(holdout.ALL_COPIES, table.source)
+            found = held_out
+        if copied := len(found) - len(held_out):
+            log.info("%s: %d episodes are copies of held-out ones, so they are not trained on", table.source, copied)
+        return torch.cat([found, worse])
+
     def summary(self) -> dict[str, object]:
         table = self.table
         skipped = {"skipped": len(table.metadata["skipped"])} if isinstance(table.metadata.get("skipped"), list) else {}
@@ -62,21 +84,20 @@ class Dataset:
         best = {} if self.best is None else {"best_episodes": len(self.best)}
         return found | skipped | best | {"fingerprint": self.fingerprint}
 
+    def _tables(self) -> Iterable[Table]:
+        return [self.table]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ShardedDataset(Dataset):
-    """`table` holds the held-out files, or else a sample. All else is known once `tables` has been gone through."""
+    """Rows that are read one shard at a time. `table` holds the held-out files, or else an example."""
 
     shards: Shards
-
-    def tables(self) -> Iterable[Table]:
-        return self.shards.survey()
 
     @cached_property
     def fingerprint(self) -> str:
         if not self.shards.fingerprint:
-            for table in self.tables():
-                del table
+            deque(self.scan(), maxlen=0)
         return self.shards.fingerprint
 
     def held_out(self, share: float) -> Tensor:
@@ -84,38 +105,18 @@ class ShardedDataset(Dataset):
 
     def summary(self) -> dict[str, object]:
         shards = self.shards
-        skipped = sum(len(origin.request.skipped) for origin in shards.origins.each)
-        found = {"rows": shards.rows, "episodes": shards.episodes, "windows": len(shards.windows)}
+        skipped = sum(len(source.request.skipped) for source in shards.sources.each)
+        found = {"rows": shards.rows, "episodes": shards.episodes, "windows": len(shards.shards)}
         return super().summary() | found | ({"skipped": skipped} if skipped else {})
 
-
-class Split(NamedTuple):
-    windows: Windows[Table]
-    held_out: Tensor
-    """The episodes to validate on."""
-    best: Tensor | None
-
-    def untrained(self) -> Tensor:
-        """Return all but the best episodes, and the held-out ones with their copies, unless that would leave none."""
-        table = self.windows.rows
-        every = torch.arange(table.episodes)
-        worse = every[:0] if self.best is None else every[~torch.isin(every, self.best)]
-        if not len(self.held_out):
-            return worse
-        digests = list(holdout.digests(table))
-        found = holdout.copies(table, {digests[number] for number in self.held_out.tolist()})
-        if len(torch.cat([found, worse]).unique()) == table.episodes:
-            log.warning(holdout.ALL_COPIES, table.source)
-            found = self.held_out
-        if copied := len(found) - len(self.held_out):
-            log.info("%s: %d episodes are copies of held-out ones, so they are not trained on", table.source, copied)
-        return torch.cat([found, worse])
+    def _tables(self) -> Iterable[Table]:
+        return self.shards.scan()
 
 
 def open_dataset(settings: Settings, buffer: TensorDictReplayBuffer | None, *, images: bool) -> Dataset:
-    """Without `images`, no camera is decoded."""
+    """Load the data of a run. Without `images`, no camera is decoded."""
     task, data = TASKS.get(settings.task), settings.data
-    given = data.model_dump(include={field.name for field in fields(LoadOptions)} - {"cameras"})
+    given = data.model_dump(include={each.name for each in fields(LoadOptions)} - {"cameras"})
     options = LoadOptions(cameras=data.cameras if images else [], **given)
     if buffer is not None:
         if options.wants_repair:
@@ -123,7 +124,7 @@ def open_dataset(settings: Settings, buffer: TensorDictReplayBuffer | None, *, i
         if len(buffer.transform):
             raise RlpipeError("training reads the buffer's stored rows, so its transform would be ignored")
         if data.window:
-            raise RlpipeError("a buffer is in memory already. To rotate through files, give them as data.path")
+            raise RlpipeError("a buffer is in memory already. To read some files at a time, give them as data.path")
         if data.qlearning_dataset:
             raise RlpipeError("a buffer has its rows already. Make it with D4RLExperienceReplay(from_env=False)")
         return Dataset(table := table_behind(buffer), best=_best_episodes(table, data))
@@ -132,16 +133,16 @@ def open_dataset(settings: Settings, buffer: TensorDictReplayBuffer | None, *, i
     if data.path is None and not (task and task.has_data):
         online = ". To learn online without data, set train.steps=0 online.steps=N and leave online.ratio at 1"
         raise RlpipeError(f"task={settings.task} needs data.path=FILE{online if settings.env.id else ''}")
-    origins = Sources(settings.task if data.path is None else data.path, options, task)
-    first, *others = origins.each
+    sources = Sources(settings.task if data.path is None else data.path, options, task)
+    first, *others = sources.each
     as_published = not (others or options.wants_repair)
     official = bool(as_published and first.task and first.path and is_official(first.task, first.path))
     if data.qlearning_dataset:
         if not as_published or data.window:
             raise RlpipeError("data.qlearning_dataset needs a single source, no repairs and no data.window")
-        origins = Sources(qlearning_recording(first, terminate_on_end=False), options, first.task)
+        sources = Sources(qlearning_recording(first, terminate_on_end=False), options, first.task)
     if data.window is None:
-        return Dataset(table := build_table(origins.episodes(), options), official, _best_episodes(table, data))
+        return Dataset(table := build_table(sources.episodes(), options), official, _best_episodes(table, data))
     if data.best_fraction < 1:
         raise RlpipeError("data.best_fraction ranks all episodes at once, so it cannot be used with data.window")
     if options.by_number:
@@ -149,10 +150,9 @@ def open_dataset(settings: Settings, buffer: TensorDictReplayBuffer | None, *, i
             "data.cut_at and data.exclude_episodes count through the whole source, so they cannot be used with "
             "data.window. python -m rlpipe.convert takes them too, and writes a repaired copy"
         )
-    if data.holdout is None:
-        data.holdout = _HOLDOUT
-    shards = Shards(origins, size=data.window, holdout_share=data.holdout)
-    return ShardedDataset(shards.sample(), official, shards=shards)
+    share = DEFAULT_HOLDOUT if data.holdout is None else data.holdout
+    shards = Shards(sources, size=data.window, holdout_share=share)
+    return ShardedDataset(shards.example(), official, shards=shards)
 
 
 def _best_episodes(table: Table, data: Data) -> Tensor | None:
@@ -181,9 +181,7 @@ def windows_for(objective: Objective, profile: Profile, table: Store) -> Windows
     return Windows(table, keys, objective.windows)
 
 
-def split(dataset: Dataset, windows: Windows[Table], settings: Settings) -> Split:
-    """Hold episodes out. This settles `data.holdout`, where it was left to its default."""
-    if settings.data.holdout is None:
-        imitates = not windows.reads(schema.NEXT_OBSERVATION)
-        settings.data.holdout = _HOLDOUT if imitates and not settings.has_simulator else 0
-    return Split(windows, dataset.held_out(settings.data.holdout), dataset.best)
+def default_holdout(dataset: Dataset, windows: Windows[Table], *, has_simulator: bool) -> float:
+    """Return the share to hold out by default. Imitation needs it, where no simulator judges the policy."""
+    imitates = not windows.reads(schema.NEXT_OBSERVATION)
+    return DEFAULT_HOLDOUT if isinstance(dataset, ShardedDataset) or (imitates and not has_simulator) else 0

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from rlpipe.buffers.table import Table
+from rlpipe.buffers.windows import Windows
 from rlpipe.config import compose
 from rlpipe.config.settings import Settings
 from rlpipe.envs.evaluator import Evaluator
@@ -14,7 +16,7 @@ from rlpipe.envs.multi_agent import MAIN, RANDOM, AgentMapping
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.policies.policy import Policy
 from rlpipe.policies.stored import acting_names
-from rlpipe.runs.dataset import Split, open_dataset
+from rlpipe.runs.dataset import open_dataset
 from rlpipe.runs.folder import RunFolder
 from rlpipe.runs.policy import load_policy, policy_of
 from rlpipe.schema import NEXT_OBSERVATION
@@ -32,7 +34,7 @@ def make_evaluator(settings: Settings) -> Evaluator | None:
     if not settings.has_simulator or not settings.eval.episodes:
         return None
     return Evaluator(
-        settings.env.specs if settings.eval.env is None else [_lineup(settings)],
+        settings.env.specs if settings.eval.env is None else [_agent_mapping(settings)],
         episodes=settings.eval.episodes,
         steps=settings.eval.steps,
         epsilon=settings.eval.epsilon,
@@ -44,18 +46,17 @@ def make_evaluator(settings: Settings) -> Evaluator | None:
     )
 
 
-def _lineup(settings: Settings) -> AgentMapping:
+def _agent_mapping(settings: Settings) -> AgentMapping:
     wanted = settings.eval
     if taken := wanted.policies.keys() & {MAIN, RANDOM}:
         raise RlpipeError(f"eval.policies.{min(taken)}: that name is taken. Choose another")
-    rivals = {name: load_policy(folder) for name, folder in wanted.policies.items()}
-    return AgentMapping(str(wanted.env), wanted.env_kwargs, wanted.agents, wanted.mapping, rivals)
+    others = {name: load_policy(folder) for name, folder in wanted.policies.items()}
+    return AgentMapping(str(wanted.env), wanted.env_kwargs, wanted.agents, wanted.mapping, others)
 
 
-def make_validation(settings: Settings, folder: RunFolder, recorded: Split, *, decides_best: bool) -> Validate | None:
-    windows, episodes = recorded.windows, recorded.held_out
-    if not len(episodes):
-        return None
+def make_validation(
+    settings: Settings, folder: RunFolder, windows: Windows[Table], episodes: torch.Tensor, *, decides_best: bool
+) -> Validate:
     # A TD loss can be low for a bad policy, so only imitation's may choose the best one.
     decides_best &= not windows.reads(NEXT_OBSERVATION)
     best = Best(folder.checkpoints, "validation_loss") if decides_best else None
@@ -80,7 +81,7 @@ def evaluate_run(overrides: Mapping[str, Any]) -> dict[str, Any]:
     changeable = ("eval.*", "data.path", *ACTING_SETTINGS)
     settings = folder.read_settings({"device": "auto"} | overrides, changeable, builds=("env", "eval"))
     if not settings.eval.episodes and "eval.episodes" not in overrides:  # the run itself was not evaluated
-        settings.eval.episodes = compose.compose([]).eval.episodes
+        settings = settings.replace({"eval.episodes": compose.compose([]).eval.episodes})
     policy, step, precision = load_for_acting(folder, settings, which, overrides)
 
     with precision.autocast(frozen=True):

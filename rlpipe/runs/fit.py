@@ -1,21 +1,21 @@
 """Train what a command line asks for: one run or several seeds, new or resumed."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from torchrl.data import TensorDictReplayBuffer
 
 from rlpipe.config import compose
+from rlpipe.config.resolve import with_absolute_paths
 from rlpipe.config.settings import Settings
-from rlpipe.runs import phases, resume, seeds
-from rlpipe.runs.distributed import train_on_ranks
-from rlpipe.runs.folder import RunFolder
-from rlpipe.runs.preparation import ObjectiveFactory, prepare, with_absolute_paths
-from rlpipe.runs.run import Run, new_folder
-from rlpipe.training.distributed import Ranks
-from rlpipe.training.hooks.base import Hook
+from rlpipe.runs import resume
+from rlpipe.runs.build import build_runs
+from rlpipe.runs.context import FitArguments
+from rlpipe.runs.folder import RunFolder, new_folder, noticing_a_full_disk
+from rlpipe.runs.objective import ObjectiveFactory
+from rlpipe.runs.seeds import seed_settings, train_seeds
+from rlpipe.training.hook import Hook
 from rlpipe.training.seed_folders import seed_folders
 
 
@@ -40,37 +40,28 @@ def fit(
     To resume, pass the same `data`, `objective` and `hooks` again. After SIGTERM or Ctrl-C the run is saved, and
     the signal then takes its usual course.
     """
-    overrides = tuple(compose.quote_paths(overrides))
-    given = compose.parse(overrides)
-    if given.get("resume") is None:
-        if data is not None and "task" not in given:
+    overrides, given = tuple(compose.quote_paths(overrides)), FitArguments(data, objective, hooks)
+    typed = compose.parse(overrides)
+    if typed.get("resume") is None:
+        if data is not None and "task" not in typed:
             overrides = (f"task={compose.CUSTOM}", *overrides)
-        return train(compose.compose(overrides), data, objective, hooks)
-    resumed = resume.resumed_folder(given)
+        return train(compose.compose(overrides), given)
+    resumed = resume.resumed_folder(typed)
     if folders := seed_folders(resumed):
-        members = [with_absolute_paths(resume.resumed_settings(folder, given)) for folder in folders]
-        return seeds.train_seeds(members, resumed, data, objective, hooks)
-    return train(resume.resumed_settings(resumed, given), data, objective, hooks)
+        seeds = [with_absolute_paths(resume.resumed_settings(folder, typed)) for folder in folders]
+        return train_seeds(seeds, resumed, given)
+    return train(resume.resumed_settings(resumed, typed), given)
 
 
-def train(
-    settings: Settings,
-    data: TensorDictReplayBuffer | None = None,
-    factory: ObjectiveFactory | None = None,
-    hooks: Sequence[Hook] = (),
-) -> dict[str, Any]:
+def train(settings: Settings, given: FitArguments) -> dict[str, Any]:
     settings = with_absolute_paths(settings)
     if settings.out is not None and not settings.resume:
         RunFolder(settings.out).require_unused(for_seeds=bool(settings.seeds))
     if settings.seeds:
         group = Path(settings.out or new_folder(settings)).expanduser()
-        members = [seeds.member(settings, group, seed) for seed in settings.seeds]
-        return seeds.train_seeds(members, group, data, factory, hooks)
-    if (ranks := Ranks.of_launcher()).world_size > 1:
-        return train_on_ranks(ranks, settings, data, factory, hooks)
-    context, objective = prepare(settings, data, factory)
-    pool = phases.recorded_pool(settings, objective, context)
-    with ExitStack() as exits:
-        run = Run(settings, context, objective, pool, hooks, exits)
-        run.announce(settings.algo_name, run.folder.path)
+        return train_seeds([seed_settings(settings, group, seed) for seed in settings.seeds], group, given)
+    (run,) = build_runs(settings, given)
+    with run.resources, noticing_a_full_disk(run.folder.path):
+        run.begin()
+        run.announce(run.settings.algo_name, run.folder.path)
         return run.train(run.folder.path)

@@ -3,6 +3,8 @@
 import errno
 import json
 import os
+import secrets
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from rlpipe.config.settings import Settings, matches, validated
+from rlpipe.config.settings import Settings, dotted, matches, validated
 from rlpipe.config.trust import require_consent
 from rlpipe.errors import RlpipeError
 from rlpipe.files import write_text
@@ -70,20 +72,14 @@ class RunFolder:
 
         `builds` names the sections from which the caller makes an objective or an environment.
         """
-        values = self.recorded().model_dump()
-        for key, value in overrides.items():
-            *sections, leaf = ("algo_name" if key == "algo" else key).split(".")
-            section: Any = values
-            for name in sections:
-                section = section.get(name) if isinstance(section, dict) else None
-            if not isinstance(section, dict):
-                raise RlpipeError(f"unknown setting {key!r}")
-            if leaf in section and section[leaf] != value and not matches(key, changeable):
-                raise RlpipeError(
-                    f"{key} cannot change here: the run has {section[leaf]}. These can: {', '.join(changeable)}"
-                )
-            section[leaf] = value
-        settings = validated(values)
+        recorded = self.recorded()
+        changes = {"algo_name" if key == "algo" else key: value for key, value in overrides.items()}
+        before = dotted(recorded.model_dump(), sections=True)
+        for key, value in changes.items():
+            if before.get(key, value) != value and not matches(key, changeable):
+                key, old = "algo" if key == "algo_name" else key, before[key]
+                raise RlpipeError(f"{key} cannot change here: the run has {old}. These can: {', '.join(changeable)}")
+        settings = recorded.replace(changes)
         require_consent(settings, overrides, builds)
         return settings
 
@@ -168,3 +164,8 @@ def noticing_a_full_disk(folder: Path) -> Iterator[None]:
         begun = RunFolder(folder).config.exists() or seed_folders(folder)
         then = f"Its checkpoints are kept: make room, and continue with resume={folder}" if begun else "Make room"
         raise RlpipeError(f"the disk of {folder} is full ({os.strerror(error.errno)}). {then}") from error
+
+
+def new_folder(settings: Settings) -> str:
+    # The random part keeps apart runs that start in the same second.
+    return f"runs/{settings.task}-{settings.algo_name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"

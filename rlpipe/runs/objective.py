@@ -1,21 +1,26 @@
 """Build an objective from its settings."""
 
 import importlib
+import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Annotated, Any
 
+import numpy as np
+import torch
 from pydantic import ConfigDict, Field, TypeAdapter, validate_call
 from torchrl.data import TensorDictReplayBuffer
 
 from rlpipe.buffers.buffer import table_behind
 from rlpipe.config import compose
-from rlpipe.config.settings import explained, matches
+from rlpipe.config.settings import Settings, explained, matches
 from rlpipe.errors import RlpipeError
 from rlpipe.objectives import Objective
 from rlpipe.policies.profile import Profile
 from rlpipe.policies.size_limit import SizeLimit
 from rlpipe.runs.profile import profile_of
+
+ObjectiveFactory = Callable[[Profile], Objective]
 
 TARGET = "_target_"
 
@@ -39,6 +44,13 @@ def make_objective(algo: str, buffer: TensorDictReplayBuffer, **changes: Any) ->
     objective = build_objective(settings.algo | changes, profile)
     objective.load_pretrained()
     return objective
+
+
+def seeded_objective(settings: Settings, profile: Profile, factory: ObjectiveFactory | None) -> Objective:
+    random.seed(settings.seed)
+    np.random.seed(settings.seed)  # noqa: NPY002
+    torch.manual_seed(settings.seed)
+    return build_objective(settings.algo, profile) if factory is None else factory(profile)
 
 
 def objective_class(algo: Mapping[str, Any]) -> type[Objective]:

@@ -6,8 +6,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import gymnasium
-
 from rlpipe.buffers.table import Table
 from rlpipe.config.settings import Settings, validated
 from rlpipe.envs.make import make_env
@@ -19,29 +17,25 @@ log = logging.getLogger(__name__)
 _UNSEEN_WRAPPERS = ("RecordEpisodeStatistics", "RecordVideo", "DataCollector", "OrderEnforcing", "PassiveEnvChecker")
 
 
-def adopt_env(settings: Settings, table: Table, *, images: bool) -> gymnasium.Env | None:
-    """Change `settings` to the data's environment, and return one. If it cannot be used, say why and change nothing."""
+def with_recorded_env(settings: Settings, table: Table, *, images: bool) -> Settings:
+    """Return the settings with the data's environment. If it cannot be used, say why and change nothing."""
     if not (text := table.metadata.get("eval_env_spec") or table.metadata.get("env_spec")):
-        return None
-    env = None
+        return settings
     try:
         spec = json.loads(text)
         changed = _with_env(settings, spec, table.metadata)
-        env = make_env(changed.env.specs[0])
-        profile_of(table, env, images=images)
+        with make_env(changed.env.specs[0]) as env:
+            profile_of(table, env, images=images)
         wrappers = [
             each["name"] for each in spec.get("additional_wrappers") or () if each["name"] not in _UNSEEN_WRAPPERS
         ]
     except (RlpipeError, ValueError, TypeError, KeyError, AttributeError, AssertionError, RecursionError) as error:
         log.warning("The environment that the data names is not used: %s. To choose one, give env.id", error)
-        if env is not None:
-            env.close()
-        return None
+        return settings
     log.info("Using the environment that the data names: %s", changed.env.id)
     if wrappers:
         log.warning("The data was recorded through wrappers, which are not applied: %s", ", ".join(map(str, wrappers)))
-    settings.env, settings.eval, settings.online = changed.env, changed.eval, changed.online
-    return env
+    return changed
 
 
 def _with_env(settings: Settings, spec: Mapping[str, Any], metadata: Mapping[str, Any]) -> Settings:

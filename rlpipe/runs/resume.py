@@ -8,13 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from rlpipe import schema
-from rlpipe.config.compose import dotted
-from rlpipe.config.settings import Settings
+from rlpipe.config.settings import Settings, dotted
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.objectives import Objective, Track
 from rlpipe.policies.policy import Policy
 from rlpipe.policies.stored import describe
-from rlpipe.runs.context import RunContext
+from rlpipe.runs.dataset import Dataset
 from rlpipe.runs.folder import RunFolder
 from rlpipe.runs.profile import warn_if_out_of_bounds
 from rlpipe.training.checkpoints import Fingerprints
@@ -48,34 +47,24 @@ def resumed_folder(overrides: Mapping[str, Any]) -> Path:
 def resumed_settings(path: Path, overrides: Mapping[str, Any]) -> Settings:
     folder = RunFolder(path)
     changes = {key: value for key, value in overrides.items() if key not in ("resume", "out")}
-    settings = folder.read_settings(changes, _CHANGEABLE)
-    settings.resume = str(folder.path)
-    return settings
+    return folder.read_settings(changes, _CHANGEABLE).replace({"resume": str(folder.path)})
 
 
-def initialise(objective: Objective, settings: Settings, context: RunContext) -> None:
-    """Give a new run the weights that it starts from."""
-    if not settings.resume:
-        _initialise(objective, settings, context)
-
-
-def resume(trainer: Trainer, settings: Settings, context: RunContext) -> None:
+def restore(trainer: Trainer, settings: Settings, dataset: Dataset | None, fingerprints: Fingerprints) -> None:
     """Bring a resumed run to its newest whole checkpoint."""
-    if not settings.resume:
-        return
-    folder = RunFolder(settings.resume)
+    folder = RunFolder(str(settings.resume))
     checkpoint = folder.checkpoints.newest()
     if checkpoint is None:
         if folder.checkpoints.steps():
             raise RlpipeError(f"every checkpoint in {folder.checkpoints.folder} is damaged. Remove them to start over")
         log.info("The run has no checkpoint yet, so it starts from the beginning")
-        _initialise(trainer.objective, settings, context)
+        initialise(trainer.objective, settings, dataset)
         return
     if online := checkpoint["training"]["phases"].get(OnlinePhase.name):
-        _require_same_course(settings, folder.recorded(), online["ring"]["written"])
-    if changed := context.fingerprints.changed_since(Fingerprints.of(checkpoint)):
+        _require_same_online_settings(settings, folder.recorded(), online["ring"]["written"])
+    if changed := fingerprints.changed_since(Fingerprints.of(checkpoint)):
         raise DataError(
-            f"{context.dataset.table.source if context.dataset else 'no data'} differs from the data that the run was "
+            f"{dataset.table.source if dataset else 'no data'} differs from the data that the run was "
             f"trained on, in {', '.join(changed)}. To go on with other data, start a new run with init={folder.path}"
         )
     if checkpoint["step"] > settings.train.steps and not online:
@@ -90,7 +79,7 @@ def resume(trainer: Trainer, settings: Settings, context: RunContext) -> None:
         trainer.compile = False
 
 
-def _initialise(objective: Objective, settings: Settings, context: RunContext) -> None:
+def initialise(objective: Objective, settings: Settings, dataset: Dataset | None) -> None:
     """Load the policy of the run `init`, with its normaliser, and all else that the two objectives share.
 
     Pretrained weights are fetched unless that run has every weight.
@@ -122,13 +111,13 @@ def _initialise(objective: Objective, settings: Settings, context: RunContext) -
     if parts := dict.fromkeys(name.partition(".")[0] for name in fresh if fresh[name].requires_grad):
         log.info("That run lacks some or all weights of: %s. Those start afresh", ", ".join(parts))
     policy = objective.policy
-    if context.dataset and isinstance(policy, Policy) and policy.action_count is None:
-        table = context.dataset.table
+    if dataset and isinstance(policy, Policy) and policy.action_count is None:
+        table = dataset.table
         low, high = policy.module.action_low.cpu(), policy.module.action_high.cpu()
         warn_if_out_of_bounds(table.columns[schema.ACTION], low, high, source=table.source)
 
 
-def _require_same_course(settings: Settings, recorded: Settings, collected: int) -> None:
+def _require_same_online_settings(settings: Settings, recorded: Settings, collected: int) -> None:
     """Once a run has gone online, only its end may move."""
     if settings.online.steps < collected:
         raise RlpipeError(f"online.steps={settings.online.steps}, but the run has made {collected} steps already")

@@ -1,69 +1,46 @@
-"""Put one run together from its settings, train it, and write its summary."""
+"""Train one run that has been built, and write its summary."""
 
 import logging
-import secrets
-import time
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from rlpipe.buffers.batch_loader import RowSampler
-from rlpipe.config import compose
 from rlpipe.config.settings import Settings
-from rlpipe.objectives import Objective
-from rlpipe.runs import phases, resume
-from rlpipe.runs.context import RunContext
-from rlpipe.runs.evaluate import make_evaluator, make_validation, why_no_score
-from rlpipe.runs.folder import RunFolder, noticing_a_full_disk
-from rlpipe.training.distributed_trainer import DistributedTrainer
-from rlpipe.training.hooks.base import Hook
-from rlpipe.training.hooks.checkpointing import SaveCheckpoints
-from rlpipe.training.hooks.curves import DrawCurves
+from rlpipe.runs.dataset import Dataset
+from rlpipe.runs.evaluate import why_no_score
+from rlpipe.runs.folder import RunFolder
+from rlpipe.training.distributed import RankLost
 from rlpipe.training.hooks.evaluation import Evaluate
-from rlpipe.training.hooks.garbage import CollectGarbage
-from rlpipe.training.hooks.logs import ForwardMetrics, LogMetrics
 from rlpipe.training.hooks.stopping import StopAt
+from rlpipe.training.hooks.validation import Validate
 from rlpipe.training.meter import Diverged
 from rlpipe.training.online import OnlinePhase
 from rlpipe.training.trainer import Trainer
-from rlpipe.training.updater import OptimizerOverrides
 
 log = logging.getLogger(__name__)
 
 Summary = dict[str, Any]
+Kind = TypeVar("Kind")
 
 
+@dataclass(frozen=True)
 class Run:
-    """Whatever can be refused is refused before its folder is made, so that the corrected command can use it.
+    """One training run. Of several ranks, only the main one writes to the folder."""
 
-    Args:
-        pool: The recorded rows to draw on.
-        exits: Holds its environments and its folder's lock.
-    """
-
-    def __init__(
-        self,
-        settings: Settings,
-        context: RunContext,
-        objective: Objective,
-        pool: RowSampler | None,
-        hooks: Sequence[Hook],
-        exits: ExitStack,
-    ) -> None:
-        self.settings, self.dataset = settings, context.dataset
-        self.folder = folder = RunFolder(settings.out or new_folder(settings))
-        self.evaluate = self._evaluation(objective, exits)
-        recorded = context.recorded
-        self.validate = recorded and make_validation(settings, folder, recorded, decides_best=self.evaluate is None)
-        self.stop = StopAt(**settings.stop.model_dump()) if settings.stop.metric else None
-        self.trainer = make_trainer(settings, context, objective, pool, self._hooks(hooks, context), exits)
-        resume.initialise(objective, settings, context)
-        exits.enter_context(folder.claimed(new=not settings.resume))
-        resume.resume(self.trainer, settings, context)
+    settings: Settings
+    folder: RunFolder
+    dataset: Dataset | None
+    trainer: Trainer
+    resources: ExitStack
+    """Closes its environments, and releases its folder's lock."""
 
     def begin(self) -> None:
-        """Record that it is under way, and its settings."""
+        """Create the folder of a new run, and record the settings."""
+        if not self.trainer.ranks.is_main:
+            return
+        if not self.settings.resume:
+            self.resources.enter_context(self.folder.claimed(new=True))
         self.folder.summary.unlink(missing_ok=True)
         self.folder.failure.unlink(missing_ok=True)
         self.folder.write_settings(self.settings)
@@ -75,20 +52,28 @@ class Run:
         if settings.online.steps:
             parts.append(f"online for {settings.online.steps:,} steps of {', '.join(settings.env.ids)}")
         plan = ", and ".join(parts)
+        subject += f" on {count} ranks," if (count := self.trainer.ranks.world_size) > 1 else ""
         log.info("Training %s %s (%s, %s), into %s", subject, plan, precision.device, precision.name, folder)
-        if self.evaluate is None:
+        if self._hook(Evaluate) is None and self.trainer.ranks.is_main:
             log.info("This run will have no score: %s", why_no_score(settings))
 
     def train(self, resumable: Path) -> Summary:
-        """Train it alone. `resumable` is the folder to name if it is interrupted."""
-        with noticing_a_full_disk(resumable):
-            self.begin()
-            try:
-                self.trainer.run()
-            except Diverged as error:
-                raise self.fail(error) from None
+        """Train after `begin`, and return the summary on every rank. Advice to resume names `resumable`."""
+        ranks = self.trainer.ranks
+        if not ranks.is_main:
+            self.trainer.run()
+            if self.trainer.interrupted:
+                self.trainer.signals.pass_on()
+            return ranks.all_gather_object(Summary())[0]
+        try:
+            self.trainer.run()
             self.pass_on_signal(resumable)
-            return self.finish()
+            return ranks.all_gather_object(self.finish())[0]
+        except Diverged as error:
+            raise self.fail(error) from None
+        except RankLost as error:
+            step = max(self.folder.checkpoints.steps(), default=0)
+            raise RankLost(f"{error}. Continue from step {step:,} with resume={resumable}") from error
 
     def pass_on_signal(self, resumable: Path) -> None:
         if self.trainer.interrupted:
@@ -106,6 +91,7 @@ class Run:
 
     def finish(self) -> Summary:
         settings, trainer = self.settings, self.trainer
+        evaluate, validate, stop = self._hook(Evaluate), self._hook(Validate), self._hook(StopAt)
         no_data = {"source": None, "rows": 0, "episodes": 0, "official": False}
         summary = {
             "task": settings.task,
@@ -118,70 +104,18 @@ class Run:
             "compiled": trainer.compiled,
             "env": settings.eval.env or settings.env.id,
             "dataset": self.dataset.summary() if self.dataset else no_data,
-            "eval": dict(self.evaluate.results) if self.evaluate else {"episodes": 0},
+            "eval": dict(evaluate.results) if evaluate else {"episodes": 0},
         }
         optional = {
             **{phase.name: phase.summary() for phase in trainer.phases if isinstance(phase, OnlinePhase)},
-            "simulator": self.evaluate and self.evaluate.evaluator.versions(),
+            "simulator": evaluate and evaluate.evaluator.versions(),
             "acting": getattr(trainer.objective.policy, "acting", None),
-            "validation": self.validate and self.validate.results,
-            "stopped_by": self.stop and self.stop.reached,
+            "validation": validate and validate.results,
+            "stopped_by": stop and stop.reached,
         }
         summary |= {name: value for name, value in optional.items() if value}
         self.folder.write_json(self.folder.summary, summary)
         return summary | {"out": str(self.folder.path)}
 
-    def _evaluation(self, objective: Objective, exits: ExitStack) -> Evaluate | None:
-        if (evaluator := make_evaluator(self.settings)) is None:
-            return None
-        exits.enter_context(closing(evaluator))
-        wanted = self.settings.eval
-        if wanted.env is not None:
-            evaluator.require_fit(objective.policy)
-        return Evaluate(evaluator, self.folder.checkpoints, self.folder.videos, every=wanted.every, video=wanted.video)
-
-    def _hooks(self, users: Sequence[Hook], context: RunContext) -> list[Hook]:
-        settings, folder = self.settings, self.folder
-        hooks: list[Hook] = [LogMetrics(folder.metrics, every=settings.log.every)]
-        hooks += [*filter(None, [self.evaluate, self.validate, self.stop]), *users]
-        if service := settings.log.logger:
-            hooks.append(
-                ForwardMetrics(service, folder.path, project=settings.log.project, config=settings.model_dump())
-            )
-        every, keep = settings.checkpoint.every, settings.checkpoint.keep
-        subject = ", ".join(settings.env.ids) if settings.task == compose.CUSTOM else settings.task
-        sources = ", ".join(Path(each).name for each in settings.data.sources[:3])
-        title = f"{settings.algo_name} on {sources or subject or 'its data'}"
-        seldom = max(every, settings.eval.every, 1000)
-        return [
-            *hooks,
-            SaveCheckpoints(folder.checkpoints, every=every, keep=keep, fingerprints=context.fingerprints),
-            DrawCurves(folder.metrics, folder.curves, title=title, every=seldom),
-            CollectGarbage(every=seldom),
-        ]
-
-
-def make_trainer(
-    settings: Settings,
-    context: RunContext,
-    objective: Objective,
-    pool: RowSampler | None,
-    hooks: Sequence[Hook],
-    exits: ExitStack,
-) -> Trainer:
-    return (Trainer if context.ranks.world_size == 1 else DistributedTrainer)(
-        objective,
-        exits.enter_context(phases.of_run(settings, objective, context, pool)),
-        context.precision,
-        seed=settings.seed,
-        tuning=OptimizerOverrides(settings.train.clip, settings.train.schedule, settings.train.warmup),
-        compile=bool(settings.compile),
-        capture=context.capture,
-        hooks=hooks,
-        ranks=context.ranks,
-    )
-
-
-def new_folder(settings: Settings) -> str:
-    # The random part keeps apart runs that start in the same second.
-    return f"runs/{settings.task}-{settings.algo_name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    def _hook(self, kind: type[Kind]) -> Kind | None:
+        return next((hook for hook in self.trainer.hooks if isinstance(hook, kind)), None)

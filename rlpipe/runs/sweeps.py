@@ -8,11 +8,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from rlpipe.config.compose import dotted
-from rlpipe.config.settings import NEUTRAL, Settings, matches
+from rlpipe.config.resolve import with_absolute_paths
+from rlpipe.config.settings import NEUTRAL, Settings, dotted, matches
 from rlpipe.runs import resume, seeds
+from rlpipe.runs.context import FitArguments
 from rlpipe.runs.folder import RunFolder
-from rlpipe.runs.preparation import with_absolute_paths
 from rlpipe.training.signals import Interrupted, under_submitit
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def _attempt(settings: Settings, overrides: Mapping[str, Any], root: Path, swept
     settings = with_absolute_paths(settings)
     named_per_job = "${" in str(overrides.get("out"))
     group = Path(str(settings.out)) if named_per_job else _group(root, settings, overrides, swept)
-    members = [seeds.member(settings, group.expanduser(), seed) for seed in settings.seeds or [settings.seed]]
+    members = [seeds.seed_settings(settings, group.expanduser(), seed) for seed in settings.seeds or [settings.seed]]
     if named_per_job and not settings.seeds:
         members = [settings]
     finished, open_runs = [], []
@@ -55,7 +55,7 @@ def _attempt(settings: Settings, overrides: Mapping[str, Any], root: Path, swept
             finished.append(folder.read_json(folder.summary) | {"out": str(folder.path)})
         else:
             open_runs.append(member)
-    result = seeds.train_seeds(open_runs, group)
+    result = seeds.train_seeds(open_runs, group, FitArguments())
     return result | {"runs": finished + result["runs"]}
 
 

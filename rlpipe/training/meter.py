@@ -22,22 +22,22 @@ class Meter:
         self.updates = 0
         self.seconds = 0.0
 
-    def add(self, readings: list[UpdateMetrics], first_step: int) -> None:
+    def add(self, metrics: list[UpdateMetrics], first_step: int) -> None:
         """Take in consecutive updates. This is the only place where their values reach the host."""
-        values = iter(torch.cat([reading.values for reading in readings]).tolist())
+        values = iter(torch.cat([update.values for update in metrics]).tolist())
         series = defaultdict(list)
-        for step, reading in enumerate(readings, start=first_step):
-            for name, value in zip(reading.names, values, strict=False):
+        for step, update in enumerate(metrics, start=first_step):
+            for name, value in zip(update.names, values, strict=False):
                 if not abs(value) < float("inf") and name.startswith(_MUST_BE_FINITE):
                     raise Diverged(f"{name} became {value} (non-finite) at step {step}")
                 series[name].append(value)
         for name, new in series.items():
             total, count = self.totals.get(name, (0.0, 0))
             self.totals[name] = (new[-1], 1) if name.startswith(_NOT_AVERAGED) else (total + sum(new), count + len(new))
-        self.updates += len(readings)
+        self.updates += len(metrics)
 
     def read(self) -> dict[str, float]:
-        """Return the means since the last reading."""
+        """Return the means since the last call."""
         means = {name: total / count for name, (total, count) in self.totals.items()}
         if self.updates:
             means["seconds_per_update"] = self.seconds / self.updates
@@ -45,7 +45,7 @@ class Meter:
         return means
 
     def state_dict(self) -> dict[str, Any]:
-        """A checkpoint may fall between two readings."""
+        """A checkpoint may fall between two calls of `read`."""
         return {"totals": dict(self.totals), "updates": self.updates, "seconds": self.seconds}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -11,15 +11,15 @@ from rlpipe.errors import RlpipeError
 from rlpipe.progress import progress_bar
 from rlpipe.training.compile.tracing import Untraceable, UpdateMetrics
 from rlpipe.training.meter import Diverged
-from rlpipe.training.stacked_update import Stack
+from rlpipe.training.stacked_update import StackedUpdate
 from rlpipe.training.trainer import Trainer, try_compiling
 
 
-class Member:
-    """A trainer of one offline phase. It takes over the state of PyTorch's generator, as its own from now on."""
+class SeedTrainer:
+    """One seed's trainer, with a random generator of its own. That starts from the present state of PyTorch's."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
+        self.trainer, trainer.stacked = trainer, True
         self.shared = trainer.precision.generator
         self.generator = torch.Generator(trainer.precision.device).set_state(self.shared.get_state())
         self.hooks = ExitStack()
@@ -30,7 +30,7 @@ class Member:
         return self.error is not None or self.trainer.ending
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
+    def isolated(self) -> Iterator[None]:
         """Let its hooks find its own random numbers, and keep its divergence from the others."""
         self.shared.set_state(self.generator.get_state())
         try:
@@ -40,38 +40,42 @@ class Member:
         self.generator.set_state(self.shared.get_state())
 
     def end(self) -> None:
-        with self.hooks, self.alone():
+        with self.hooks, self.isolated():
             if self.error is None:
                 self.trainer.close()
 
 
-def train_multi_seed(members: Sequence[Member]) -> Generator[Member, None, None]:
-    """Yield each member as it ends: finished, interrupted, or with an `error`."""
-    lead = members[0].trainer
+def train_multi_seed(seeds: Sequence[SeedTrainer]) -> Generator[SeedTrainer, None, None]:
+    """Yield each seed as it ends: finished, interrupted, or with an `error`."""
+    first_trainer = seeds[0].trainer
     with ExitStack() as exits:
-        for member in members:
-            member.trainer.signals = lead.signals
-            with member.alone():
-                member.trainer.start(exits.enter_context(member.hooks))
-        places = [member for member in members if not member.ending]
+        for seed in seeds:
+            seed.trainer.signals = first_trainer.signals
+            with seed.isolated():
+                seed.trainer.start(exits.enter_context(seed.hooks))
+        places = [seed for seed in seeds if not seed.ending]
         stack = _stack(places) if places else None
-        exits.enter_context(lead.signals)
-        first = min(member.trainer.step for member in members)
-        progress = exits.enter_context(progress_bar("Training", total=lead.steps, initial=first, unit="update"))
-        waiting = list(members)
+        exits.enter_context(first_trainer.signals)
+        first = min(seed.trainer.step for seed in seeds)
+        progress = exits.enter_context(
+            progress_bar("Training", total=first_trainer.steps, initial=first, unit="update")
+        )
+        waiting = list(seeds)
         while waiting:
-            for member in [member for member in waiting if member.ending]:
-                waiting.remove(member)
-                member.end()
-                yield member
+            for seed in [seed for seed in waiting if seed.ending]:
+                waiting.remove(seed)
+                seed.end()
+                yield seed
             if stack:
                 _advance(stack, places, progress)
 
 
-def _stack(members: Sequence[Member]) -> Stack:
-    trainers, generators = [member.trainer for member in members], [member.generator for member in members]
+def _stack(seeds: Sequence[SeedTrainer]) -> StackedUpdate:
+    trainers, generators = [seed.trainer for seed in seeds], [seed.generator for seed in seeds]
     try:
-        stack = Stack([trainer.updater for trainer in trainers], generators, trainers[0].phase.batches.example())
+        stack = StackedUpdate(
+            [trainer.updater for trainer in trainers], generators, trainers[0].phase.batches.example()
+        )
     except Untraceable as reason:
         raise RlpipeError(f"these seeds cannot be stacked: {reason}. Train them one at a time") from reason
     compiled = trainers[0].compile and try_compiling(lambda: stack.compile(capture=trainers[0].capture))
@@ -80,29 +84,29 @@ def _stack(members: Sequence[Member]) -> Stack:
     return stack
 
 
-def _advance(stack: Stack, members: Sequence[Member], progress: tqdm) -> None:
-    """Update until a hook is due. Members that resumed from an earlier step than others catch up first."""
-    live = {place: member for place, member in enumerate(members) if not member.ending}
-    if not (steps := sorted({member.trainer.step for member in live.values()})):
+def _advance(stack: StackedUpdate, seeds: Sequence[SeedTrainer], progress: tqdm) -> None:
+    """Update until a hook is due. Seeds that resumed from an earlier step than others catch up first."""
+    live = {place: seed for place, seed in enumerate(seeds) if not seed.ending}
+    if not (steps := sorted({seed.trainer.step for seed in live.values()})):
         return
-    moving = {place: member for place, member in live.items() if member.trainer.step == steps[0]}
-    lead = next(iter(moving.values())).trainer
-    readings, started = list[dict[int, UpdateMetrics]](), time.perf_counter()
+    moving = {place: seed for place, seed in live.items() if seed.trainer.step == steps[0]}
+    first_trainer = next(iter(moving.values())).trainer
+    metrics, started = list[dict[int, UpdateMetrics]](), time.perf_counter()
     for place in moving:
         stack.load(place)
-    for step in range(steps[0], min([lead.next_pause, *steps[1:]])):
-        readings.append(stack.update([member.trainer.phase.batch(step) for member in members], step, moving))
+    for step in range(steps[0], min([first_trainer.next_pause, *steps[1:]])):
+        metrics.append(stack.update([seed.trainer.phase.batch(step) for seed in seeds], step, moving))
         progress.update(max(0, step + 1 - progress.n))
-        if lead.signals.requested:
+        if first_trainer.signals.requested:
             break
-    for place, member in moving.items():
+    for place, seed in moving.items():
         stack.store(place)
-        member.trainer.step += len(readings)
-        with member.alone():
-            member.trainer.meter.add([each[place] for each in readings], steps[0] + 1)
+        seed.trainer.step += len(metrics)
+        with seed.isolated():
+            seed.trainer.meter.add([each[place] for each in metrics], steps[0] + 1)
     seconds = time.perf_counter() - started
-    for member in moving.values():
-        member.trainer.count_time(phase := member.trainer.phase, seconds)
-        if member.error is None:
-            with member.alone():
-                member.trainer.visit_due(phase)
+    for seed in moving.values():
+        seed.trainer.count_time(phase := seed.trainer.phase, seconds)
+        if seed.error is None:
+            with seed.isolated():
+                seed.trainer.visit_due(phase)

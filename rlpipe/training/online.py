@@ -7,8 +7,10 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from rlpipe.buffers.batch_loader import Batch, BatchLoader, RowSampler
+from rlpipe.buffers.batch_loader import BatchLoader
 from rlpipe.buffers.ring import Ring
+from rlpipe.buffers.samplers import Sampler
+from rlpipe.buffers.storage import Batch
 from rlpipe.envs.collector import Collector
 from rlpipe.training.exploration import Explorer
 from rlpipe.training.phases import Phase
@@ -39,25 +41,25 @@ class UpdateSchedule:
 
 
 class OnlinePhase(Phase):
-    """Starts after `start` updates. `pool` draws on the ring that it fills, and `batches` may mix in recorded rows."""
+    """Starts after `start` updates. `sampler` draws the collected rows, and `batches` may mix in recorded ones."""
 
     name = "online"
 
     def __init__(
         self,
-        pool: RowSampler,
+        sampler: Sampler,
         batches: BatchLoader,
         collector: Collector,
         explorer: Explorer,
-        pace: UpdateSchedule,
+        schedule: UpdateSchedule,
         *,
         start: int,
     ) -> None:
-        super().__init__(pool, batches, start + pace.updates)
-        self.ring: Ring = pool.windows.rows
+        super().__init__(sampler, batches, start + schedule.updates)
+        self.ring: Ring = sampler.windows.storage
         self.collector = collector
         self.explorer = explorer
-        self.pace = pace
+        self.schedule = schedule
         self.start = start
         self.episodes = 0
         self.episodes_owed = 0
@@ -74,24 +76,23 @@ class OnlinePhase(Phase):
         return self.env_steps > 0
 
     def ready(self, step: int) -> bool:
-        owing = self.episodes_owed > 0 and self.env_steps < self.pace.steps
-        return not owing and self.env_steps >= self.pace.steps_before(step - self.start)
+        owing = self.episodes_owed > 0 and self.env_steps < self.schedule.steps
+        return not owing and self.env_steps >= self.schedule.steps_before(step - self.start)
 
     def prepare(self) -> None:
         """Step every environment once."""
-        if self.pace.by_episode and self.episodes_owed <= 0:
+        if self.schedule.by_episode and self.episodes_owed <= 0:
             self.episodes_owed = self.ring.num_envs
         actions = self.explorer.act(self.collector.inputs(), self.env_steps)
         before = len(self.collector.finished)
-        slots = self.ring.add(self.collector.step(actions[: self.pace.steps - self.env_steps]))
+        slots = self.ring.add(self.collector.step(actions[: self.schedule.steps - self.env_steps]))
         self.episodes += (ended := len(self.collector.finished) - before)
         self.episodes_owed -= ended
-        if self.pool.priorities:
-            self.pool.priorities.add(slots)
+        self.sampler.add(slots)
 
     def batch(self, step: int) -> Batch:
         self.rows_drawn += self.batches.size
-        self.online_rows_drawn += self.batches.sizes.get(self.pool, 0)
+        self.online_rows_drawn += self.batches.sizes.get(self.sampler, 0)
         return super().batch(step)
 
     def report(self) -> dict[str, float]:

@@ -2,16 +2,18 @@
 
 from typing import Any
 
-from rlpipe.buffers.batch_loader import Batch, BatchLoader, RowSampler
+from rlpipe.buffers.batch_loader import BatchLoader
+from rlpipe.buffers.samplers import Sampler
+from rlpipe.buffers.storage import Batch
 
 
 class Phase:
-    """Updates on recorded data, until `end` of them have been made in the run. `pool` is the phase's own."""
+    """Updates on recorded data, until the run has made `end` of them. It saves the state of `sampler`."""
 
     name = "offline"
 
-    def __init__(self, pool: RowSampler, batches: BatchLoader, end: int) -> None:
-        self.pool = pool
+    def __init__(self, sampler: Sampler, batches: BatchLoader, end: int) -> None:
+        self.sampler = sampler
         self.batches = batches
         self.end = end
         self.seconds = 0.0
@@ -37,9 +39,9 @@ class Phase:
         return {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"seconds": self.seconds, "priorities": self.pool.priorities and self.pool.priorities.state_dict()}
+        return {"seconds": self.seconds, "priorities": self.sampler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.seconds = state["seconds"]
-        if self.pool.priorities:
-            self.pool.priorities.load_state_dict(state["priorities"])
+        if state["priorities"]:
+            self.sampler.load_state_dict(state["priorities"])

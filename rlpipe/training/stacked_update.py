@@ -1,4 +1,4 @@
-"""Several agents' updates as one: a lone agent's traced update, mapped over stacked tensors.
+"""Update several agents at once, by mapping one agent's traced update over their stacked tensors.
 
 Everything in that update is thereby per agent: clipping, optimiser state, metrics and pure hooks.
 """
@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from rlpipe.buffers.storage import Batch
 from rlpipe.training.compile.cuda_graph import captured
 from rlpipe.training.compile.tracing import Untraceable, Update, UpdateMetrics, lowered, traced
 from rlpipe.training.optimizer import flush
-from rlpipe.training.updater import Batch, Due, Updater
+from rlpipe.training.updater import Due, Updater
 
 aten = torch.ops.aten
 
@@ -24,7 +25,7 @@ _DRAWS = {
 }
 
 
-class Stack:
+class StackedUpdate:
     """Works on copies of the updaters' tensors: `load` an agent before its updates, and `store` it afterwards.
 
     Args:

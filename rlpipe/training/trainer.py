@@ -13,7 +13,7 @@ from rlpipe.objectives import Objective
 from rlpipe.progress import progress_bar
 from rlpipe.training.compile.tracing import Untraceable, UpdateMetrics
 from rlpipe.training.distributed import Ranks
-from rlpipe.training.hooks.base import ClosingHook, Hook
+from rlpipe.training.hook import ClosingHook, Hook
 from rlpipe.training.meter import Meter
 from rlpipe.training.phases import Phase
 from rlpipe.training.precision import Precision
@@ -34,7 +34,7 @@ class Trainer:
         precision: Precision,
         *,
         seed: int = 0,
-        tuning: OptimizerOverrides = OptimizerOverrides(),
+        overrides: OptimizerOverrides = OptimizerOverrides(),
         compile: bool = False,
         capture: bool = False,
         hooks: Sequence[Hook] = (),
@@ -42,7 +42,7 @@ class Trainer:
     ) -> None:
         self.objective = objective
         self.seed = seed
-        self.among_others = False
+        self.stacked = False
         self.phases = phases
         self.batch_size = phases[0].batches.size
         self.precision = precision
@@ -51,7 +51,7 @@ class Trainer:
         self.capture = capture
         self.ranks, self.rank = ranks, ranks.rank
         self.hooks = list(hooks)
-        self.updater = Updater(objective, precision, steps=self.steps, tuning=tuning, hooks=hooks, ranks=ranks)
+        self.updater = Updater(objective, precision, steps=self.steps, overrides=overrides, hooks=hooks, ranks=ranks)
         self.visited: list[Hook] = []
         self.meter = Meter()
         self.step = 0
@@ -85,7 +85,7 @@ class Trainer:
     @property
     def position(self) -> str:
         """The start of a message about this step."""
-        return f"Seed {self.seed}, step {self.step:,}" if self.among_others else f"Step {self.step:,}"
+        return f"Seed {self.seed}, step {self.step:,}" if self.stacked else f"Step {self.step:,}"
 
     @property
     def next_pause(self) -> int:
@@ -165,7 +165,7 @@ class Trainer:
 
     def _advance(self, phase: Phase, last: int) -> None:
         first = self.step + 1
-        readings, preparing, started = [], 0.0, time.perf_counter()
+        metrics, preparing, started = [], 0.0, time.perf_counter()
         try:
             while self.step < last and not self._breaks_off():
                 if not phase.ready(self.step):
@@ -173,19 +173,19 @@ class Trainer:
                     phase.prepare()
                     preparing += time.perf_counter()
                     continue
-                readings.append(self._update(phase))
+                metrics.append(self._update(phase))
                 self.step += 1
                 self.progress.update()
         finally:  # a loss that diverged is the better explanation of an action that did
-            if readings:
-                self.meter.add(readings, first)
+            if metrics:
+                self.meter.add(metrics, first)
         self.count_time(phase, time.perf_counter() - started, preparing=preparing)
 
     def _update(self, phase: Phase) -> UpdateMetrics:
-        readings = self.updater.update(phase.batch(self.step), self.step)
-        if len(readings.priorities):
-            phase.batches.reprioritize(self.ranks.joined(readings.priorities))
-        return readings
+        metrics = self.updater.update(phase.batch(self.step), self.step)
+        if len(metrics.priorities):
+            phase.batches.update_priorities(self.ranks.joined(metrics.priorities))
+        return metrics
 
     def _breaks_off(self) -> bool:
         return self.signals.requested

@@ -11,16 +11,16 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from rlpipe.buffers.storage import Batch
 from rlpipe.objectives import Descend, Objective, Track, losses
 from rlpipe.schema import PRIORITY, Key
 from rlpipe.training.compile.cuda_graph import captured
 from rlpipe.training.compile.tracing import Untraceable, Update, UpdateMetrics, lowered, trace_update
 from rlpipe.training.distributed import Ranks
-from rlpipe.training.hooks.base import Hook, Tensors, acts_inside_the_update
+from rlpipe.training.hook import Hook, Tensors, acts_inside_the_update
 from rlpipe.training.optimizer import AdamState, flush
 from rlpipe.training.precision import LossScaler, Precision
 
-Batch = dict[Key, Tensor]
 Due = tuple[int, ...]
 Value = TypeVar("Value")
 
@@ -41,13 +41,13 @@ class Updater:
         precision: Precision,
         *,
         steps: int,
-        tuning: OptimizerOverrides = OptimizerOverrides(),
+        overrides: OptimizerOverrides = OptimizerOverrides(),
         hooks: Sequence[Hook] = (),
         ranks: Ranks = Ranks(),
     ) -> None:
         self.objective = objective.to(precision.device)
         self.precision = precision
-        self.tuning = tuning
+        self.overrides = overrides
         self.ranks = ranks
         self.hooks = [hook for hook in hooks if acts_inside_the_update(hook)]
         self.stages = objective.stages()
@@ -122,9 +122,9 @@ class Updater:
         for number in due:
             stage = self.stages[number]
             if isinstance(stage, Descend):
-                readings, finite = self._descend(stage, self.optimizers[number], rows, finite)
-                priorities = readings.pop(PRIORITY, priorities)
-                metrics |= {f"{name}/{number}" if name in metrics else name: value for name, value in readings.items()}
+                own, finite = self._descend(stage, self.optimizers[number], rows, finite)
+                priorities = own.pop(PRIORITY, priorities)
+                metrics |= {f"{name}/{number}" if name in metrics else name: value for name, value in own.items()}
             else:
                 with torch.no_grad():
                     torch._foreach_lerp_(stage.targets, stage.sources, stage.tau)
@@ -173,7 +173,7 @@ class Updater:
                 gradients = {name: gradient.where(sound, 0) for name, gradient in gradients.items()}
                 norms = {name: value.where(sound, 0) for name, value in norms.items()}
                 norm, finite = norm.where(sound, 0), finite & sound
-            if clip := self.tuning.clip or stage.clip:
+            if clip := self.overrides.clip or stage.clip:
                 factor = (clip / (norm + 1e-6)).clamp(max=1)
                 gradients = {name: gradient * factor for name, gradient in gradients.items()}
             gradients = self._hooked("before_step", stage, gradients)
@@ -193,7 +193,7 @@ class Updater:
         return [gradients[self.names[id(parameter)]] for parameter in optimizer.parameters]
 
     def _optimizers(self, stage: Descend) -> dict[str, AdamState]:
-        changes: dict[str, Any] = {"schedule": self.tuning.schedule, "warmup": self.tuning.warmup}
+        changes: dict[str, Any] = {"schedule": self.overrides.schedule, "warmup": self.overrides.warmup}
         changes = {name: value for name, value in changes.items() if value is not None}
         optimizers, taken = {}, set()
         for owner, settings in stage.groups.items():

@@ -10,8 +10,9 @@ from torchrl.data import TensorDictReplayBuffer
 import rlpipe
 from helpers import arrays, assert_identical
 from recordings import write_aloha
-from rlpipe.buffers.batch_loader import BatchLoader, RowSampler
+from rlpipe.buffers.batch_loader import BatchLoader
 from rlpipe.buffers.device_storage import DeviceStorage, fits
+from rlpipe.buffers.samplers import Sampler
 from rlpipe.buffers.windows import Windows
 
 LENGTHS = st.lists(st.integers(1, 6), min_size=1, max_size=5)
@@ -30,39 +31,41 @@ def windows_of(lengths, offsets=(-1, 0, 2)):
 
 @given(st.integers(0, 99), st.lists(st.integers(0, 200), max_size=6), st.sampled_from([1, 2, 3]))
 def test_each_rank_gets_its_share_of_the_updates_draw_in_any_order(seed, updates, ranks):
-    pool = RowSampler(windows_of([40, 10]), torch.arange(50))
+    sampler = Sampler(windows_of([40, 10]), torch.arange(50))
     for rank in range(ranks):
-        batches = BatchLoader({pool: 6}, seed=seed, rank=rank, ranks=ranks)
+        batches = BatchLoader({sampler: 6}, seed=seed, rank=rank, world_size=ranks)
         for update in updates:
             drawn = np.random.default_rng((seed, update)).integers(50, size=6)
             assert batches[update]["observation"].flatten().tolist() == drawn[rank::ranks].tolist()
 
 
 @given(LENGTHS, st.lists(st.integers(-8, 8), min_size=1, max_size=4))
-def test_a_resident_copy_gives_what_the_table_gives(lengths, offsets):
+def test_a_device_storage_gives_what_the_table_gives(lengths, offsets):
     windows, rows = windows_of(lengths, offsets), torch.arange(sum(lengths))
-    copy = windows.over(DeviceStorage(windows.rows, windows.keys, torch.device("cpu")))
+    copy = windows.over(DeviceStorage(windows.storage, windows.keys, torch.device("cpu")))
     assert_identical(copy.items_at(rows), windows.items_at(rows))
 
 
-def test_a_resident_copy_never_reads_a_value_on_the_host():
+def test_a_device_storage_never_reads_a_value_on_the_host():
     windows, nowhere = windows_of([4, 3]), torch.device("meta")
-    pool = RowSampler(windows.over(DeviceStorage(windows.rows, windows.keys, nowhere)), torch.arange(7, device=nowhere))
-    batch = BatchLoader({pool: 5}, seed=0, device=nowhere)[3]
+    sampler = Sampler(
+        windows.over(DeviceStorage(windows.storage, windows.keys, nowhere)), torch.arange(7, device=nowhere)
+    )
+    batch = BatchLoader({sampler: 5}, seed=0, device=nowhere)[3]
     assert {(values.device, len(values)) for values in batch.values()} == {(nowhere, 5)}
 
 
-@pytest.mark.parametrize("resident", [True, False])
-def test_the_device_gets_the_batches_of_the_host(tmp_path, device, resident):
+@pytest.mark.parametrize("on_device", [True, False])
+def test_the_device_gets_the_batches_of_the_host(tmp_path, device, on_device):
     table = rlpipe.load(write_aloha(tmp_path)).storage
     windows, rows = Windows(table, table.keys, {"observation": [-1, 0]}), torch.arange(len(table))
-    host = RowSampler(windows, rows)
-    pool = (
-        RowSampler(windows.over(DeviceStorage(table, table.keys, torch.device(device))), rows.to(device))
-        if resident
+    host = Sampler(windows, rows)
+    sampler = (
+        Sampler(windows.over(DeviceStorage(table, table.keys, torch.device(device))), rows.to(device))
+        if on_device
         else host
     )
-    batches = BatchLoader({pool: 4}, seed=0, device=torch.device(device))
+    batches = BatchLoader({sampler: 4}, seed=0, device=torch.device(device))
     for update in range(70):
         expected = host.draw(4, np.random.default_rng((0, update)), update)
         assert_identical(batches[update], {key: values.to(device) for key, values in expected.items()})

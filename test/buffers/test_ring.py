@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlpipe import schema
-from rlpipe.buffers.batch_loader import BatchLoader, RowSampler
-from rlpipe.buffers.priorities import Priorities
+from rlpipe.buffers.batch_loader import BatchLoader
+from rlpipe.buffers.prioritized import PrioritizedSampler
 from rlpipe.buffers.ring import Ring
 from rlpipe.buffers.windows import Windows
 
@@ -59,38 +59,40 @@ def test_restoring_closes_the_episodes_under_way_as_timeouts():
 
 
 def prioritized(values):
-    priorities = Priorities(8, alpha=0.5, betas=(0.4, 1), steps=10)
-    priorities.add(np.arange(len(values)))
-    priorities.update(torch.arange(len(values)), torch.tensor(values))
-    return priorities
+    """Row i holds step i."""
+    sampler = PrioritizedSampler(
+        Windows(filled([(False,)] * 8, 8)[0], ["step"], {}), None, alpha=0.5, betas=(0.4, 1), steps=10
+    )
+    sampler.add(np.arange(len(values)))
+    return with_priorities(sampler, range(len(values)), values)
+
+
+def with_priorities(sampler, rows, values):
+    sampler.drawn = torch.tensor(rows)
+    sampler.update_priorities(torch.tensor(values))
+    return sampler
 
 
 def test_draws_and_weights_by_hand():
-    positions, weights = prioritized([1.0, 4.0, 25.0]).draw(20_000, np.random.default_rng(0), update=5)
-    assert (positions.bincount() / 20_000).tolist() == pytest.approx([1 / 8, 2 / 8, 5 / 8], abs=0.01)
-    assert weights.tolist() == pytest.approx((torch.tensor([1.0, 2, 5]) ** -0.7)[positions].tolist(), rel=1e-4)
+    rows, weights = prioritized([1.0, 4.0, 25.0]).draw(20_000, np.random.default_rng(0), update=5).values()
+    assert (rows.bincount() / 20_000).tolist() == pytest.approx([1 / 8, 2 / 8, 5 / 8], abs=0.01)
+    assert weights.tolist() == pytest.approx((torch.tensor([1.0, 2, 5]) ** -0.7)[rows].tolist(), rel=1e-4)
 
 
 def test_a_new_row_gets_the_highest_priority_in_its_own_slot_and_overflows_are_ignored():
-    priorities = prioritized([1.0, 9.0, 4.0])
-    priorities.update(torch.tensor([1, 2]), torch.tensor([2.0, torch.inf]))
-    priorities.add(np.array([3]))
-    assert priorities.values[:5].tolist() == [1, 2, 4, 9, 0]
+    sampler = with_priorities(prioritized([1.0, 9.0, 4.0]), [1, 2], [2.0, torch.inf])
+    sampler.add(np.array([3]))
+    assert sampler.values[:5].tolist() == [1, 2, 4, 9, 0]
 
 
-def test_a_prioritised_pool_may_give_a_batch_a_single_row():
-    pools = [
-        RowSampler(Windows(filled([(False,)] * 8, 8)[0], ["step"], {}), None, prioritized([0.5] * 8)) for _ in range(2)
-    ]
-    batch = BatchLoader({pools[0]: 1, pools[1]: 2}, seed=0)[0]
+def test_a_prioritised_sampler_may_give_a_batch_a_single_row():
+    batch = BatchLoader({prioritized([0.5] * 8): 1, prioritized([0.5] * 8): 2}, seed=0)[0]
     assert batch["priority_weight"].tolist() == [1, 1, 1]
     assert batch["step"].shape == (3,)
 
 
-def test_each_pool_of_a_mixed_batch_gets_its_own_rows_priorities():
-    pools = [
-        RowSampler(Windows(filled([(False,)] * 8, 8)[0], ["step"], {}), None, prioritized([0.5] * 8)) for _ in range(2)
-    ]
-    batches = BatchLoader({pools[0]: 60, pools[1]: 90}, seed=0)
-    batches.reprioritize(batches[0]["step"] + torch.tensor([100.0] * 60 + [200.0] * 90))
-    assert [pool.priorities.values.tolist() for pool in pools] == [list(range(100, 108)), list(range(200, 208))]
+def test_each_sampler_of_a_mixed_batch_gets_its_own_rows_priorities():
+    samplers = [prioritized([0.5] * 8) for _ in range(2)]
+    batches = BatchLoader({samplers[0]: 60, samplers[1]: 90}, seed=0)
+    batches.update_priorities(batches[0]["step"] + torch.tensor([100.0] * 60 + [200.0] * 90))
+    assert [each.values.tolist() for each in samplers] == [list(range(100, 108)), list(range(200, 208))]

@@ -9,7 +9,7 @@ import torch
 import rlpipe
 from helpers import At, Crash, arrays, assert_identical, crash, fit, learned, write
 from recordings import write_aloha, write_comde, write_lerobot
-from rlpipe.data import sources
+from rlpipe.buffers import shards
 from rlpipe.runs.evaluate import evaluate_run
 from rlpipe.runs.profile import profile_of, profile_of_tables
 
@@ -42,15 +42,15 @@ def test_every_file_gets_its_turn_and_the_held_out_ones_none(tmp_path):
     assert again["validation"]["action_error"] == pytest.approx(result["validation"]["action_error"])
 
 
-def test_one_window_is_in_memory_beside_the_held_out_files(tmp_path, monkeypatch):
-    alive, most, build = weakref.WeakSet(), [], sources.build_table
+def test_one_shard_is_in_memory_beside_the_held_out_files(tmp_path, monkeypatch):
+    alive, most, build = weakref.WeakSet(), [], shards.build_table
 
     def counted(*arguments, **options):
         alive.add(table := build(*arguments, **options))
         most.append(len(alive))
         return table
 
-    monkeypatch.setattr(sources, "build_table", counted)
+    monkeypatch.setattr(shards, "build_table", counted)
     gc.disable()  # a table that waits for the collector is in memory too
     try:
         run(write_comde(tmp_path / "data", 12), tmp_path / "run")
@@ -71,11 +71,11 @@ def test_resuming_keeps_the_place_and_refuses_other_files(tmp_path):
         rlpipe.fit(f"resume={tmp_path / 'broken'}")
 
 
-def test_an_empty_window_is_skipped_with_a_warning(tmp_path, caplog):
+def test_an_empty_shard_is_skipped_with_a_warning(tmp_path, caplog):
     write_comde(write_comde(tmp_path / "data", 3), 1, first=1, actions=np.zeros((0, 2)))
     _, batches = run(tmp_path / "data", tmp_path / "run", "data.window=1", "data.holdout=0")
     assert set(batches) == {frozenset({0}), frozenset({2})}
-    assert "of 3, which is empty" in caplog.text
+    assert "of 3, which has no row" in caplog.text
 
 
 @pytest.mark.parametrize("window", ["3", "null"])
@@ -86,12 +86,12 @@ def test_copies_of_held_out_episodes_are_not_trained_on(tmp_path, window):
     assert len(frozenset().union(*batches)) == 4
 
 
-def test_a_run_too_short_for_all_windows_says_so_and_the_default_fits(tmp_path, caplog):
+def test_a_run_too_short_for_all_shards_says_so_and_the_default_fits(tmp_path, caplog):
     folder = write_comde(tmp_path / "data", 12)
     _, batches = run(folder, tmp_path / "fitted", "data.window_steps=null")
     assert (len(set(batches)), "The run ends after" in caplog.text) == (4, False)
     run(folder, tmp_path / "short", "data.window_steps=10")
-    assert "The run ends after 2 of its 4 windows" in caplog.text
+    assert "The run ends after 2 of its 4 shards" in caplog.text
 
 
 def test_the_statistics_are_those_of_all_rows():

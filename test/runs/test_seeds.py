@@ -151,7 +151,7 @@ def test_ctrl_c_saves_every_seed_and_one_that_stops_early_holds_up_no_other(trai
 
 def test_seeds_read_the_data_once_and_are_evaluated_from_their_own_starts(train):
     options = ("algo=bc", "env.id=Point-v0", "eval.video=false", "eval.episodes=2")
-    with mock.patch.object(Sources, "table", autospec=True, side_effect=Sources.table) as reading:
+    with mock.patch.object(Sources, "episodes", autospec=True, side_effect=Sources.episodes) as reading:
         group = train(*options, "seeds=[0,1]")
     assert reading.call_count == 1
     assert summary(group / "seed-1")["eval"] == pytest.approx(summary(train(*options, "seed=1", name="lone"))["eval"])

@@ -8,8 +8,8 @@ import yaml
 
 import rlpipe
 from helpers import ONE_PER_CLASS, assert_identical, learned, losses, summary
+from rlpipe.config import resolve
 from rlpipe.objectives.bc import BC
-from rlpipe.runs import preparation
 from rlpipe.training.checkpoints import Checkpoints
 
 RUN = ("log.every=1", "checkpoint.every=11", "train.clip=1.0")
@@ -127,7 +127,7 @@ def test_a_loss_that_cannot_be_traced_runs_eager_as_if_never_tried(train, caplog
     [(19, True, False, "not repay"), (20, False, False, "no C++ compiler"), (20, True, True, "long enough")],
 )
 def test_auto_says_what_it_chose_and_records_it(train, monkeypatch, caplog, steps, compiler, choice, reason):
-    monkeypatch.setattr(preparation, "WORTH_COMPILING", 20)
+    monkeypatch.setattr(resolve, "WORTH_COMPILING", 20)
     if not compiler:
         monkeypatch.setenv("CXX", "absent-compiler")
     folder = train(*RUN, "algo=bc", "compile=auto", f"train.steps={steps}")

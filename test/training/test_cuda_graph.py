@@ -5,8 +5,8 @@ import torch
 
 import rlpipe
 from helpers import learned, losses, summary
+from rlpipe.config import resolve
 from rlpipe.config.compose import compose
-from rlpipe.runs import preparation
 from rlpipe.training.seed_folders import seed_folders
 
 CUDA_ONLY = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
@@ -40,7 +40,7 @@ def test_each_replay_draws_new_noise(train, device):
 
 
 def test_a_graph_needs_the_compiled_update_and_a_cpu_ignores_it(train):
-    assert preparation._choose_compile(compose(["train.steps=1", "cuda.graph=true"]), capture=True)
+    assert resolve._should_compile(compose(["train.steps=1", "cuda.graph=true"]), capture=True)
     with pytest.raises(rlpipe.RlpipeError, match="Add compile=true"):
-        preparation._choose_compile(compose(["compile=false", "cuda.graph=true"]), capture=True)
+        resolve._should_compile(compose(["compile=false", "cuda.graph=true"]), capture=True)
     assert not summary(train("cuda.graph=true"))["compiled"]

@@ -111,7 +111,7 @@ def test_resume_restores_rows_priorities_and_counters_and_closes_episodes_as_tim
 
     class Look(rlpipe.Hook):
         def on_start(self, trainer):
-            restored.update({phase.name: phase.pool.priorities.values.copy() for phase in trainer.phases})
+            restored.update({phase.name: phase.sampler.values.copy() for phase in trainer.phases})
 
     result = rlpipe.fit(f"resume={folder}", hooks=[Look()])
     assert (result["steps"], result["online"]["env_steps"]) == (64, 60)

@@ -9,7 +9,8 @@ from matplotlib.image import imread
 
 import rlpipe
 from helpers import At, arrays, assert_identical, fit, learned, metrics, need, summary
-from rlpipe.buffers.batch_loader import BatchLoader, RowSampler, usable_rows
+from rlpipe.buffers.batch_loader import BatchLoader
+from rlpipe.buffers.samplers import Sampler, usable_rows
 from rlpipe.buffers.windows import Windows
 from rlpipe.training.checkpoints import Checkpoints
 
@@ -46,7 +47,7 @@ def test_td_batches_skip_rows_without_a_target_and_depend_on_seed_and_update_alo
     def states(keys, seed=0, update=0):
         windows = Windows(table, keys, {})
         return (
-            BatchLoader({RowSampler(windows, usable_rows(windows)): 200}, seed=seed)[update]["observation"]
+            BatchLoader({Sampler(windows, usable_rows(windows)): 200}, seed=seed)[update]["observation"]
             .flatten()
             .tolist()
         )

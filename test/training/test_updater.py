@@ -74,7 +74,7 @@ def test_the_moments_of_a_dead_unit_end_at_zero_and_never_turn_subnormal():
 def test_tuning_replaces_the_stages_schedule():
     objective = Regression(lambda self: [Descend(self.fit_loss, self.net, Adam(1.0, schedule="cosine"))])
     lines = run(
-        Updater(objective, CPU, steps=6, tuning=OptimizerOverrides(schedule="linear", warmup=2)),
+        Updater(objective, CPU, steps=6, overrides=OptimizerOverrides(schedule="linear", warmup=2)),
         6,
         {"x": torch.ones(2, 3)},
     )

@@ -7,7 +7,7 @@ from typing import Literal
 
 from rlpipe.policies.stored import describe
 from rlpipe.training.checkpoints import Checkpoint, Checkpoints, Damaged, Fingerprints, read_checkpoint
-from rlpipe.training.hooks.base import ClosingHook
+from rlpipe.training.hook import ClosingHook
 from rlpipe.training.meter import Diverged
 from rlpipe.training.trainer import Trainer
 

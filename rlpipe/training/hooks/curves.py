@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from rlpipe.files import atomic
-from rlpipe.training.hooks.base import ClosingHook
+from rlpipe.training.hook import ClosingHook
 from rlpipe.training.metrics_file import read_metrics
 from rlpipe.training.trainer import Trainer
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlpipe.envs.evaluator import Evaluator
 from rlpipe.training.checkpoints import Checkpoints
-from rlpipe.training.hooks.base import ClosingHook
+from rlpipe.training.hook import ClosingHook
 from rlpipe.training.hooks.checkpointing import Best
 from rlpipe.training.trainer import Trainer
 

@@ -2,7 +2,7 @@
 
 import gc
 
-from rlpipe.training.hooks.base import Hook
+from rlpipe.training.hook import Hook
 from rlpipe.training.trainer import Trainer
 
 

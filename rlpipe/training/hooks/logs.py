@@ -11,7 +11,7 @@ from torchrl.record.loggers import Logger, TensorboardLogger, WandbLogger
 
 from rlpipe.errors import import_extra
 from rlpipe.files import offline, write_text
-from rlpipe.training.hooks.base import Hook
+from rlpipe.training.hook import Hook
 from rlpipe.training.metrics_file import read_metrics
 from rlpipe.training.trainer import Trainer
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlpipe.errors import unknown_name
-from rlpipe.training.hooks.base import Hook
+from rlpipe.training.hook import Hook
 from rlpipe.training.trainer import Trainer
 
 log = logging.getLogger(__name__)

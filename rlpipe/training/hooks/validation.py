@@ -11,13 +11,13 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from rlpipe import schema
-from rlpipe.buffers.batch_loader import usable_rows
+from rlpipe.buffers.samplers import usable_rows
 from rlpipe.buffers.table import Table
 from rlpipe.buffers.windows import Windows
 from rlpipe.envs.evaluator import evaluating
 from rlpipe.errors import DataError
 from rlpipe.policies.policy import ChunkSpec, Policy
-from rlpipe.training.hooks.base import Hook
+from rlpipe.training.hook import Hook
 from rlpipe.training.hooks.checkpointing import Best
 from rlpipe.training.trainer import Trainer
 
@@ -85,7 +85,7 @@ class Validate(Hook):
         draw: Callable[[Predictions], None],
     ) -> None:
         rows = usable_rows(windows)
-        self.rows = rows[torch.isin(windows.rows.columns[schema.EPISODE][rows], episodes)]
+        self.rows = rows[torch.isin(windows.storage.columns[schema.EPISODE][rows], episodes)]
         self.windows = windows
         self.episodes = episodes
         self.every = every
@@ -104,7 +104,9 @@ class Validate(Hook):
         device, size = trainer.precision.device, trainer.batch_size
         with trainer.precision.autocast(frozen=True):
             measured = self._measure(trainer)
-            predictions = predict(trainer.objective.policy, self.windows.rows, self.episodes, device, batch_size=size)
+            predictions = predict(
+                trainer.objective.policy, self.windows.storage, self.episodes, device, batch_size=size
+            )
         self.step = trainer.step
         self.results = {"episodes": len(self.episodes), **measured, "action_error": predictions.error}
         self.draw(predictions)
@@ -123,7 +125,7 @@ class Validate(Hook):
     def _measure(self, trainer: Trainer) -> dict[str, float]:
         size, device = trainer.batch_size, trainer.precision.device
         if not len(rows := self.rows[:: max(1, math.ceil(len(self.rows) / (_LOSS_BATCHES * size)))]):
-            raise DataError(f"{self.windows.rows.source}: no held-out row has a TD target. Change data.holdout")
+            raise DataError(f"{self.windows.storage.source}: no held-out row has a TD target. Change data.holdout")
         total = 0.0
         tallies: dict[str, Tensor] = {}
         with evaluating(trainer.objective, device, seed=0):

@@ -5,46 +5,59 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torchrl.data import TensorStorage
-from torchrl.data.replay_buffers import PrioritizedSampler
+from torchrl.data import TensorStorage, replay_buffers
+
+from rlpipe import schema
+from rlpipe.buffers.samplers import Sampler
+from rlpipe.buffers.storage import Batch
+from rlpipe.buffers.windows import Windows
 
 _SMALLEST = 1e-6
 
 
-class Priorities:
-    """Positions from 0 to `count`, drawn in proportion to priority ** alpha.
+class PrioritizedSampler(Sampler):
+    """Draws rows in proportion to priority ** alpha. The largest possible importance weight is 1.
 
     Args:
         betas: The exponent of the importance weights, at the first update and after `steps`.
     """
 
-    def __init__(self, capacity: int, *, alpha: float, betas: tuple[float, float], steps: int) -> None:
-        self.sampler = PrioritizedSampler(capacity, alpha, betas[0], eps=_SMALLEST)
+    def __init__(
+        self, windows: Windows, rows: Tensor | None, *, alpha: float, betas: tuple[float, float], steps: int
+    ) -> None:
+        super().__init__(windows, rows)
+        self.stateless, self.uniform, self.prioritized = False, False, True
+        capacity = len(windows if rows is None else rows)
+        self.sampler = replay_buffers.PrioritizedSampler(capacity, alpha, betas[0], eps=_SMALLEST)
         self.sampler._rng = torch.Generator()
         self.betas = betas
         self.steps = steps
-        # The sampler's own state holds compiled objects, which a checkpoint cannot.
+        # The state of TorchRL's sampler holds compiled objects, which a checkpoint cannot.
         self.values = np.zeros(capacity, np.float32)
         self.highest = 1.0
         self.count = 0
+        self.drawn = torch.empty(0, dtype=torch.int64)
+        if rows is not None:
+            self.add(np.arange(capacity))
 
     def add(self, positions: np.ndarray) -> None:
         """Give new rows the highest priority so far, so that each is drawn soon."""
         self.count = max(self.count, int(positions.max()) + 1)
         self._set(positions, np.full(len(positions), self.highest, np.float32))
 
-    def update(self, positions: Tensor, priorities: Tensor) -> None:
+    def update_priorities(self, priorities: Tensor) -> None:
         # An fp16 overflow says nothing about a row. Any other cause stops the run at the next look at the losses.
         finite = priorities.isfinite()
         if finite.any():
-            self._set(positions[finite].numpy(), priorities[finite].numpy())
+            self._set(self.drawn[finite].numpy(), priorities[finite].numpy())
 
-    def draw(self, size: int, rng: np.random.Generator, update: int) -> tuple[Tensor, Tensor]:
-        """Return positions, and their importance weights, of which the largest possible is 1."""
+    def draw(self, size: int, rng: np.random.Generator, update: int, share: slice = slice(None)) -> Batch:
         self.sampler.beta = float(np.interp(update, (0, max(self.steps, 1)), self.betas))
         self.sampler._rng.manual_seed(int(rng.integers(2**63)))
         positions, info = self.sampler.sample(TensorStorage(torch.from_numpy(self.values[: self.count])), size)
-        return positions.reshape(size), info["priority_weight"].float().reshape(size)  # one row comes with no axis
+        self.drawn = positions.reshape(size)  # one row comes with no axis
+        weights = info["priority_weight"].float().reshape(size)
+        return self.read(self.drawn[share]) | {schema.PRIORITY_WEIGHT: weights[share]}
 
     def state_dict(self) -> dict[str, Any]:
         return {"values": torch.from_numpy(self.values[: self.count]), "highest": self.highest}

@@ -1,15 +1,14 @@
 """The points at which other code joins a training run."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 from tensordict import TensorDictBase
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from rlpipe.training.trainer import Trainer
-
 Tensors = dict[str, Tensor]
+Trainer: TypeAlias = Any
+"""The trainer imports this module, so its class cannot be named here."""
 
 INSIDE_THE_UPDATE = ("before_forward", "after_forward", "after_backward", "before_clip", "before_step", "after_step")
 
@@ -31,20 +30,20 @@ class Hook:
     pure: bool = False
     """The methods inside the update only compute tensors from tensors: no side effect, no `.item()`."""
 
-    def on_start(self, trainer: "Trainer") -> None:
+    def on_start(self, trainer: Trainer) -> None:
         """Runs before the first update, also in a resumed run."""
 
-    def measure(self, trainer: "Trainer") -> Mapping[str, float]:
+    def measure(self, trainer: Trainer) -> Mapping[str, float]:
         """Return values to add to this step's line of metrics."""
         return {}
 
-    def on_metrics(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
+    def on_metrics(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
         """Receives every line of metrics."""
 
-    def after_updates(self, trainer: "Trainer") -> None:
+    def after_updates(self, trainer: Trainer) -> None:
         """Runs once this step's metrics are handed out."""
 
-    def on_end(self, trainer: "Trainer") -> None:
+    def on_end(self, trainer: Trainer) -> None:
         """Runs however training ended."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -79,7 +78,7 @@ class Hook:
 
 
 class ClosingHook(Hook):
-    """A hook that must have the last word: it is called again if the run ends at a step that it has already seen."""
+    """A hook that always runs at the end of training, even if it has already run at that step."""
 
 
 def acts_inside_the_update(hook: Hook) -> bool:

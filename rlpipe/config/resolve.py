@@ -1,0 +1,92 @@
+"""Fill in the settings that depend on other settings. A run records the result, and never changes it."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from rlpipe.config.settings import Settings
+from rlpipe.errors import RlpipeError
+from rlpipe.hub import is_hub_id
+from rlpipe.tasks import TASKS, is_minari_id
+from rlpipe.training.compile.tracing import WORTH_COMPILING, has_compiler
+from rlpipe.training.online import UpdateSchedule
+
+log = logging.getLogger(__name__)
+
+_LONGEST_WARMUP = 5000
+
+
+def resolve(settings: Settings, *, data_given: bool, on_gpu: bool) -> Settings:
+    settings = settings.replace(_online_defaults(settings, data_given or settings.data.path is not None))
+    if (online := settings.online).steps:
+        if not update_schedule(settings).updates:
+            raise RlpipeError(
+                f"online.updates_per_step={online.updates_per_step} gives no update in {online.steps} steps"
+            )
+        if online.capacity < online.envs:
+            raise RlpipeError(f"online.capacity={online.capacity} cannot hold one step of online.envs={online.envs}")
+    return settings.replace({"compile": _should_compile(settings, capture=settings.cuda.graph and on_gpu)})
+
+
+def with_absolute_paths(settings: Settings) -> Settings:
+    """Make every path absolute, so that the run resumes from any working directory."""
+    changes: dict[str, Any] = {f"eval.policies.{name}": _absolute(run) for name, run in settings.eval.policies.items()}
+    if sources := settings.data.path:
+        found = [each if _is_name(each) else _absolute(each) for each in settings.data.sources]
+        changes["data.path"] = found[0] if isinstance(sources, str) else found
+    if settings.init is not None:
+        changes["init"] = _absolute(settings.init)
+    if isinstance(table := settings.algo.get("table"), str):
+        changes["algo.table"] = _absolute(table)
+    return settings.replace(changes)
+
+
+def update_schedule(settings: Settings) -> UpdateSchedule:
+    online = settings.online
+    return UpdateSchedule(
+        steps=online.steps,
+        warmup=online.warmup or 0,
+        updates_per_step=online.updates_per_step,
+        by_episode=online.collect == "episode",
+    )
+
+
+def total_updates(settings: Settings) -> int:
+    return settings.train.steps + (update_schedule(settings).updates if settings.online.steps else 0)
+
+
+def _online_defaults(settings: Settings, has_data: bool) -> dict[str, Any]:
+    online, changes = settings.online, dict[str, Any]()
+    if online.steps and online.ratio is None:
+        changes["online.ratio"] = 0.5 if settings.train.steps or has_data else 1.0
+    if online.steps and (online.warmup is None or online.warmup >= online.steps):
+        changes["online.warmup"] = usual = min(_LONGEST_WARMUP, online.steps // 10) if settings.starts_untrained else 0
+        if online.warmup is not None:
+            log.warning("online.warmup=%d would leave none of the steps for updates, so it is %d", online.warmup, usual)
+    return changes
+
+
+def _is_name(source: str) -> bool:
+    return is_hub_id(source) or is_minari_id(source) or (source in TASKS and not Path(source).exists())
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _should_compile(settings: Settings, *, capture: bool) -> bool:
+    if capture and not settings.compile:
+        raise RlpipeError("cuda.graph=true captures the compiled update. Add compile=true")
+    if settings.compile is True and not has_compiler():
+        raise RlpipeError("compile=true needs a C++ compiler. Install g++, or use compile=false")
+    if settings.compile != "auto":
+        choice, reason = settings.compile, "as recorded" if settings.resume else "as asked"
+    elif capture:
+        choice, reason = True, "cuda.graph=true"
+    elif total_updates(settings) < WORTH_COMPILING:
+        choice, reason = False, f"compile=auto; fewer than {WORTH_COMPILING:,} updates would not repay compiling"
+    else:
+        choice = has_compiler()
+        reason = "compile=auto; the run is long enough" if choice else "compile=auto; no C++ compiler, such as g++"
+    log.info("Running %s (%s)", "compiled" if choice else "eager", reason)
+    return choice
