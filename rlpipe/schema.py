@@ -11,6 +11,11 @@ import numpy as np
 Key = str | tuple[str, ...]
 Size = tuple[int, int]
 """A frame's height and width."""
+Texts = dict[tuple[str, ...], list[Any] | np.ndarray]
+"""Columns that hold text, or anything else but numbers, by their paths in the metadata."""
+
+TEXTS = "rlpipe_texts"
+"""The key of a recording's metadata under which a reader hands over its `Texts`."""
 
 OBSERVATION = "observation"
 STATE = ("observation", "state")
@@ -39,6 +44,7 @@ TRUNCATED = ("next", "truncated")
 
 
 def parts(key: Key) -> tuple[str, ...]:
+    """Return a key as a tuple, even if it is not nested."""
     return (key,) if isinstance(key, str) else key
 
 
@@ -75,6 +81,7 @@ class Clip:
     """Returns one of the frames alone. Successors need it."""
 
     def where(self, mask: np.ndarray) -> "Clip":
+        """Return the frames where `mask` is true."""
         if mask.all():
             return self
         wanted = mask[: np.flatnonzero(mask)[-1] + 1].tolist()
@@ -89,7 +96,7 @@ class Clip:
 
 @dataclass(frozen=True)
 class LazyFrames:
-    """All of one camera's frames."""
+    """All of one camera's frames, which are decoded only when they are needed."""
 
     clips: Sequence[Clip]
 
@@ -173,6 +180,7 @@ class Episodes:
     """For a source with `dones` alone: per episode, its length if it ends in one, or else 0."""
     unflagged: np.ndarray | None = None
     """Per episode, whether it ends only because the rows do, or its stored successor is not the following row."""
+    texts: Texts = field(default_factory=dict)
 
     def __len__(self) -> int:
         return int(self.ends[-1]) + 1

@@ -12,6 +12,7 @@ from rlpipe import schema
 from rlpipe.buffers.buffer import OfflineBuffer
 from rlpipe.buffers.table_layout import build_table
 from rlpipe.data.sources import LoadOptions, Source, SourceLike, Sources
+from rlpipe.data.texts import metadata_of_rows
 from rlpipe.data.validation import checked
 from rlpipe.errors import DataError
 from rlpipe.schema import Recording
@@ -106,7 +107,7 @@ def qlearning_rows(
         timeouts=timeouts[kept],
         next_observations=recording.observations[kept + 1],
         infos={name: rows_of(info) for name, info in infos.items()} if isinstance(infos, dict) else rows_of(infos),
-        metadata=recording.metadata,
+        metadata=metadata_of_rows(recording.metadata, kept),
         terminal_resets=recording.terminal_resets,
     )
 

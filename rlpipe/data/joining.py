@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlpipe import schema
+from rlpipe.data.texts import joined_texts
 from rlpipe.errors import DataError
 from rlpipe.schema import Clip, Episodes, Key, LazyFrames
 
@@ -24,6 +25,10 @@ class Layout:
     def require(self, piece: Episodes) -> None:
         if (shapes := Layout(piece).shapes) != self.shapes:
             key = next(key for key in self.shapes | shapes if shapes.get(key) != self.shapes.get(key))
+            if key == schema.ACTION and {shapes[key], self.shapes[key]} == {(), (1,)}:
+                kinds = "whole numbers, which are discrete", "floats, which are continuous"
+                here, there = kinds if self.shapes[key] else kinds[::-1]
+                raise DataError(f"{piece.source}: its actions are {here}, but those in {self.source} are {there}")
             here, there = (
                 f"has rows of shape {of[key]}" if key in of else "is missing" for of in (shapes, self.shapes)
             )
@@ -51,6 +56,7 @@ def join(pieces: Sequence[Episodes], source: str, warn: Callable[[str], None]) -
         },
         known=np.concatenate([piece.known for piece in pieces]),
         metadata=pieces[0].metadata,
+        texts=joined_texts(pieces),
     )
 
 
@@ -61,11 +67,13 @@ def _final_observations(piece: Episodes, key: Key) -> np.ndarray | LazyFrames:
 
 
 def blank(part: np.ndarray | LazyFrames, rows: int) -> np.ndarray:
+    """Return `rows` rows of zeros, shaped like those of `part`."""
     example = next(iter(part)).transpose(2, 0, 1) if isinstance(part, LazyFrames) else part[0]
     return np.zeros((rows, *example.shape), example.dtype)
 
 
 def joined(parts: Sequence[Any]) -> Any:
+    """Lay arrays end to end. If some are lazy frames, or frames differ in size, the result is lazy."""
     if len(parts) == 1:
         return parts[0]
     if all(isinstance(part, np.ndarray) for part in parts) and len({part.shape[1:] for part in parts}) == 1:

@@ -1,5 +1,6 @@
 """The repairs that a user may ask for. They change the rows in memory, and never the source."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -10,9 +11,24 @@ import numpy as np
 
 from rlpipe import schema
 from rlpipe.data.joining import blank, joined
+from rlpipe.data.texts import selected
 from rlpipe.data.validation import require_finite
 from rlpipe.errors import DataError
 from rlpipe.schema import Episodes, LazyFrames
+
+log = logging.getLogger(__name__)
+
+LARGEST = 2**62
+"""Counts of rows and steps stay below this, so that int64 holds them."""
+
+
+def shown(value: object) -> str:
+    """Return an option's value for a message, even a number that Python refuses to print."""
+    try:
+        text = repr(value)
+    except ValueError:
+        return "a number of thousands of digits"
+    return text if len(text) <= 80 else f"{text[:80]}..."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +40,10 @@ class Repairs:
     exclude_episodes: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        if self.timeout_at is not None and not (isinstance(self.timeout_at, Integral) and self.timeout_at > 0):
-            raise ValueError(f"timeout_at must be a positive whole number, not {self.timeout_at!r}")
+        if self.timeout_at is not None and not (
+            isinstance(self.timeout_at, Integral) and 0 < self.timeout_at < LARGEST
+        ):
+            raise DataError(f"timeout_at must be a positive whole number below 2**62, not {shown(self.timeout_at)}")
         _numbers("cut_at", self.cut_at), _numbers("exclude_episodes", self.exclude_episodes)
 
     @property
@@ -37,13 +55,13 @@ class Repairs:
     def wants_repair(self) -> bool:
         return self.by_number or self.timeout_at is not None
 
-    def repaired(self, pieces: Iterable[Episodes], source: str) -> Iterator[Episodes]:
-        """Repair all of a source's pieces. Non-finite values are refused only now, when they may be gone."""
+    def repaired(self, pieces: Iterable[Episodes], source: str, *, whole: bool = True) -> Iterator[Episodes]:
+        """Repair the pieces of a `whole` source, or of a shard. Non-finite values are refused once they may be gone."""
         if not self.wants_repair:
             yield from pieces
             return
         cuts, excluded = _numbers("cut_at", self.cut_at), _numbers("exclude_episodes", self.exclude_episodes)
-        rows = episodes = 0
+        rows = episodes = timeouts = 0
         for piece in pieces:
             kept = np.isin(np.arange(len(piece.ends)) + episodes, excluded, invert=True)
             own_cuts = cuts[(rows <= cuts) & (cuts < rows + len(piece))] - rows
@@ -52,6 +70,7 @@ class Repairs:
                 rest = _without(_cut(piece, own_cuts), kept_rows)
                 if self.by_number:  # otherwise reading has checked them
                     require_finite(rest, rows + np.flatnonzero(kept_rows), source)
+                timeouts += np.count_nonzero(rest.lengths() == self.timeout_at)
                 yield self._with_timeouts(rest)
             rows, episodes = rows + len(piece), episodes + len(piece.ends)
         for name, numbers, count, unit in (
@@ -62,6 +81,8 @@ class Repairs:
                 raise DataError(f"{source}: {name} names {unit} {numbers[-1]}, but the last is {count - 1}")
         if episodes and len(excluded) == episodes:
             raise DataError(f"{source}: exclude_episodes leaves none of its {episodes:,} episodes")
+        if self.timeout_at is not None and episodes and not timeouts and whole:
+            log.warning("timeout_at=%d changes nothing: %s has no episode of that length", self.timeout_at, source)
 
     def _with_timeouts(self, piece: Episodes) -> Episodes:
         rows = piece.ends[piece.lengths() == self.timeout_at]
@@ -72,8 +93,9 @@ class Repairs:
 
 def _numbers(name: str, given: Sequence[int] | None) -> np.ndarray:
     numbers = np.asarray(() if given is None else given)
-    if numbers.ndim != 1 or (numbers.size and (numbers.dtype.kind not in "iu" or numbers.min() < 0)):
-        raise ValueError(f"{name} must be a list of whole numbers from 0, not {given!r}")
+    in_range = numbers.dtype.kind in "iu" and ((numbers >= 0) & (numbers < LARGEST)).all()
+    if numbers.ndim != 1 or (numbers.size and not in_range):
+        raise DataError(f"{name} must be a list of whole numbers from 0 and below 2**62, not {shown(given)}")
     return np.unique(numbers).astype(np.int64)
 
 
@@ -129,4 +151,5 @@ def _without(piece: Episodes, kept_rows: np.ndarray) -> Episodes:
         ends=np.cumsum(piece.lengths()[kept]) - 1,
         final_observations=chosen(piece.final_observations, kept),
         known=piece.known[kept],
+        texts=selected(piece.texts, kept_rows),
     )

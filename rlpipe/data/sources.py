@@ -2,26 +2,26 @@
 
 import copy
 import logging
-import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
+from dataclasses import replace
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlpipe import schema
+from rlpipe.data import texts
 from rlpipe.data.episodes import DonesRule, marks_time_limits, settle
+from rlpipe.data.globs import expanded, is_glob
 from rlpipe.data.joining import Layout, join
-from rlpipe.data.repairs import Repairs
+from rlpipe.data.options import LoadOptions
 from rlpipe.data.validation import require_finite
 from rlpipe.errors import DataError, unknown_name
 from rlpipe.formats import Dataset, ReadOptions
 from rlpipe.formats.flat import parse
 from rlpipe.formats.io.errors import listing
-from rlpipe.images import ImageSize
 from rlpipe.schema import Episodes, Recording
 from rlpipe.tasks import TASKS, Task, locate, locate_source, task_of_file
 
@@ -29,68 +29,50 @@ SourceLike = str | os.PathLike[str] | Mapping[str, Any] | Recording
 Part = tuple[int, Any]
 """A file or an episode that can be read alone, after the number of its source."""
 
-FORMAT_OPTIONS = ("policy",)
-"""The `LoadOptions` that only some formats take. A reader lists its own in `OPTIONS`."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class LoadOptions(Repairs):
-    """The options of `rlpipe.load` that decide which rows are read."""
-
-    use_timeout_as_done: bool = True
-    time_limit: int | None = None
-    cameras: Sequence[str] | None = None
-    image_size: ImageSize = None
-    fps: float | None = None
-    policy: str | None = None
-    skip_damaged: bool = False
-    non_finite: bool = False
-    """Let NaN and infinite values through, for the audit."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if isinstance(self.cameras, str):
-            raise ValueError(f"cameras must be a list of names, such as [{self.cameras!r}]")
-        if (size := self.image_size) is not None:
-            sides = size if isinstance(size, Sequence) else (size, size)
-            if len(sides) != 2 or not all(isinstance(side, int) and side > 0 for side in sides):
-                raise ValueError(f"image_size must be a positive whole number or two, not {size!r}")
-        if self.fps is not None and not 0 < self.fps < math.inf:
-            raise ValueError(f"fps must be positive, not {self.fps}")
-        if self.time_limit is not None and self.time_limit < 1:
-            raise ValueError(f"time_limit must be at least 1, not {self.time_limit}")
-
 
 class Source:
-    """One source. Its task is the given one, or the one that its name or its file's name tells."""
+    """One source. Its task is the given one, or the one that its name or its file's name tells.
+
+    A glob's `members` are the sources that it matches. They can only be streamed, and `Sources` loads them.
+    """
 
     def __init__(self, source: SourceLike, options: LoadOptions, task: Task | None = None) -> None:
         self.options = options
         self.request = ReadOptions(
             cameras=options.cameras,
-            format_options={name: value for name in FORMAT_OPTIONS if (value := getattr(options, name)) is not None},
+            format_options=options.format_options,
             skip_damaged=options.skip_damaged,
             non_finite=options.non_finite or options.by_number,  # the repairs count them, and then refuse what is left
         )
         self.content: Recording | Dataset
-        # Copies, because the table would otherwise share the caller's arrays.
+        self.members: list[Source] = []
+        self.path: Path | None = None
+        self.task: Task | None = task
         if isinstance(source, Recording | Mapping):
-            self.content = copy.deepcopy(source if isinstance(source, Recording) else parse(source, "the given arrays"))
-            self.name, self.path, self.task = self.content.source, None, task
+            given = source if isinstance(source, Recording) else parse(source, "the given arrays", self.request)
+            self.content, self.name = copy.deepcopy(given), given.source  # the table must not share the caller's arrays
+        elif is_glob(source):
+            self.members = [Source(path, options, task) for path in expanded(source)]
+            self.content, self.name, self.task = self.members[0].content, os.fspath(source), self.members[0].task
+            for member in self.members:
+                member.request = self.request
         else:
             named = TASKS.get(source) if isinstance(source, str) else None
             self.path = locate(named) if named else _path_of(source)
-            self.content = Dataset(self.path)
+            self.content = Dataset(self.path, options.format)
             self.name, self.task = str(self.path), task or named or task_of_file(self.path.name)
         by_task = self.task.step_limit if self.task and self.task.recorded_with_limit else None
         self.time_limit = options.time_limit or by_task
         self.rule: DonesRule | None = None
+        self.uses_time_limit = isinstance(source, Recording)  # it may have been cut by it already
 
     def parts(self) -> list[Any]:
-        return self.content.parts(self.request) if isinstance(self.content, Dataset) else [None]
+        return self.content.parts(self.request) if isinstance(self.content, Dataset) and not self.members else [None]
 
     def recordings(self, **changes: Any) -> Iterator[Recording]:
         """Yield the recordings as the reader gives them. `changes` replace some of its `ReadOptions`."""
+        if self.members:
+            return chain.from_iterable(member.recordings(**changes) for member in self.members)
         if isinstance(self.content, Recording):
             return iter([self.content])
         if self.task and not self.task.terminal_resets:
@@ -102,8 +84,9 @@ class Source:
         return list(self._decided(pieces, whole=None if parts else pieces))
 
     def stream(self) -> Iterator[Episodes]:
-        pieces = self._decided(self._settled(self.recordings(streaming=True)), whole=None)
-        return self.options.repaired(pieces, self.name)
+        """Yield the repaired episodes, a few at a time."""
+        _warn_of_ignored_options(self.members or [self])
+        return texts.streamed(self.options.repaired(self._unrepaired(), self.name))
 
     def warn(self, message: str) -> None:
         self.request.say(logging.WARNING, message)
@@ -115,6 +98,13 @@ class Source:
     def nothing_read(self) -> DataError:
         skipped = f" that is whole. Skipped: {listing(list(self.request.skipped), 3)}" * bool(self.request.skipped)
         return DataError(f"{self.name} holds no episode{skipped}")
+
+    def _unrepaired(self) -> Iterator[Episodes]:
+        layout = None
+        for source in self.members or [self]:
+            for piece in source._decided(source._settled(source.recordings(streaming=True)), whole=None):
+                (layout := layout or Layout(piece)).require(piece)
+                yield piece
 
     def _settled(self, recordings: Iterable[Recording]) -> Iterator[Episodes]:
         layout = None
@@ -129,6 +119,8 @@ class Source:
                 if not self.request.non_finite:
                     require_finite(piece)
                 (layout := layout or Layout(piece)).require(piece)
+                texts.take_texts(piece)
+                self.uses_time_limit |= recording.dones is not None or not marks_time_limits(recording)
                 if not marks_time_limits(recording):
                     self._tell_of_time_limits(recording)
                 yield piece
@@ -166,9 +158,12 @@ class Sources:
         listed: Sequence[Any] = sources if isinstance(sources, list | tuple) else [sources]
         if not listed:
             raise DataError("the list of sources is empty")
-        self.each = [Source(source, options, task) for source in listed]
+        self.each = [Source(each, options, task) for source in listed for each in expanded(source)]
         self.options = options
         self.name = listing([source.name for source in self.each], 3)
+        for source in self.each:
+            source.request = replace(source.request, said=self.each[0].request.said)
+        _warn_of_ignored_options(self.each)
 
     def parts(self) -> list[Part]:
         return [(number, part) for number, source in enumerate(self.each) for part in source.parts()]
@@ -180,7 +175,13 @@ class Sources:
             if not found[number]:
                 raise source.nothing_read()
             source.report_skipped()
-        return self._joined(found)
+        episodes = self._joined(found, whole=True)
+        if self.options.time_limit and not any(source.uses_time_limit for source in self.each):
+            self.each[0].warn(f"time_limit is ignored, because {self.name} marks its own episode ends")
+        has_frames = any(schema.within(key, schema.IMAGES) for key in episodes.observations)
+        if self.options.image_size is not None and self.options.cameras is None and not has_frames:
+            self.each[0].warn(f"image_size is ignored, because {self.name} has no cameras")
+        return episodes
 
     def episodes_of(self, parts: Sequence[Part]) -> Episodes | None:
         """Read some of `parts()`, in its order. None if they hold no row."""
@@ -189,12 +190,14 @@ class Sources:
             for number, group in groupby(parts, lambda part: part[0])
             if (pieces := self.each[number].episodes([part for _, part in group]))
         }
-        return self._joined(found) if found else None
+        return self._joined(found, whole=False) if found else None
 
-    def _joined(self, found: dict[int, list[Episodes]]) -> Episodes:
+    def _joined(self, found: dict[int, list[Episodes]], *, whole: bool) -> Episodes:
         warn = self.each[0].warn
         joined = {number: join(found.pop(number), self.each[number].name, warn) for number in list(found)}
         pieces = list(joined.values())
+        for piece in pieces if whole else ():
+            texts.take_written_texts(piece)
         if len(self.each) > 1:
             for number, piece in joined.items():
                 Layout(pieces[0]).require(piece)
@@ -203,14 +206,31 @@ class Sources:
                     piece.columns[schema.INFO, "infos"] = piece.columns.pop(schema.INFO)
             if len(rates := {piece.metadata["fps"] for piece in pieces if piece.metadata.get("fps")}) > 1:
                 warn(f"{self.name} differ in their frame rates: {sorted(rates)}")
-        episodes = join(pieces, self.name, warn)
+        (episodes,) = self.options.repaired([join(pieces, self.name, warn)], self.name, whole=whole)
         if len(self.each) > 1:
-            episodes.metadata = _shared_scalars([piece.metadata for piece in pieces])
-            episodes.metadata["sources"] = [piece.metadata for piece in pieces]
-        (episodes,) = self.options.repaired([episodes], self.name)
+            each = [_metadata_of(episodes, number, piece) for number, piece in joined.items()]
+            episodes.metadata = _shared_scalars(each) | {"sources": each}
+        episodes.metadata = texts.with_texts(episodes.metadata, episodes.texts)
         if skipped := [reason for source in self.each for reason in source.request.skipped]:
             episodes.metadata = episodes.metadata | {"skipped": skipped}
         return episodes
+
+
+def _warn_of_ignored_options(sources: Sequence[Source]) -> None:
+    first, readers = sources[0], [source.content.reader for source in sources if isinstance(source.content, Dataset)]
+    taken = {name for reader in readers for name in getattr(reader, "OPTIONS", ())}
+    for name in first.options.format_options.keys() - taken:
+        first.warn(f"{name} (data.{name} in training) is ignored, because {first.name} has no {name} to choose")
+    if first.options.format and not readers and not os.path.lexists(first.name):  # rows from a file keep its name
+        first.warn("format is ignored, because the data is given in memory")
+
+
+def _metadata_of(joined: Episodes, number: int, source: Episodes) -> dict[str, Any]:
+    """Return one source's metadata, with the rows of its text columns that are left in the `joined` episodes."""
+    if not source.texts:
+        return source.metadata
+    own = {path: joined.texts[path] for path in source.texts}
+    return texts.with_texts(source.metadata, texts.selected(own, joined.columns[schema.INFO, "source"] == number))
 
 
 def _path_of(source: str | os.PathLike[str]) -> Path:

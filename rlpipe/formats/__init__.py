@@ -4,6 +4,7 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +16,7 @@ from rlpipe.formats.io.paths import confined_to, require_inside
 from rlpipe.formats.reader import Rank, ReadOptions
 from rlpipe.schema import Recording
 
-__all__ = ["Dataset", "ReadOptions", "modules"]
+__all__ = ["Dataset", "ReadOptions", "modules", "names"]
 
 
 @functools.cache
@@ -26,28 +27,41 @@ def modules() -> dict[str, ModuleType]:
     return dict(sorted(readers.items(), key=lambda pair: (-getattr(pair[1], "RANK", Rank.NORMAL), pair[0])))
 
 
+def names() -> list[str]:
+    """Return the names that `format=` takes."""
+    return sorted(modules())
+
+
 class Dataset:
     """A file or a folder, with its reader. All that the reader opens is kept inside it, and named in any error."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, format: str | None = None) -> None:
+        """`format` names the reader. Without it, the content decides."""
+        self.format = format
         with reading(path), confined_to(path, path):
             if not path.exists():
                 raise DataError(f"{path}: no such file")
             require_inside(path)
-            self.path, self.reader = path, _detect(path)
+            self.path, self.reader = path, _detect(path) if format is None else modules()[format]
             self.root = self.reader.root_of(path) if hasattr(self.reader, "root_of") else path
 
     def parts(self, options: ReadOptions) -> list[Any]:
         """Return the files or episodes that can be read alone."""
         if not hasattr(self.reader, "parts"):
             return [self.path]
-        with reading(self.path), confined_to(self.path, self.root):
+        with confined_to(self.path, self.root), self._explained():
             return self.reader.parts(self.path, options, **self._own(options))
 
     def read(self, options: ReadOptions) -> Iterator[Recording]:
         def recordings() -> Iterator[Recording]:
-            with reading(self.path):
-                yield from self.reader.read(self.path, options, **self._own(options))
+            with self._explained():
+                found = self.reader.read(self.path, options, **self._own(options))
+                if (first := next(found := iter(found), None)) is not None:
+                    yield first
+                    del first
+                    yield from found
+                elif self.format and not options.parts and not self._matches():
+                    raise DataError(f"{self.path} holds no episode")
 
         remaining = recordings()
         while True:
@@ -55,6 +69,26 @@ class Dataset:
                 if (recording := next(remaining, None)) is None:
                     return
             yield recording
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Name the path in any error, and say so if the format that the user named does not fit the content."""
+        try:
+            with reading(self.path):
+                yield
+        except DataError as error:
+            if self.format is None or self._matches():
+                raise
+            try:
+                advice = f". It looks like format={_detect(self.path).__name__.rpartition('.')[2]}"
+            except DataError:
+                advice = ""
+            raise DataError(f"{self.path} cannot be read as format={self.format}{advice}. {error}") from error
+
+    def _matches(self) -> bool:
+        with suppress(DataError), reading(self.path):
+            return self.reader.matches(self.path)
+        return True  # it is damaged, which the reader's own error says
 
     def _own(self, options: ReadOptions) -> dict[str, Any]:
         """Return those of the user's format options that this reader takes."""

@@ -1,9 +1,10 @@
-"""Read NumPy's `.npz` archives, with arrays under D4RL's names or Gymnasium's."""
+"""Read NumPy's `.npz` archives, or a folder of them, with arrays under D4RL's names or Gymnasium's."""
 
 import io
 import math
 import zipfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +14,53 @@ from rlpipe.errors import DataError
 from rlpipe.formats import flat
 from rlpipe.formats.io.errors import reading
 from rlpipe.formats.io.limits import array_bytes, loaded_bytes, require_deflated, require_memory
-from rlpipe.formats.io.paths import require_inside
-from rlpipe.formats.reader import ReadOptions
+from rlpipe.formats.io.paths import by_number, require_inside
+from rlpipe.formats.reader import NoSteps, Rank, ReadOptions
 from rlpipe.schema import Recording
 
 TITLE = "NumPy .npz"
+RANK = Rank.FALLBACK  # a folder in another format may hold some too
 
 _LONGEST_HEADER = 2**16
 
 
 def matches(path: Path) -> bool:
     if not zipfile.is_zipfile(path):
-        return False
+        return path.is_dir() and bool(parts(path, ReadOptions()))
     with zipfile.ZipFile(path) as archive:
         return {Path(entry.filename).suffix for entry in _entries(archive)} == {".npy"}
 
 
+def parts(path: Path, options: ReadOptions) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return sorted(
+        (file for file in path.iterdir() if file.suffix.lower() == ".npz" and file.name[0] != "."), key=by_number
+    )
+
+
 def read(path: Path, options: ReadOptions) -> Iterator[Recording]:
+    if path.is_dir():
+        yield from options.each(options.parts or parts(path, options), partial(_file_of_folder, options=options))
+        return
     with zipfile.ZipFile(path) as archive:
         yield from flat.recordings(_members(archive, path), path, options)
 
 
+def _file_of_folder(file: Path, options: ReadOptions) -> Recording:
+    """Read it whole, so that it is skipped whole if it is damaged. Without flags or ids, it is one episode."""
+    arrays = arrays_in(file)
+    if all(not array.size for array in arrays.values() if array.ndim):
+        raise NoSteps(file)
+    return flat.parse(arrays, str(file), options, needs_ends=False)
+
+
 def arrays_in(path: Path) -> dict[str, np.ndarray]:
-    with reading(path), zipfile.ZipFile(path) as archive:
-        return {name: member[()] for name, member in _members(archive, path).items()}
+    """Read all arrays of a file, and never a pickled object."""
+    with reading(path):
+        require_inside(path)
+        with zipfile.ZipFile(path) as archive:
+            return {name: np.asarray(member[()]) for name, member in _members(archive, path).items()}
 
 
 def _entries(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
@@ -44,7 +68,6 @@ def _entries(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
 
 
 def _members(archive: zipfile.ZipFile, path: Path) -> dict[str, "_Member"]:
-    require_inside(path)
     entries = _entries(archive)
     return {entry.filename.removesuffix(".npy"): _Member(archive, entry, path) for entry in entries}
 

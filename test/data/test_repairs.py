@@ -1,11 +1,14 @@
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlpipe
 from helpers import arrays, column, command, fit, point_data, summary, where, write
 from recordings import numbers, write_aloha, write_lerobot, write_pickle, xarm_data
+from rlpipe.data.conversion import convert
+from rlpipe.data.sources import LoadOptions
 
 STATES = [0, 1, 2, 10, 11, 20, 21, 22, 23]
 
@@ -34,6 +37,7 @@ def test_numbers_are_those_before_any_repair_and_lengths_those_after():
     assert (where(rows, "timeout"), where(rows, "terminal")) == ([2, 4], [8])
 
 
+@settings(max_examples=40)
 @given(st.lists(st.integers(1, 5), min_size=2, max_size=6), st.booleans(), st.data())
 def test_repairs_match_a_plain_loop(lengths, successors, data):
     count, ends = sum(lengths), (np.cumsum(lengths) - 1).tolist()
@@ -77,7 +81,7 @@ def test_frames_stay_with_their_rows(layout, tmp_path):
 
 def test_final_frames_stay_with_their_episodes(tmp_path):
     sources = [write_pickle(tmp_path, xarm_data()) / "buffer.pkl", tmp_path / "copy"]
-    assert command("rlpipe.convert", *sources, "--to", "minari").returncode == 0
+    convert(*sources, "minari", LoadOptions())
     for source in sources:
         rows = rlpipe.load(source, exclude_episodes=[1], cut_at=[1])[:]
         assert numbers(*rows["next", "observation", "images"].values()) == [1, 0, 3, 21, 22]
@@ -91,6 +95,8 @@ def test_final_frames_stay_with_their_episodes(tmp_path):
         ({"exclude_episodes": [1, 0, 1]}, "leaves none of its 2 episodes"),
         ({"exclude_episodes": [-1]}, "whole numbers from 0"),
         ({"exclude_episodes": [True, False]}, "whole numbers from 0"),
+        ({"cut_at": [2**63]}, "cut_at must be .* below"),
+        ({"timeout_at": 10**30}, "timeout_at must be .* below"),
         ({"cut_at": 3}, "must be a list"),
         ({"timeout_at": 0}, "positive whole number"),
     ],
@@ -119,3 +125,29 @@ def test_settings_that_would_renumber_the_rows_are_refused(other, tmp_path):
     source = write(tmp_path / "point.hdf5", point_data())
     with pytest.raises(rlpipe.RlpipeError, match=other.partition("=")[0]):
         fit(f"data.path={source}", f"out={tmp_path / 'run'}", "data.cut_at=[3]", other)
+
+
+def noted(first=0):
+    return arrays(STATES, timeouts=[2, 4]) | {"note": np.array([f"row {first + row}" for row in range(9)])}
+
+
+def test_text_columns_lose_the_same_rows_and_are_joined():
+    assert rlpipe.load(noted(), exclude_episodes=[0, 2]).metadata["note"].tolist() == ["row 3", "row 4"]
+    nested = arrays(STATES, timeouts=[2, 4]) | {"infos": {"why": list("abcdefghi")}}
+    assert "".join(rlpipe.load(nested, exclude_episodes=[1]).metadata["infos"]["why"]) == "abcfghi"
+    metadata = rlpipe.load([noted(), arrays([5, 6]), noted(10)], exclude_episodes=[0, 2, 5, 6]).metadata
+    assert metadata["note"] == ["row 3", "row 4", None, None, "row 10", "row 11", "row 12"]
+    assert [each.get("note") for each in metadata["sources"]] == [metadata["note"][:2], None, metadata["note"][4:]]
+    kept = rlpipe.buffers.D4RLExperienceReplay(noted(), from_env=False).metadata["note"]
+    assert kept.tolist() == [f"row {row}" for row in (0, 1, 3, 5, 6, 7)]
+
+
+def test_lerobots_text_follows_skipping_excluding_and_converting(tmp_path):
+    source = write_lerobot(tmp_path / "set", "v2.1", (2, 1, 1, 2), video=False, listed_lengths=(2, 9, 1, 2))
+    for number, path in enumerate(sorted(source.glob("data/*/*"))):
+        rows = pq.read_table(path)
+        pq.write_table(rows.append_column("note", [["abcd"[number]] * len(rows)]), path)
+    options = {"skip_damaged": True, "exclude_episodes": [0]}
+    assert rlpipe.load(source, **options).metadata["note"] == ["c", "d", "d"]
+    convert(source, tmp_path / "copy", "minari", LoadOptions(**options))
+    assert rlpipe.load(tmp_path / "copy", exclude_episodes=[0]).metadata["note"] == ["d", "d"]

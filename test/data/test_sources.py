@@ -1,4 +1,4 @@
-"""Arrays under other names, the rule for `dones`, joining, and files of no known format."""
+"""Arrays under other names, episode ids, the rule for `dones`, joining, globs, and the choice of a reader."""
 
 import zipfile
 
@@ -8,6 +8,8 @@ import pytest
 import rlpipe
 from helpers import arrays, column, fit, where, write
 from recordings import numbers, write_aloha, write_comde, write_lerobot, write_pickle, xarm_data
+from rlpipe import formats
+from rlpipe.data.sources import LoadOptions, Source, Sources
 
 CLEAN = arrays([0, 1, 2, 100, 101], timeouts=[2], terminals=[4], successors=[1, 2, 3, 101, 102])
 
@@ -132,3 +134,126 @@ def test_an_unknown_file_lists_what_it_holds(tmp_path):
     for name, content in found.items():
         with pytest.raises(rlpipe.DataError, match=content):
             rlpipe.load(tmp_path / name)
+
+
+def read(source, **options):
+    return Sources(source, LoadOptions(**options)).episodes()
+
+
+def without_flags(states, **more):
+    return {name: value for name, value in arrays(states).items() if name not in ("terminals", "timeouts")} | more
+
+
+@pytest.mark.parametrize(
+    ("name", "ids"),
+    [("episode", [7, 7, 7, 3, 3]), ("traj_ids", [[0.0]] * 3 + [[1.0]] * 2), ("episode_id", list("aaabb"))],
+)
+def test_an_episode_column_splits_a_dict_and_a_file(tmp_path, name, ids):
+    data = without_flags([0, 1, 2, 100, 101], **{name: ids})
+    np.savez(tmp_path / "data.npz", **data, terminals=[0, 0, 0, 0, 1])
+    for source, terminals in ((data, []), (tmp_path / "data.npz", [4])):
+        rows = rlpipe.load(source)[:]
+        assert (column(rows, "episode"), where(rows, "terminal")) == ([0, 0, 0, 1, 1], terminals)
+        assert where(rows, "known") == [0, 1, 3]
+    finals = rlpipe.load(data | {"observations": np.array([0, 1, 2, 3, 100, 101, 102.0])})[:]
+    assert column(finals, "next", "observation") == [1, 2, 3, 101, 102]
+
+
+def test_timeouts_outrank_an_episode_column(caplog):
+    rows = rlpipe.load(arrays(range(5), timeouts=[2]) | {"episode": [0, 1, 1, 1, 1]})[:]
+    assert (column(rows, "episode"), column(rows, "info", "episode")) == ([0, 0, 0, 1, 1], [0, 1, 1, 1, 1])
+    assert "'episode' changes at rows with no terminal or timeout" in caplog.text
+
+
+def test_interleaved_episodes_are_grouped_and_reused_ids_are_not(caplog):
+    mixed = read(without_flags([0, 10, 1, 11, 2], episode=[5, 2, 5, 2, 5], note=list("aAbBc")))
+    assert (mixed.observations["observation"][:, 0].tolist(), mixed.ends.tolist()) == ([0, 1, 2, 10, 11], [2, 4])
+    assert "".join(mixed.metadata["note"]) == "abcAB"
+    assert read(without_flags(range(9), episode=np.repeat([0, 1, 0], 3))).ends.tolist() == [2, 5, 8]
+    assert "come back after other episodes" in caplog.text
+
+
+def test_dicts_of_observations_and_actions():
+    observations, actions = {"hand": [[1.0, 2], [3, 4]], "goal": [[5.0], [6]]}, {"arm": [[1.0], [2]], "grip": [3.0, 4]}
+    by_member = arrays([0, 1]) | {"observations": observations, "actions": actions}
+    by_step = by_member | {"observations": [{"hand": [1.0, 2], "goal": [5.0]}, {"hand": [3, 4], "goal": [6]}]}
+    for data in (by_member, by_step):
+        rows = rlpipe.load(data)[:]
+        assert {name: part.tolist() for name, part in rows["observation"].items()} == observations
+        assert rows["action"].tolist() == [[1, 3], [2, 4]]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rewards": {"a": [1, 2], "b": [3, 4]}}, "'rewards' must be one array, but is a group of a, b"),
+        ({"terminals": {"a": [0, 1]}}, "'terminals' must be one array"),
+        ({"observations": {}}, "'observations' must be one array, but is a group of nothing"),
+        ({"actions": {"arm": [1, 2], "grip": [1]}}, r"'actions' must have one row per step .* arm \(2,\), grip \(1,\)"),
+    ],
+)
+def test_a_key_that_is_there_is_not_called_missing(change, message):
+    with pytest.raises(rlpipe.DataError, match=message):
+        rlpipe.load(arrays([0, 1]) | change)
+
+
+def test_a_folder_of_npz_files(tmp_path):
+    np.savez(tmp_path / "10.npz", **arrays([20, 21, 30], timeouts=[1]))
+    np.savez(tmp_path / "2.npz", **without_flags([0, 1]) | {"observations": np.array([0, 1, 2.0])})
+    rows = rlpipe.load(tmp_path)[:]
+    assert (column(rows, "observation"), column(rows, "episode")) == ([0, 1, 20, 21, 30], [0, 0, 1, 1, 2])
+    assert column(rows, "next", "observation") == [1, 2, 21, 0, 0]
+    sources = Sources(tmp_path, LoadOptions())
+    assert [len(sources.episodes_of([part])) for part in sources.parts()] == [2, 3]
+    (tmp_path / "3.npz").write_bytes((tmp_path / "2.npz").read_bytes()[:100])
+    with pytest.raises(rlpipe.DataError, match=r"3\.npz: cannot be read"):
+        read(tmp_path)
+    assert len(read(tmp_path, skip_damaged=True)) == 5
+
+
+def test_a_glob_is_its_matches_in_the_order_of_their_numbers(tmp_path):
+    (folder := tmp_path / "[logs]").mkdir()
+    for number in (10, 2):
+        write(folder / f"day{number}.hdf5", arrays([number, number + 1]))
+    (folder / ".day3.hdf5").touch()
+    assert column(rlpipe.load(str(folder / "*.hdf5"))[:], "observation") == [2, 3, 10, 11]
+    streamed = Source(folder / "day*", LoadOptions(exclude_episodes=[0])).stream()
+    assert [piece.observations["observation"][:, 0].tolist() for piece in streamed] == [[10, 11]]
+    write(folder / "day[2].hdf5", arrays([7]))
+    assert len(read(folder / "day[2].hdf5")) == 1
+    with pytest.raises(rlpipe.DataError, match=r"night\*: no such file, and none matches"):
+        read(folder / "night*")
+
+
+def test_format_names_the_reader(tmp_path):
+    path = write(tmp_path / "a.hdf5", CLEAN | {"num_episodes": 2, "columns": 1})  # d3rlpy's marks
+    with pytest.raises(rlpipe.DataError, match="missing key 'observations_0'"):
+        read(path)
+    assert len(read(path, format="d4rl")) == 5
+    with pytest.raises(rlpipe.DataError, match=r"unknown format 'csv'. These are known: aloha, comde, d3rlpy, d4rl"):
+        read(path, format="csv")
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_a_wrong_format_says_which_would_fit(tmp_path, skip):
+    sources = {"d4rl": write(tmp_path / "a.hdf5", CLEAN), "aloha": write_aloha(tmp_path / "robot", (1,))}
+    for right, source in sources.items():
+        for wrong in sorted(set(formats.names()) - {right}):
+            with pytest.raises(rlpipe.DataError, match=f"as format={wrong}. It looks like format={right}"):
+                read(source, format=wrong, skip_damaged=skip)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("policy", "red"), ("format", "npz"), ("time_limit", 2), ("image_size", 8), ("timeout_at", 7)]
+)
+def test_an_option_with_nothing_to_act_on_is_named(caplog, name, value):
+    assert read(CLEAN, **{name: value}).ends.tolist() == [2, 4]
+    (message,) = caplog.messages
+    assert message.startswith(name)
+
+
+@pytest.mark.parametrize("name", ["time_limit", "fps", "image_size"])
+@pytest.mark.parametrize("digits", [30, 5000])
+def test_a_huge_integer_is_refused_by_name(name, digits):
+    with pytest.raises(rlpipe.DataError, match=f"^{name} must be"):
+        LoadOptions(**{name: 10**digits})

@@ -114,6 +114,12 @@ def npz(folder, episodes, save=np.savez_compressed):
     return folder / "rows.npz"
 
 
+def npz_folder(folder, episodes):
+    for number, episode in enumerate(episodes):
+        np.savez(folder / f"episode_{number}.npz", **d4rl_arrays([episode]))
+    return folder
+
+
 def d3rlpy_1(folder, episodes):
     arrays = {name: flat(episodes, name) for name in ("actions", "rewards", "terminals")}
     more = {"observations": flat(episodes, "seen", NOW), "episode_terminals": flat(episodes, "dones"), "version": "1.0"}
@@ -320,6 +326,7 @@ _ALL = "rewards terminals finals"
 LAYOUTS = {
     "d4rl": Layout(d4rl, _ALL),
     "npz": Layout(npz, _ALL),
+    "npz-folder": Layout(npz_folder, _ALL),
     "d3rlpy-1": Layout(d3rlpy_1, "rewards terminals"),
     "d3rlpy-2": Layout(d3rlpy_2, "rewards terminals"),
     "robomimic": Layout(robomimic, f"{_ALL} frames", {"time_limit": 1000}),

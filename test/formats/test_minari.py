@@ -7,11 +7,13 @@ import gymnasium
 import h5py
 import numpy as np
 import pytest
+from formats.layouts import LAYOUTS, random_episodes
 from gymnasium import spaces
 
 import rlpipe
 from helpers import column, fit, where
 from recordings import frame, numbers
+from rlpipe.data.sources import LoadOptions, Source
 
 KINDS = ["hdf5", "arrow", "parquet"]
 VECTOR = spaces.Box(-1e3, 1e3, (2,), np.float64)
@@ -177,3 +179,8 @@ def test_an_environment_that_cannot_be_used_leaves_the_run_without_a_score(minar
     name_env(write(minari, tmp_path / "set", "hdf5"), "CartPole-v1", **changes)
     assert fit(f"data.path={tmp_path / 'set'}", "algo=bc", f"out={tmp_path / 'run'}")["env"] is None
     assert reason in caplog.text
+
+
+def test_float64_observations_reach_validation_unchanged(tmp_path):
+    source = LAYOUTS["minari-hdf5"](tmp_path, random_episodes(np.random.default_rng(0), [2], numbers="f8"))
+    assert next(Source(source, LoadOptions()).recordings()).observations["state"].dtype == np.float64

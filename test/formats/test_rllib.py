@@ -296,3 +296,48 @@ def test_other_tables_are_not_claimed_and_their_columns_are_listed(tmp_path):
             rlpipe.DataError, match="Parquet table in no known format, with the columns obs, action, item"
         ):
             rlpipe.load(source)
+
+
+def with_actions(*actions):
+    """One episode of two steps for each pair of actions."""
+    return [batch(steps(number, 2)) | {"actions": pair} for number, pair in enumerate(actions)]
+
+
+@pytest.mark.parametrize(
+    ("written", "expected", "said"),
+    [
+        ([[0.0, 1.0], [2.0, 0.0]], [0, 1, 2, 0], "read as discrete"),
+        ([[0, 1], [2.0, 0.0]], [0, 1, 2, 0], ""),
+        ([[0.0, 1.0], [2, 0]], [0, 1, 2, 0], ""),
+        ([[[0.0], [1.0]], [[2], [0]]], [0, 1, 2, 0], ""),
+        ([[0.0, 1.0], [2, 0], [0.5, 1.0]], [[0], [1], [2], [0], [0.5], [1]], ""),
+        ([[[0.0], [1.0]], [[2.0], [0.0]]], [[0], [1], [2], [0]], ""),
+        ([[-1.0, 1.0], [0.0, 0.0]], [[-1], [1], [0], [0]], "read as continuous"),
+    ],
+)
+def test_whole_actions_have_one_type_in_the_whole_log_and_in_each_part(tmp_path, caplog, written, expected, said):
+    for number, record in enumerate(with_actions(*written)):
+        lines(tmp_path / f"{number}.json", [record])
+    assert rlpipe.load(tmp_path)[:]["action"].tolist() == expected
+    assert said in caplog.text
+    sources = Sources(tmp_path, LoadOptions())
+    assert [
+        row for part in sources.parts() for row in sources.episodes_of([part]).columns["action"].tolist()
+    ] == expected
+
+
+def test_a_fraction_among_discrete_actions_is_named(tmp_path):
+    with pytest.raises(rlpipe.DataError, match=r"line 2.* are floats, which are continuous, but .*line 1.* discrete"):
+        rlpipe.load(lines(tmp_path / "log.json", with_actions([0, 1], [0.5, 1.0])))
+
+
+@pytest.mark.parametrize("key", ["value", "item"])
+def test_records_wrapped_in_one_more_key(tmp_path, key):
+    expected = rlpipe.load(lines(tmp_path / "plain.json", STEPS))[:].select(*CORE)
+    for source in (
+        lines(tmp_path / "batch/log.json", [{key: batch(STEPS, ["obs"])}]).parent,
+        lines(tmp_path / "text/log.json", [{key: json.dumps(batch(STEPS))}]).parent,
+        lines(tmp_path / "steps.json", [{key: step} for step in STEPS]),
+        table(tmp_path / "batch.parquet", [{key: batch(STEPS)}]),
+    ):
+        assert (rlpipe.load(source)[:].select(*CORE) == expected).all()

@@ -21,7 +21,7 @@ from rlpipe.formats.lerobot.versions import Catalogue, Episode, is_present, read
 from rlpipe.formats.reader import ReadOptions
 from rlpipe.formats.writer import is_ours
 from rlpipe.images import choose_cameras
-from rlpipe.schema import Clip, LazyFrames, Recording
+from rlpipe.schema import TEXTS, Clip, LazyFrames, Recording, Texts
 
 log = logging.getLogger(__name__)
 
@@ -46,20 +46,16 @@ def read(root: Path, options: ReadOptions) -> Iterator[Recording]:
     catalogue = read_catalogue(root)
     features = {_camera_name(feature): feature for feature in catalogue.cameras}
     cameras = {name: features[name] for name in choose_cameras(features, options.cameras, root)}
-    texts: dict[str, list[str]] = {}
     with reading(root):
         episodes = _whole_episodes(root, catalogue, list(cameras.values()), options)
         for _, group in groupby(episodes, lambda each: options.streaming and each.episode.tables):
             found = list(group)
             source = f"{root}, counting from episode {found[0].episode.index}" if options.streaming else str(root)
-            yield _recording(source, found, catalogue, cameras, texts)
+            yield _recording(source, found, catalogue, cameras)
 
 
-def _recording(
-    root: str, found: list[_Found], catalogue: Catalogue, cameras: dict[str, str], texts: dict[str, list[str]]
-) -> Recording:
-    """`texts` gathers the columns of text, over all recordings of a stream."""
-    arrays = _columns(root, found, (*_LEFT_OUT, *catalogue.cameras), texts)
+def _recording(root: str, found: list[_Found], catalogue: Catalogue, cameras: dict[str, str]) -> Recording:
+    arrays, texts = _columns(root, found, (*_LEFT_OUT, *catalogue.cameras))
     frames = {f"images/{name}": LazyFrames(list(_clips(found, cameras[name]))) for name in cameras}
     if "action" not in arrays:
         raise missing_keys(root, ["action"], arrays)
@@ -76,7 +72,7 @@ def _recording(
         successes=arrays.pop("next.success", None),
         episode_lengths=[len(each.rows) for each in found],
         infos={name.removeprefix("observation."): array for name, array in arrays.items()},
-        metadata={name: value for name, value in metadata.items() if value} | {"tasks": catalogue.tasks, **texts},
+        metadata={name: value for name, value in metadata.items() if value} | {"tasks": catalogue.tasks, TEXTS: texts},
     )
 
 
@@ -154,23 +150,22 @@ def _find(
             yield _Found(episode, table, rows)
 
 
-def _columns(
-    root: str, found: list[_Found], left_out: Sequence[str], texts: dict[str, list[str]]
-) -> dict[str, np.ndarray]:
-    """Return the columns of numbers, and add those of text to `texts`."""
+def _columns(root: str, found: list[_Found], left_out: Sequence[str]) -> tuple[dict[str, np.ndarray], Texts]:
+    """Return the columns of numbers, and those of text."""
     arrays = {}
+    texts: Texts = {}
     for column in found[0].table.schema:
         if (name := column.name) in left_out:
             continue
         if lacking := [each.episode for each in found if name not in each.table.column_names]:
             raise DataError(f"{lacking[0].tables[0]}: episode {lacking[0].index} lacks {name!r}, unlike the first")
         if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-            texts.setdefault(name, []).extend(text for each in found for text in each.column(name).to_pylist())
+            texts[(name,)] = [text for each in found for text in each.column(name).to_pylist()]
         elif numbers(found[0].column(name)).dtype.kind in "biuf" or name in ("action", *_OBSERVED):
             arrays[name] = join(
                 name, {f"{root}, episode {each.episode.index}": numbers(each.column(name)) for each in found}
             )
-    return arrays
+    return arrays, texts
 
 
 def _clips(found: list[_Found], feature: str) -> Iterator[Clip]:

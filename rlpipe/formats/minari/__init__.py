@@ -22,20 +22,21 @@ from rlpipe.formats.io.limits import require_episodes, require_frame
 from rlpipe.formats.io.paths import require_inside
 from rlpipe.formats.io.text import parse_metadata, read_text
 from rlpipe.formats.minari import writing
+from rlpipe.formats.minari.catalogue import Catalogue, data_folder
 from rlpipe.formats.minari.layout import MAIN_FILE, UNKNOWN_FINAL
 from rlpipe.formats.reader import NoSteps, ReadOptions
 from rlpipe.schema import Episodes, LazyFrames, Recording
 
 TITLE = "Minari (HDF5, Arrow and Parquet)"
 
-_VALUES_AT_ONCE = 2**18
+_LARGEST = np.finfo(np.float32).max
 _COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations")
 
 
 def matches(path: Path) -> bool:
     if not path.is_dir():
         return "episode_0" in root_names(path)
-    described = _data_folder(path) / "metadata.json"
+    described = data_folder(path) / "metadata.json"
     try:
         return described.with_name(MAIN_FILE).is_file() or (
             described.is_file() and b'"total_steps"' in read_text(described)
@@ -50,7 +51,7 @@ def root_of(path: Path) -> Path:
 
 def parts(path: Path, options: ReadOptions) -> list[int]:
     """Return the episodes' ids."""
-    catalogue = _Catalogue.of(path)
+    catalogue = Catalogue.of(path)
     if catalogue.main_file:
         names = [name.removeprefix("episode_") for name in root_names(catalogue.main_file)]
     else:
@@ -66,7 +67,7 @@ def parts(path: Path, options: ReadOptions) -> list[int]:
 
 
 def read(path: Path, options: ReadOptions) -> Iterator[Recording]:
-    catalogue, ids = _Catalogue.of(path), options.parts or parts(path, options)
+    catalogue, ids = Catalogue.of(path), options.parts or parts(path, options)
     size = 1 if catalogue.cameras else catalogue.episodes_at_once
     if catalogue.main_file:
         with open_hdf5(catalogue.main_file, small_arrays=True) as file:
@@ -79,73 +80,7 @@ def export(target: Path, pieces: Iterable[Episodes], note: writer.Note) -> None:
     writing.export(target, pieces, note)
 
 
-def _data_folder(path: Path) -> Path:
-    return path / "data" if (path / "data").is_dir() else path
-
-
-@dataclass(frozen=True)
-class _Catalogue:
-    path: Path
-    folder: Path
-    main_file: Path | None
-    metadata: dict[str, Any]
-    spaces: dict[str, dict[str, Any]]
-    """The innermost spaces, by their paths in an episode."""
-    cameras: set[str]
-    episodes_at_once: int
-
-    @classmethod
-    def of(cls, path: Path) -> "_Catalogue":
-        folder = _data_folder(path) if path.is_dir() else path.parent
-        file, described = folder / MAIN_FILE if path.is_dir() else path, folder / "metadata.json"
-        with reading(described):
-            if file.name == MAIN_FILE and described.is_file():
-                metadata = dict(parse_metadata(read_text(described), described))
-            else:
-                with open_hdf5(file) as opened:  # as early releases kept it
-                    metadata = {name: plain(value) for name, value in opened.attrs.items()}
-            spaces: dict[str, dict[str, Any]] = {}
-            for kind in ("observation", "action"):
-                if f"{kind}_space" in metadata:
-                    spaces |= _leaves(parse_metadata(metadata[f"{kind}_space"], described), f"{kind}s")
-            cameras = {name for name, space in spaces.items() if _is_camera(name, space)}
-            for name in cameras:
-                require_frame(f"{described}: {name!r}", *map(int, spaces[name]["shape"][:2]))
-            episodes = require_episodes(path, metadata.get("total_episodes", 1))
-            length = metadata.get("total_steps", _VALUES_AT_ONCE) / max(1, episodes)
-            values = max(1, length * sum(math.prod(map(int, space.get("shape", ()))) for space in spaces.values()))
-        if (in_hdf5 := metadata.get("data_format", "hdf5") == "hdf5") and not h5py.is_hdf5(file):
-            raise DataError(f"{file} is {'not an HDF5 file' if file.exists() else 'missing'}")
-        require_inside(file if in_hdf5 else folder)
-        writer.is_ours(metadata, path)
-        return cls(
-            path,
-            folder,
-            file if in_hdf5 else None,
-            metadata,
-            spaces,
-            cameras,
-            int(min(max(_VALUES_AT_ONCE // values, 1), 128)),
-        )
-
-
-def _leaves(space: dict[str, Any], path: str) -> dict[str, dict[str, Any]]:
-    if (members := space.get("subspaces")) is None:
-        return {path: space}
-    named = members.items() if isinstance(members, dict) else enumerate(members)
-    return {inner: leaf for name, member in named for inner, leaf in _leaves(member, f"{path}/{name}").items()}
-
-
-def _is_camera(name: str, space: dict[str, Any]) -> bool:
-    """Tell frames from smaller arrays of bytes, such as a grid world's cells, which Minari also keeps as numbers."""
-    shape = space.get("shape", ())
-    pixels = space.get("dtype") == "uint8" and len(shape) >= 2 and shape[2:] in ([], [3])
-    return (
-        pixels and name.startswith("observations") and (min(shape[:2]) >= 32 or name.startswith("observations/images/"))
-    )
-
-
-def _from_hdf5(catalogue: _Catalogue, file: Group, options: ReadOptions, ids: Sequence[int]) -> Recording:
+def _from_hdf5(catalogue: Catalogue, file: Group, options: ReadOptions, ids: Sequence[int]) -> Recording:
     source = _named(catalogue, ids)
     with reading(source):
         groups = [file[f"episode_{number}"] for number in ids]
@@ -175,7 +110,7 @@ def _from_hdf5(catalogue: _Catalogue, file: Group, options: ReadOptions, ids: Se
         return _recording(catalogue, options, source, arrays, steps, known=not groups[0].has_attribute(UNKNOWN_FINAL))
 
 
-def _named(catalogue: _Catalogue, ids: Sequence[int]) -> str:
+def _named(catalogue: Catalogue, ids: Sequence[int]) -> str:
     return f"{catalogue.path}, " + (f"episode {ids[0]}" if len(ids) == 1 else f"episodes {ids[0]} to {ids[-1]}")
 
 
@@ -184,7 +119,7 @@ def _path(stored: str) -> str:
     return stored.replace("/_index_", "/")
 
 
-def _from_tables(catalogue: _Catalogue, options: ReadOptions, ids: Sequence[int]) -> Recording:
+def _from_tables(catalogue: Catalogue, options: ReadOptions, ids: Sequence[int]) -> Recording:
     from rlpipe.formats.io import arrow  # the HDF5 layout should not wait for Arrow's import
 
     source, suffix, files = _named(catalogue, ids), f".{catalogue.metadata['data_format']}", []
@@ -223,7 +158,7 @@ class _Frames:
 
 
 def _recording(
-    catalogue: _Catalogue, options: ReadOptions, source: str, arrays: dict[str, Any], lengths: list[int], known: bool
+    catalogue: Catalogue, options: ReadOptions, source: str, arrays: dict[str, Any], lengths: list[int], known: bool
 ) -> Recording:
     found = {name.partition("/")[0] for name in arrays}
     if missing := [name for name in _COLUMNS if name not in found]:
@@ -238,8 +173,8 @@ def _recording(
     for name, part in observed.items():
         if len(part) != steps + len(lengths):
             raise DataError(f"{source}: its {steps:,} steps need one observation more, but there are {len(part):,}")
-        if isinstance(part, np.ndarray):
-            observed[name] = part.astype(np.float32, copy=False)
+        if isinstance(part, np.ndarray) and part.dtype == np.uint8:
+            observed[name] = part.astype(np.float32)  # its space says that it is no camera
     places = np.arange(steps) + np.repeat(np.arange(len(lengths)), lengths)
     now, after = (
         as_observations({name: part.take(rows, axis=0) for name, part in observed.items()})
@@ -268,7 +203,7 @@ def _recording(
     )
     if len(lengths) > 1:  # one episode alone is left to the checks of all formats, which say more
         columns = (recording.actions, arrays["rewards"], arrays["terminations"], arrays["truncations"])
-        finite = options.non_finite or all(np.isfinite(part).all() for part in (*columns, *observed.values()))
+        finite = options.non_finite or all(map(_is_finite, (*columns, *observed.values())))
         if (
             not finite
             or any(len(column) != steps for column in columns)
@@ -276,6 +211,10 @@ def _recording(
         ):
             raise DataError(f"{source}: one of them is damaged")
     return recording
+
+
+def _is_finite(array: np.ndarray) -> bool:
+    return array.dtype.kind != "f" or not array.size or -_LARGEST <= array.min() <= array.max() <= _LARGEST
 
 
 def _is_usable(array: Any) -> bool:

@@ -23,7 +23,7 @@ from rlpipe.formats.io.arrow import unpacked_bytes
 from rlpipe.formats.io.errors import missing_keys, reading
 from rlpipe.formats.io.pickles import Cells, load_arrays
 from rlpipe.formats.reader import ReadOptions
-from rlpipe.formats.rllib.files import File, open_log
+from rlpipe.formats.rllib.files import File, open_log, unwrapped
 
 IDS = ("eps_id", "agent_id", "agent_index", "module_id")
 FLAGS = ("dones", "terminateds", "truncateds")
@@ -102,7 +102,7 @@ def _lines(opened: IO[bytes], file: File, options: ReadOptions) -> Iterator[Reco
             with options.guard(), reading(source):
                 if not isinstance(record := json.loads(line), dict):
                     raise DataError(f"{source}: holds a {type(record).__name__}, not an object with columns")
-                yield source, record
+                yield source, unwrapped(record)
 
 
 def _line(opened: IO[bytes], source: str) -> bytes:
@@ -132,7 +132,7 @@ def _rows(opened: IO[bytes], file: File) -> Iterator[Record]:
     rows = (row for batch in table.iter_batches(_ROWS_AT_ONCE, use_threads=False) for row in batch.to_pylist())
     for number, row in enumerate(rows):
         row |= {name: np.reshape(row[name], shape) for name, shape in shapes.items() if row[name] is not None}
-        yield f"{file}, row {number}", row
+        yield f"{file}, row {number}", unwrapped(row)
 
 
 def _noted_shape(note: bytes, file: File) -> Any:

@@ -13,6 +13,7 @@ from rlpipe.errors import DataError
 from rlpipe.formats.columns import as_observations, take_group
 from rlpipe.formats.io.errors import listing
 from rlpipe.formats.reader import ReadOptions
+from rlpipe.formats.rllib.actions import ActionType, are_discrete, lowest_whole
 from rlpipe.formats.rllib.blocks import FLAGS, IDS, NEEDED, Block, blocks, without_repeats
 from rlpipe.formats.rllib.files import File
 from rlpipe.schema import Recording
@@ -55,6 +56,8 @@ class Part:
     """That file, and those in which its episodes go on."""
     inherited: frozenset[Identity]
     """Those that go on in it, from an earlier one."""
+    discrete: bool
+    """Whether the whole log's actions are."""
 
 
 def parts(files: Sequence[File], options: ReadOptions, policy: str | None) -> list[Part]:
@@ -62,24 +65,35 @@ def parts(files: Sequence[File], options: ReadOptions, policy: str | None) -> li
     place = {id(file): number for number, file in enumerate(files)}
     needed: dict[int, set[int]] = {}
     inherited: list[set[Identity]] = [set() for _ in files]
+    actions = []
     for episode in _Sorter(options, policy).episodes(files):
+        actions += [lowest_whole(fragment.get("actions")) for fragment in episode.fragments]
         first, *later = (place[id(file)] for file in episode.files)
         needed.setdefault(first, {first}).update(later)
         for number in later:
             inherited[number].add(episode.identity)
+    discrete = are_discrete(actions, options)
     return [
-        Part(tuple(files[n] for n in sorted(needed[first])), frozenset(inherited[first])) for first in sorted(needed)
+        Part(tuple(files[n] for n in sorted(needed[first])), frozenset(inherited[first]), discrete)
+        for first in sorted(needed)
     ]
 
 
 def read(path: Path, files: Sequence[File], options: ReadOptions, policy: str | None) -> Iterator[Recording]:
-    sorter = _Sorter(options, policy)
+    def decide() -> bool:
+        episodes = _Sorter(options, policy).episodes(files)
+        return are_discrete((fragment.get("actions") for each in episodes for fragment in each.fragments), options)
+
+    sorter, action_type = (
+        _Sorter(options, policy),
+        ActionType(decide, options.parts[0].discrete if options.parts else None),
+    )
     if options.parts:
         episodes: Iterable[_Episode] = (episode for part in options.parts for episode in sorter.of_part(part))
     else:
         episodes = sorter.episodes(without_repeats(files, options))
     metadata: dict[str, Any] = {}
-    yield from options.each(episodes, lambda episode: _recording(episode, metadata, options))
+    yield from options.each(episodes, lambda episode: _recording(episode, metadata, action_type, options))
     if policy is not None and policy not in sorter.policies:
         raise DataError(f"{path} has no policy {policy!r}. It has: {listing(sorted(sorter.policies))}")
 
@@ -172,7 +186,7 @@ def _flagged(columns: Mapping[str, np.ndarray]) -> np.ndarray:
     return flags
 
 
-def _recording(episode: _Episode, metadata: dict[str, Any], options: ReadOptions) -> Recording:
+def _recording(episode: _Episode, metadata: dict[str, Any], action_type: ActionType, options: ReadOptions) -> Recording:
     fragments, (number, agent, _, policy) = episode.fragments, episode.identity
     columns = {
         name: np.concatenate([fragment[name] for fragment in fragments])
@@ -205,7 +219,7 @@ def _recording(episode: _Episode, metadata: dict[str, Any], options: ReadOptions
         source=f"{episode.source}, episode {number}" if number is not None else episode.source,
         observations=as_observations(now),
         next_observations=as_observations(after) if after else None,
-        actions=actions[""] if "" in actions else np.column_stack(list(actions.values())),
+        actions=action_type.applied(actions[""]) if "" in actions else np.column_stack(list(actions.values())),
         rewards=columns.pop("rewards", None),
         terminals=terminals,
         timeouts=timeouts,

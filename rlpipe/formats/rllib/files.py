@@ -4,7 +4,7 @@ import json
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from rlpipe.errors import DataError
 from rlpipe.formats.io.errors import reading
@@ -15,6 +15,7 @@ File = Path | zipfile.Path
 
 _SUFFIXES = (".json", ".jsonl", ".parquet")
 _MARKS = (b'"eps_id"', b'"SampleBatch"', b'"MultiAgentBatch"')
+_WRAPPERS = ("value", "item")  # as old and new releases of Ray Data name the one column
 _DEEPEST = 3  # OUTPUT/ENVIRONMENT/RUN/FILE
 _START = 2**20
 
@@ -35,6 +36,16 @@ def open_log(file: File) -> IO[bytes]:
     return file.open("rb")
 
 
+def unwrapped(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the batch or step in a line or row. Ray Data wraps it in one more key, at times as JSON text."""
+    for name in _WRAPPERS if "obs" not in record else ():
+        if isinstance(inner := record.get(name), str) and inner.startswith("{"):
+            return json.loads(inner)
+        if isinstance(inner, dict):
+            return inner
+    return record
+
+
 def has_rllib_columns(file: File) -> bool:
     """Tell whether a file has RLlib's columns. A damaged log counts too, so that reading it names the damage."""
     try:
@@ -42,10 +53,12 @@ def has_rllib_columns(file: File) -> bool:
             if (start := opened.read(_START)).startswith(b"PAR1") or file.suffix.lower() == ".parquet":
                 import pyarrow.parquet as pq
 
-                kinds = {field.name: str(field.type) for field in pq.ParquetFile(opened).schema_arrow}
+                fields = list(pq.ParquetFile(opened).schema_arrow)
+                fields += [inner for field in fields if field.name in _WRAPPERS for inner in field.flatten()]
+                kinds = {field.name.rpartition(".")[2]: str(field.type) for field in fields}
                 named = {"obs", "actions"} <= kinds.keys() or bool(kinds.keys() & {"eps_id", "policy_batches"})
                 return named or kinds.get("item", "").endswith("binary")
-            start = start.lstrip(b"\xef\xbb\xbf \t\r\n")
+            start = start.lstrip(b"\xef\xbb\xbf \t\r\n").replace(b'\\"', b'"')
             if not (start.startswith(b"{") or file.suffix.lower() in _SUFFIXES):
                 return False
             if any(mark in start for mark in _MARKS):
@@ -53,7 +66,8 @@ def has_rllib_columns(file: File) -> bool:
             if b'"obs"' in start and (b'"actions"' in start or b"\n" not in start):
                 return True
             if _has_rllib_name(file):
-                json.loads(start.partition(b"\n")[0])
+                opened.seek(0)
+                json.loads(opened.readline(_START))
             return False
     except DataError:
         return True
@@ -79,7 +93,7 @@ def _may_be_log(file: File) -> bool:
         return True
     try:
         with reading(file), open_log(file) as opened:
-            start = opened.read(_START)
+            start = opened.read(_START).replace(b'\\"', b'"')
     except DataError:
         return True
     return any(mark in start for mark in (b'"obs"', *_MARKS))
