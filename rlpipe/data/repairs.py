@@ -70,7 +70,7 @@ class Repairs:
                 rest = _without(_cut(piece, own_cuts), kept_rows)
                 if self.by_number:  # otherwise reading has checked them
                     require_finite(rest, rows + np.flatnonzero(kept_rows), source)
-                timeouts += np.count_nonzero(rest.lengths() == self.timeout_at)
+                timeouts += int((rest.lengths() == self.timeout_at).sum())
                 yield self._with_timeouts(rest)
             rows, episodes = rows + len(piece), episodes + len(piece.ends)
         for name, numbers, count, unit in (

@@ -127,13 +127,12 @@ def parse(
 
 def _by_member(name: Any, value: Any) -> Any:
     """Turn a list with one dict per step, as a loop over a Dict space collects it, into a dict of lists."""
-    if name not in _FIELDS or not (isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype("O")):
+    is_list = isinstance(value, list | tuple) or (
+        isinstance(value, np.ndarray) and value.dtype == object and value.ndim
+    )
+    if name not in _FIELDS or not is_list or not len(value):
         return value
-    if not (
-        np.iterable(value)
-        and len(value)
-        and all(isinstance(step, Mapping) and step.keys() == value[0].keys() for step in value)
-    ):
+    if not all(isinstance(step, Mapping) and step.keys() == value[0].keys() for step in value):
         return value
     return {member: _by_member(name, [step[member] for step in value]) for member in value[0]}
 

@@ -304,6 +304,18 @@ for layout in ("d4rl", "aloha", "minari-hdf5"):
         case(f"the heap of {name}", layout, HDF5[layout][0], "runs in a circle", circling_heap(which))
 
 
+def circling_index(path):
+    """The first child of the index of an array's chunks is the index itself."""
+    in_hdf5("actions", lambda file, name, _: file.create_dataset(name, data=np.ones(300), chunks=(1,)))(path)
+    data = bytearray(path.read_bytes())
+    struct.pack_into("<Q", data, (node := data.index(b"TREE\1\1")) + 48, node)
+    path.write_bytes(data)
+
+
+if h5py.version.hdf5_version_tuple >= (2,):  # the library itself must notice
+    case("a chunk index in a circle", "d4rl", "rows.hdf5", "cannot be read", circling_index)
+
+
 def required_column(path):
     """The schema then disagrees with the statistics of a column."""
     path.write_bytes(path.read_bytes().replace(b"\x25\2\x18\x09timestamp", b"\x25\0\x18\x09timestamp"))
@@ -347,6 +359,16 @@ def test_sparse_data_loads(tmp_path):
         file.create_dataset("observations", (rows, width), "f4", chunks=(rows, 16), compression=1)[:, 7] = 1
     states = Sources(path, LoadOptions()).episodes().observations["observation"]
     assert (states.shape, states[:, 7].sum(), states.sum()) == ((rows, width), rows, rows)
+
+
+def test_a_large_array_is_refused_only_if_much_of_it_is_unwritten(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_UNWRITTEN", 10**5)
+    arrays = d4rl_arrays(EPISODES) | {"infos/wide": np.zeros((5, 10**5), np.float32)}
+    path = hdf5(tmp_path / "rows.h5", arrays, compression="gzip")
+    assert len(rlpipe.load(path)) == 5
+    in_hdf5("infos/wide", declaring(10**5, chunks=True))(path)
+    with pytest.raises(rlpipe.DataError, match="about 2 MB were never written"):
+        rlpipe.load(path)
 
 
 def test_a_lack_of_memory_is_not_skipped_as_damage(tmp_path, monkeypatch):

@@ -26,6 +26,7 @@ from rlpipe.schema import LazyFrames
 
 _FILES_TO_TRY = 8
 _SMALL = 2**16  # values; a smaller array is within the limits, whatever its chunks
+_SAMPLED_CHUNKS = 32
 _memory_type = cache(h5t.py_create)
 
 
@@ -73,11 +74,9 @@ class Array:
         self._loaded, self._is_written = limits.loaded_bytes(self), False
 
     def _require_stored_here(self) -> None:
-        with suppress(RuntimeError, ValueError, OSError):  # written chunks settle it sooner than the properties do
-            if self.handle.get_offset() is None and self.handle.get_storage_size() and self.handle.get_num_chunks():
-                return
         properties = self.handle.get_create_plist()
-        if (layout := properties.get_layout()) == h5d.VIRTUAL or properties.get_external_count():
+        layout = properties.get_layout()
+        if layout == h5d.VIRTUAL or (layout != h5d.CHUNKED and properties.get_external_count()):
             kind = "is a virtual data set" if layout == h5d.VIRTUAL else "has external storage"
             raise DataError(f"{self.source} {kind}, which may lead outside the data set. Save its values in the file")
 
@@ -89,9 +88,21 @@ class Array:
     def require_written(self) -> None:
         if max(self.size, *self.shape, 0) > _SMALL and not self._is_written:
             chunks = h5py.Dataset(self.handle).chunks
-            written = self.handle.get_num_chunks() if chunks else int(self.handle.get_storage_size() > 0)
-            limits.require_written(self.source, self, chunks or self.shape, written)
+            limits.require_written(self.source, self, chunks or self.shape, partial(self._written_share, chunks))
             self._is_written = True
+
+    def _written_share(self, chunks: tuple[int, ...] | None, grid: list[int]) -> float:
+        """Estimate it from a sample of the chunks. The library's own count crashes over a damaged index."""
+        if chunks is None:
+            return float(self.handle.get_storage_size() > 0)
+        found, rng = 0, np.random.default_rng(0)
+        for _ in range(_SAMPLED_CHUNKS):
+            with suppress(RuntimeError, OSError, ValueError, MemoryError):
+                self.handle.read_direct_chunk(
+                    tuple(int(rng.random() * n) * side for n, side in zip(grid, chunks, strict=True))
+                )
+                found += 1
+        return found / _SAMPLED_CHUNKS
 
     def __getitem__(self, rows: Any) -> Any:
         self.require_written()

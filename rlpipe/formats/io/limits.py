@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,14 +49,18 @@ def require_memory(source: object, size: int) -> None:
             )
 
 
-def require_written(source: object, array: Any, chunks: Sequence[int], written: int) -> None:
-    """Refuse an array with too much that is not among its `written` chunks, as when its shape is damaged."""
-    count = math.prod(-(-side // max(1, chunk)) for side, chunk in zip(array.shape, chunks, strict=True))
-    size = loaded_bytes(array)
-    unwritten = max(size - size * written // max(1, count), CHUNK_BYTES * (count - written))
-    if unwritten > MOST_UNWRITTEN:
+def require_written(
+    source: object, array: Any, chunks: Sequence[int], written_share: Callable[[list[int]], float]
+) -> None:
+    """Refuse an array of which too much was never written, as when its shape is damaged.
+
+    `written_share` gets the number of chunks along each axis. It is called only for an array that is large enough.
+    """
+    grid = [-(-side // max(1, chunk)) for side, chunk in zip(array.shape, chunks, strict=True)]
+    size = max(loaded_bytes(array), CHUNK_BYTES * math.prod(grid))
+    if size > MOST_UNWRITTEN and (unwritten := size * (1 - written_share(grid))) > MOST_UNWRITTEN:
         raise DataError(
-            f"{source} has the shape {array.shape}, of which {_amount(unwritten)} were never written. "
+            f"{source} has the shape {array.shape}, of which about {_amount(unwritten)} were never written. "
             f"The limit is {_amount(MOST_UNWRITTEN)}. If the shape is right, write all of its values"
         )
 

@@ -37,7 +37,7 @@ class Array:
             for path, place in self._chunk_files(folder, ()):
                 self._bands.setdefault(place[0], []).append(path)
             self.files = sorted(path for band in self._bands.values() for path in band)
-            require_written(folder, self, self.chunks, len(self.files))
+            require_written(folder, self, self.chunks, lambda grid: len(self.files) / max(1, math.prod(grid)))
             if whole and len(self.files) < (count := math.prod(self._grid)):
                 raise DataError(f"{folder}: only {len(self.files)} of its {count} chunks are there")
             # From the header that was checked, so that zarr opens nothing but chunks.

@@ -1,7 +1,6 @@
 """Read and write Minari's layouts: one HDF5 group, or one folder with an Arrow or Parquet table, per episode."""
 
 import logging
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,18 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
 from rlpipe.errors import DataError
 from rlpipe.formats import writer
-from rlpipe.formats.columns import as_observations, plain, take_group
+from rlpipe.formats.columns import as_observations, take_group
 from rlpipe.formats.io.errors import missing_keys, reading
 from rlpipe.formats.io.frames import lazy_frames
 from rlpipe.formats.io.hdf5 import Array, Group, open_hdf5, root_names
-from rlpipe.formats.io.limits import require_episodes, require_frame
-from rlpipe.formats.io.paths import require_inside
-from rlpipe.formats.io.text import parse_metadata, read_text
+from rlpipe.formats.io.text import read_text
 from rlpipe.formats.minari import writing
 from rlpipe.formats.minari.catalogue import Catalogue, data_folder
 from rlpipe.formats.minari.layout import MAIN_FILE, UNKNOWN_FINAL
