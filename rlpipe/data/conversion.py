@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from rlpipe import formats
 from rlpipe.data.sources import LoadOptions, Source, SourceLike
+from rlpipe.data.validation import ROUNDING
 from rlpipe.errors import RlpipeError
 from rlpipe.files import claimed
 from rlpipe.progress import progress_bar
@@ -34,6 +34,8 @@ def convert(given: SourceLike, target: Path, kind: str, options: LoadOptions) ->
         raise RlpipeError(f"{target} lies inside the source, which is never changed. Choose another path")
     with claimed(target):
         formats.modules()[kind].export(target, _stream(source, result), result.losses.setdefault)
+    if rounding := source.warnings.get(ROUNDING):
+        result.losses[f"exact values when rlpipe writes it: {rounding}"] = None
     source.report_skipped()
     return result
 
@@ -70,6 +72,9 @@ def _task_metadata(task: Task | None) -> dict[str, Any]:
     metadata: dict[str, Any] = {}
     if task and task.reference_returns:
         metadata["ref_min_score"], metadata["ref_max_score"] = task.reference_returns
-    if task and task.env and task.env.id in gymnasium.registry and not task.env.pad_observation:
-        metadata["env_spec"] = gymnasium.spec(task.env.id).to_json()
+    if task and task.env and not task.env.pad_observation:
+        import gymnasium
+
+        if task.env.id in gymnasium.registry:
+            metadata["env_spec"] = gymnasium.spec(task.env.id).to_json()
     return metadata

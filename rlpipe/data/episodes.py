@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlpipe import schema
-from rlpipe.data.validation import checked
+from rlpipe.data.validation import Warn, checked, with_cameras
 from rlpipe.images import choose_cameras
 from rlpipe.schema import Episodes, Key, Recording
 
@@ -15,12 +15,12 @@ from rlpipe.schema import Episodes, Key, Recording
 _BLOCK = 2**17
 
 
-def settle(recording: Recording, *, time_limit: int | None, cameras: Sequence[str] | None) -> Episodes:
+def settle(recording: Recording, *, time_limit: int | None, cameras: Sequence[str] | None, warn: Warn) -> Episodes:
     """Validate a recording and split it into episodes. `time_limit` applies if it marks no time limits itself.
 
     Its `dones` count as terminals, until a `DonesRule` has seen the whole source.
     """
-    recording = checked(recording)
+    recording = checked(with_cameras(recording, cameras, warn), warn)
     unset = np.zeros(len(recording.actions), bool)
     terminal = next(flag for flag in (recording.terminals, recording.dones, unset) if flag is not None)
     timeout = unset if recording.timeouts is None else recording.timeouts

@@ -65,6 +65,8 @@ class Source:
         self.time_limit = options.time_limit or by_task
         self.rule: DonesRule | None = None
         self.uses_time_limit = isinstance(source, Recording)  # it may have been cut by it already
+        self.warnings: dict[str, str] = {}
+        """The warnings about its values so far, by topic."""
 
     def parts(self) -> list[Any]:
         return self.content.parts(self.request) if isinstance(self.content, Dataset) and not self.members else [None]
@@ -91,6 +93,9 @@ class Source:
     def warn(self, message: str) -> None:
         self.request.say(logging.WARNING, message)
 
+    def _warn_once(self, topic: str, message: str) -> None:
+        self.warn(f"{self.name}: {self.warnings.setdefault(topic, message)}")
+
     def report_skipped(self) -> None:
         if count := len(self.request.skipped):
             self.warn(f"{self.name}: skipped {count:,} damaged or empty {'part' if count == 1 else 'parts'}")
@@ -115,7 +120,9 @@ class Source:
                 metadata=recording.metadata | {"fps": self.options.fps} if self.options.fps else recording.metadata,
             )
             with self.request.guard():
-                piece = settle(recording, time_limit=self.time_limit, cameras=self.options.cameras)
+                piece = settle(
+                    recording, time_limit=self.time_limit, cameras=self.options.cameras, warn=self._warn_once
+                )
                 if not self.request.non_finite:
                     require_finite(piece)
                 (layout := layout or Layout(piece)).require(piece)

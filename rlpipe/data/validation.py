@@ -1,19 +1,59 @@
 """Validate a recording, and bring its arrays to the dtypes and shapes of a row."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rlpipe import schema
+from rlpipe.data import float32
 from rlpipe.errors import DataError
 from rlpipe.schema import Episodes, Key, LazyFrames, Recording
 
+Warn = Callable[[str, str], None]
+"""Takes a topic and a message. A source logs only the first message of each topic."""
+ROUNDING = "rounding"
 
-def checked(recording: Recording) -> Recording:
-    """Return the recording with float32 values, int64 discrete actions, rewards and flags of shape (N,), and arrays
-    of frames as (N, 3, H, W). Non-finite values are left for `require_finite`.
+_COLUMNS_NAMED = 5
+_TOO_LARGE = f"too large for float32, which ends at {float32.LARGEST:.2g}"
+
+
+def with_cameras(recording: Recording, cameras: Sequence[str] | None, warn: Warn) -> Recording:
+    """Make cameras of the arrays of frames outside `images/` that `cameras` names, and warn of the others."""
+    parts = _named("observations", recording.observations)
+    names = {
+        name: name.partition("/")[2].replace("/", "_") or "image"
+        for name, part in parts.items()
+        if not name.startswith("observations/images/") and isinstance(part, np.ndarray) and _holds_frames(part)
+    }
+    names = {name: camera for name, camera in names.items() if f"observations/images/{camera}" not in parts}
+    if others := {name: camera for name, camera in names.items() if camera not in (cameras or ())}:
+        wanted = [*(cameras or ()), *others.values()]
+        warn(
+            "frames",
+            f"the RGB frames in {', '.join(map(repr, others))} are read as plain numbers, not as a camera. For a "
+            f"camera, give cameras={wanted} (data.cameras=[{','.join(wanted)}] in training, --cameras elsewhere)",
+        )
+    moves = {name.partition("/")[2]: f"images/{camera}" for name, camera in names.items() if name not in others}
+
+    def moved(value: Any) -> Any:
+        if value is None or not moves:
+            return value
+        own = value if isinstance(value, Mapping) else {"": value}
+        return {moves.get(name, name): own[name] for name in own}
+
+    return replace(
+        recording, observations=moved(recording.observations), next_observations=moved(recording.next_observations)
+    )
+
+
+def checked(recording: Recording, warn: Warn = lambda *_: None) -> Recording:
+    """Validate a recording, and return it with the types and shapes of a row.
+
+    Values are float32, discrete actions int64, rewards and flags of shape (N,), and frames of shape (N, 3, H, W).
+    Non-finite values are left for `require_finite`.
     """
     source = recording.source
     conversions: dict[str, Callable[[np.ndarray, str], np.ndarray]] = {
@@ -29,6 +69,7 @@ def checked(recording: Recording) -> Recording:
     columns = {field: _named(field, value) for field in conversions if (value := getattr(recording, field)) is not None}
     if not columns["observations"]:
         raise DataError(f"{source}: there is neither a state nor a camera to observe")
+    rounded = []
     first, rows = next(iter(columns["observations"].items()))
     for field, named in (*columns.items(), ("infos", _named("infos", recording.infos))):
         _require_tree(named, source)
@@ -44,7 +85,16 @@ def checked(recording: Recording) -> Recording:
                 if array.size == 0:
                     raise DataError(f"{source}: {name!r} is empty, with shape {array.shape}")
                 convert = _frames if name.startswith(f"{field}/images/") else conversions[field]
-                named[name] = convert(array, f"{source}: {name!r}")
+                with np.errstate(over="call", call=partial(_warn_of_overflow, warn, name)):
+                    named[name] = convert(array, f"{source}: {name!r}")
+                if field != "next_observations" and named[name].dtype == np.float32:
+                    rounded += _rounded(name, array)
+    if rounded:
+        warn(
+            ROUNDING,
+            f"the values of {' and '.join(rounded)} lose detail in float32, which keeps about 7 digits. Subtract an "
+            "offset first, such as a timestamp's first value, or keep exact values such as ids under 'infos'",
+        )
 
     if "next_observations" in columns:
         now = {name: getattr(part, "shape", None) for name, part in columns["observations"].items()}
@@ -62,6 +112,18 @@ def checked(recording: Recording) -> Recording:
     if lengths is not None and (sum(lengths) != len(rows) or min(lengths) < 1):
         raise DataError(f"{source}: the episodes' lengths must be positive and add up to the {len(rows):,} rows")
     return replace(recording, **{field: _unnamed(field, named) for field, named in columns.items()})
+
+
+def _warn_of_overflow(warn: Warn, name: str, *_: object) -> None:
+    warn("overflow", f"{name!r} has values that are {_TOO_LARGE}, so they become infinite. Scale them down")
+
+
+def _rounded(name: str, array: np.ndarray) -> list[str]:
+    """Name the array and its columns that lose detail in float32, if there are any."""
+    if not (columns := float32.lossy_columns(array)):
+        return []
+    numbers = ", ".join(map(str, columns[:_COLUMNS_NAMED])) + ", ..." * (len(columns) > _COLUMNS_NAMED)
+    return [repr(name) + f" (column{'s' * (len(columns) > 1)} {numbers})" * (array.ndim > 1)]
 
 
 def _named(field: str, value: Any) -> dict[str, Any]:
@@ -84,41 +146,49 @@ def _unnamed(field: str, named: dict[str, Any]) -> Any:
 
 def non_finite(episodes: Episodes) -> Iterator[tuple[str, np.ndarray]]:
     """Yield the name and the rows of each array that holds NaN or infinite values."""
-    arrays = {_name("observations", key): part for key, part in episodes.observations.items()}
-    arrays |= {"actions": episodes.columns[schema.ACTION], "rewards": episodes.columns.get(schema.REWARD, np.empty(0))}
-    # All other successors are equal to an observation.
-    successors = {_name("next_observations", key): part for key, part in episodes.final_observations.items()}
-    for name, array in (arrays | successors).items():
-        if isinstance(array, LazyFrames) or array.dtype.kind != "f":
-            continue
+    for name, array in _float_arrays(episodes).items():
         with np.errstate(over="ignore", invalid="ignore"):
             # One fast pass: the sum of squares is finite only if every value is.
             suspect = not np.isfinite(np.vdot(array, array))
         if suspect and (rows := np.flatnonzero(~np.isfinite(array).reshape(len(array), -1).all(axis=1))).size:
-            yield name, episodes.ends[rows] if name in successors else rows
-
-
-def _name(field: str, key: Key) -> str:
-    return "/".join([field, *schema.parts(key)[1:]])
+            yield name, episodes.ends[rows] if name.startswith("next_") else rows
 
 
 def require_finite(episodes: Episodes, row_numbers: np.ndarray | None = None, source: str | None = None) -> None:
     """Refuse NaN and infinite values. `row_numbers` are the rows' numbers in the source, for the message."""
     for name, rows in non_finite(episodes):
         first = rows[0] if row_numbers is None else row_numbers[rows[0]]
+        overflow = (
+            f" Values that are {_TOO_LARGE}, count as infinite." * np.isinf(_float_arrays(episodes)[name]).any().item()
+        )
         raise DataError(
             f"{source or episodes.source}: {name!r} has NaN or infinite values in {rows.size:,} of its rows, first in "
-            f"row {first}. python -m rlpipe.audit lists the episodes to leave out"
+            f"row {first}.{overflow} `rlpipe audit` lists the episodes to leave out"
         )
 
 
+def _float_arrays(episodes: Episodes) -> dict[str, np.ndarray]:
+    """Return the arrays by their names in a recording. Successors inside an episode equal an observation."""
+
+    def named(field: str, parts: Mapping[Key, Any]) -> dict[str, Any]:
+        return {"/".join([field, *schema.parts(key)[1:]]): part for key, part in parts.items()}
+
+    arrays = named("observations", episodes.observations)
+    arrays |= {"actions": episodes.columns[schema.ACTION], "rewards": episodes.columns.get(schema.REWARD)}
+    arrays |= named("next_observations", episodes.final_observations)
+    return {name: each for name, each in arrays.items() if isinstance(each, np.ndarray) and each.dtype.kind == "f"}
+
+
 def _floats(array: np.ndarray, name: str) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        return np.ascontiguousarray(array[:, None] if array.ndim == 1 else array, dtype=np.float32)
+    return np.ascontiguousarray(array[:, None] if array.ndim == 1 else array, dtype=np.float32)
+
+
+def _holds_frames(array: np.ndarray) -> bool:
+    return array.dtype == np.uint8 and array.ndim == 4 and 3 in (array.shape[1], array.shape[3])
 
 
 def _frames(array: np.ndarray, name: str) -> np.ndarray:
-    if array.dtype != np.uint8 or array.ndim != 4 or 3 not in (array.shape[1], array.shape[3]):
+    if not _holds_frames(array):
         raise DataError(f"{name} must hold RGB frames as uint8, but is {array.dtype} of shape {array.shape}")
     return np.ascontiguousarray(array if array.shape[1] == 3 else array.transpose(0, 3, 1, 2))
 

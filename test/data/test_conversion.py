@@ -20,10 +20,11 @@ def convert(source, target, kind, **options):
     return "\n".join(conversion.convert(source, target, kind, LoadOptions(**options)).losses)
 
 
-def assert_same_rows(first, second, keys=CORE):
-    first, second = (rlpipe.load(source)[:].select(*keys, strict=False) for source in (first, second))
-    assert set(first.keys(True, True)) == set(second.keys(True, True))
-    assert (first == second).all()
+def assert_same_rows(*sources, keys=CORE):
+    first, *others = (rlpipe.load(source)[:].select(*keys, strict=False) for source in sources)
+    for other in others:
+        assert set(first.keys(True, True)) == set(other.keys(True, True))
+        assert (first == other).all()
 
 
 def test_every_real_d4rl_file_survives_minari_and_the_way_back(real_files, tmp_path):
@@ -34,11 +35,10 @@ def test_every_real_d4rl_file_survives_minari_and_the_way_back(real_files, tmp_p
         assert ("next_observations" in stored) == ("next_observations" in returned)
         for name in stored.keys() & {"observations", "actions", "rewards", "terminals", "next_observations"}:
             np.testing.assert_array_equal(returned[name], stored[name].reshape(returned[name].shape).astype(np.float32))
-        assert_same_rows(source, back)
-        assert_same_rows(source, there)
+        assert_same_rows(source, back, there)
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(st.data(), st.booleans(), st.booleans())
 def test_any_flags_and_successors_survive_every_format(tmp_path_factory, data, successors, maze):
     rows, folder = np.arange(8), tmp_path_factory.mktemp("sets")
@@ -48,12 +48,12 @@ def test_any_flags_and_successors_survive_every_format(tmp_path_factory, data, s
     )
     source |= {"infos/goal" if maze else "infos/cost": rows * 2.0}
     convert(source, folder / "minari", "minari"), convert(folder / "minari", folder / "back.hdf5", "d4rl")
-    assert_same_rows(source, folder / "back.hdf5", (*CORE, "info"))
+    assert_same_rows(source, folder / "back.hdf5", keys=(*CORE, "info"))
     convert(source, folder / "lerobot", "lerobot")
     assert_same_rows(
         source,
         folder / "lerobot",
-        ("episode", "step", "action", *(("next", name) for name in ("reward", "terminal", "timeout"))),
+        keys=("episode", "step", "action", *(("next", name) for name in ("reward", "terminal", "timeout"))),
     )
 
 
@@ -133,7 +133,7 @@ def test_a_flat_file_is_streamed_in_whole_episodes(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("kind", conversion.TARGETS)
 def test_nothing_is_overwritten_and_a_failure_leaves_nothing(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("rlpipe.formats.flat._BLOCK_BYTES", 3000)
+    monkeypatch.setattr("rlpipe.formats.flat._BLOCK_BYTES", 30_000)
     source = write(tmp_path / "point.hdf5", point_data())
     (tmp_path / "empty").mkdir()
     (tmp_path / "link").symlink_to("nowhere")

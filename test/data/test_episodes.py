@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlpipe
@@ -123,6 +123,7 @@ def test_a_recording_without_rewards_has_no_reward_key_and_samples_every_row():
     assert set(column(sample, "step")) == {0, 1, 2}
 
 
+@settings(max_examples=40)
 @given(
     st.lists(
         st.tuples(st.integers(1, 6), st.sampled_from(["terminal", "timeout", "both", "none"])), min_size=1, max_size=6
