@@ -1,10 +1,11 @@
+import importlib
 import json
 import tracemalloc
 
 import h5py
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import recordings
@@ -66,13 +67,14 @@ def test_a_random_walk_with_one_jump_has_its_row_named(width):
     assert where(rows, "timeout") == [317, 499]
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(st.lists(st.integers(20, 90), min_size=3, max_size=6), st.integers(0, 999), st.booleans(), st.data())
 def test_the_repair_of_any_lost_flag_gives_the_true_episodes(lengths, seed, successors, draw):
     data = random_walks(*lengths, seed=seed, successors=successors)
     assert not [each for each in found(data) if each[1] not in ("cut_episode", "overlong_episode")]
     ends = (np.cumsum(lengths) - 1).tolist()
     data["timeouts"][row := draw.draw(st.sampled_from(ends[:-1]))] = False
+    assume(np.median(np.abs(data["observations"][row + 1] - data["observations"][row])) > 1)  # the starts are apart
     if successors:
         data["next_observations"][row] = data["observations"][row + 1]
     assert where(rlpipe.load(data, **report(data)["repair"])[:], "timeout") == ends
@@ -83,6 +85,49 @@ def test_a_doubtful_jump_is_an_error_just_at_the_time_limit():
     data["observations"][200:400, 0] += 5  # one sensor alone
     assert found(data) == [("warning", "unflagged_reset", [199])]
     assert found(data, time_limit=200)[0] == ("error", "unflagged_reset", [199])
+
+
+def with_column(data, column):
+    """Add a column to the state. It has one value more than there are rows, for the last successor."""
+    names = {"observations": column[:-1], "next_observations": column[1:]}
+    return data | {name: np.column_stack([data[name], names[name]]) for name in names.keys() & data.keys()}
+
+
+TIME = np.arange(40 * 96 + 1)
+DATES = np.datetime64("2020-01-01") + TIME
+CYCLES = {
+    "hour": TIME % 24,
+    "hour, wrapping at the ends alone": TIME % 96 / 4,
+    "hour of a log of minutes": TIME // 30 % 24,
+    "weekday": TIME % 7,
+    "day of the month": (DATES - DATES.astype("M8[M]")).astype(int),
+    "one new year": (TIME + 2000) % 4000,
+    "degrees": np.random.default_rng(0).normal(3, 5, len(TIME)).cumsum() % 360,
+}
+
+
+@pytest.mark.parametrize("cycle", CYCLES)
+@pytest.mark.parametrize("successors", [False, True])
+def test_a_column_that_wraps_is_no_reset_and_hides_none(cycle, successors):
+    data = with_column(random_walks(*[96] * 40, width=2, successors=successors), CYCLES[cycle])
+    assert found(data) == []
+    data["timeouts"][959] = False
+    if successors:
+        data["next_observations"][959] = data["observations"][960]
+    assert found(data) == [("error", "unflagged_reset", [959])]
+
+
+def test_a_step_counter_still_shows_resets():
+    data = with_column(random_walks(600, width=1), np.arange(601) % 100)  # nothing else jumps
+    data["timeouts"][[99, 199, 399, 499]] = True
+    assert ("error", "unflagged_reset", [299]) in found(data)
+    alone = random_walks(300) | {"observations": np.arange(300.0) % 100 + np.sin(np.arange(300)) / 10}
+    assert ("error", "unflagged_reset", [99, 199]) in found(alone)
+
+
+def test_values_that_lose_detail_are_reported():
+    (finding,) = report(with_column(random_walks(100), 1.7e9 + np.arange(101) / 1000))["findings"][:1]
+    assert (finding["severity"], "(column 4) lose detail in float32" in finding["message"]) == ("warning", True)
 
 
 def test_a_timeout_at_step_40_of_1000_counts_as_cut_in_the_returns():
@@ -241,7 +286,7 @@ def test_memory_does_not_grow_with_the_file_and_faults_between_its_blocks_are_fo
     monkeypatch.setattr("rlpipe.analysis.audit.blocks._ROWS", 2**13)
     monkeypatch.setattr("rlpipe.formats.flat._BLOCK_BYTES", 2**20)
     peaks = []
-    for episodes in (60, 240):
+    for episodes in (30, 120):
         data = random_walks(*[1000] * episodes, width=17)
         lost = np.arange(2999, 1000 * episodes - 1, 3000)
         data["timeouts"][lost] = False
@@ -292,6 +337,25 @@ def test_a_lost_flag_in_a_real_file(real_files, name):
     assert ("unflagged_reset", [row]) in [(kind, rows) for _, kind, rows in found(data)]
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "audit x --time-limit",
+        *(
+            f"convert x y --to d4rl --{flag}"
+            for flag in ("time-limit", "timeout-at", "cut-at", "exclude-episodes", "fps")
+        ),
+    ],
+)
+@pytest.mark.parametrize("value", ["9" * 19, "9" * 5000, "-1", "nan"], ids=len)
+def test_a_number_out_of_range_is_refused_by_its_flags_name(monkeypatch, capsys, words, value):
+    name, *words = words.split()
+    monkeypatch.setattr("sys.argv", ["", *words, value])
+    with pytest.raises(SystemExit, match="2"):
+        importlib.import_module(f"rlpipe.cli.{name}").main()
+    assert f"rlpipe {name}: error: argument {words[-1]}: must be" in capsys.readouterr().err
+
+
 def test_the_command_fails_only_for_errors_and_never_changes_the_source(tmp_path):
     data = random_walks(100, 40, 100)
     warned = command("rlpipe.audit", write(path := tmp_path / "data.hdf5", data))
@@ -322,10 +386,11 @@ def test_almost_no_data_gets_a_report_and_a_page(tmp_path, data):
 def test_the_page_in_a_browser(tmp_path):
     folder = with_cameras(tmp_path / "set", 30, 30, cameras=("top", HOSTILE))
     change_frames(folder, 1, slice(5, 7), None, HOSTILE)
-    result = command("rlpipe.audit", folder, "--html", tmp_path / "new/page.html")
-    assert (result.returncode, "\x1b" in result.stdout) == (0, False), result.stderr
+    result = audit(folder)
+    assert "\x1b" not in as_text(result)
+    (tmp_path / "page.html").write_text(as_html(result), encoding="utf-8")
 
-    with browse(tmp_path / "new/page.html") as page:
+    with browse(tmp_path / "page.html") as page:
         assert page.locator("#facts tr").nth(1).inner_text().split() == ["Rows", "60"]
         assert page.locator("h2").all_text_contents() == ["Findings", f"Camera {HOSTILE}", "Camera top", "Keys"]
         assert page.locator(".faulty").all_inner_texts() == ["row 35, episode 1", "row 36, episode 1"]

@@ -4,6 +4,7 @@ import numpy as np
 
 from rlpipe.analysis.audit import findings
 from rlpipe.analysis.audit.blocks import Block
+from rlpipe.analysis.audit.cycles import Cycles
 from rlpipe.analysis.audit.dynamics import DynamicsModel, InitialStates, neighbour_anomaly
 from rlpipe.analysis.audit.findings import FaultLog, true_ranges
 
@@ -28,7 +29,11 @@ def check_boundaries(block: Block, faults: FaultLog) -> None:
     # Only the last of a run of terminals is followed by a reset. The run is a finding of its own.
     in_run = terminal & np.append(block.terminal[1:], False)[ends]
 
-    if (model := DynamicsModel.of(block.states, block.actions, np.flatnonzero(inside))) is None:
+    sizes = np.abs(after - block.states)
+    flagged, sizes[~inside] = sizes[ends[paired[ends]]], 0
+    sizes[ends[stored]] = np.abs(block.final_observations - block.states[ends])[stored]
+    cycles = Cycles.of(block.states if real.all() or not real.any() else block.states[real], sizes, flagged)
+    if (model := DynamicsModel.of(block.states, block.actions, np.flatnonzero(inside), cycles)) is None:
         faults.note(findings.NO_DYNAMICS)
         mark(findings.FILLER.rated("warning"), np.flatnonzero(filler))
         foreign = chained & ~in_run & _is_fractional(block.final_observations)
@@ -41,6 +46,7 @@ def check_boundaries(block: Block, faults: FaultLog) -> None:
         mark(findings.JUMP, steps[(evidence >= _JUMP) & ~certain])
 
         smooth = paired[ends] & (detector.score(ends, after[ends])[0] < _SMOOTH)
+        smooth &= ~cycles.wraps(block.states[ends], after[ends]).any(1)  # beside a flag, a wrap may be the reset
         evidence = detector.score(ends, block.final_observations)[0]
         # A successor from elsewhere, where the following row would have fitted, needs less evidence.
         foreign = stored & ((evidence >= _JUMP) | ((evidence >= _SMOOTH) & (chained | (smooth & block.unflagged))))
@@ -73,6 +79,7 @@ class _JumpDetector:
         """Return the evidence that each successor is a jump, and whether it looks like a reset, not a sensor fault."""
         states = self.block.states[rows]
         isolated = self.model.anomaly(states, self.block.actions[rows], successors) / self.neighbour_anomaly[rows]
+        successors = np.where(self.model.cycles.wraps(states, successors), states, successors)
         approach = self.starts.approach(states, successors)
         broad = (np.abs(self.model.changes(states, successors)) > 3).mean(1) > 0.5
         return isolated * (approach - 1).clip(1, _MOST_APPROACH), broad | (approach > 2)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from rlpipe.analysis.audit.cycles import Cycles, ticks
+
 _SAMPLE = 10_000
 _CHUNK = 2**14
 _FEWEST_STEPS = 8
@@ -21,7 +23,8 @@ class DynamicsModel:
     Nine steps in ten have an `anomaly` below 1. With too few steps to fit, the change itself stands for the error.
     """
 
-    def __init__(self, before: np.ndarray, actions: np.ndarray, after: np.ndarray) -> None:
+    def __init__(self, before: np.ndarray, actions: np.ndarray, after: np.ndarray, cycles: Cycles) -> None:
+        self.cycles = cycles
         span = np.ptp(before, axis=0)
         self._angles = (span > 1.8 * np.pi) & (span < 2.001 * np.pi)
         sizes = np.abs(self._change(before, after))
@@ -29,6 +32,7 @@ class DynamicsModel:
         scale = np.maximum(usual, rare / 10)
         # A switch, such as a gripper or a contact, jumps in ordinary steps.
         switches = np.count_nonzero(np.diff(np.sort(before, axis=0), axis=0), axis=0) < _FEW_VALUES
+        switches |= ticks(after - before)
         self._gain = np.divide(1, scale, out=np.zeros_like(scale), where=(scale > 0) & ~switches)
         self._used = np.flatnonzero(self._gain)
         self._centres = [np.median(values, axis=0) for values in (before, actions)]
@@ -47,12 +51,17 @@ class DynamicsModel:
         """Whether a row from elsewhere would stand out as a successor."""
 
     @classmethod
-    def of(cls, states: np.ndarray, actions: np.ndarray, steps: np.ndarray) -> "DynamicsModel | None":
+    def of(cls, states: np.ndarray, actions: np.ndarray, steps: np.ndarray, cycles: Cycles) -> "DynamicsModel | None":
         """Fit on the rows `steps`, each of which leads to the following one. None if they are too few or unordered."""
+        if cycles:
+            steps = steps[~cycles.wraps(states[steps], states[steps + 1]).any(1)]
         if len(steps) < _FEWEST_STEPS or not states.shape[1]:
             return None
         steps = np.random.default_rng(0).choice(steps, _SAMPLE, replace=False) if len(steps) > _SAMPLE else steps
-        model = cls(*(part.astype(np.float64) for part in (states[steps], actions[steps], states[steps + 1])))
+        before, actions, after = (
+            part.astype(np.float64) for part in (states[steps], actions[steps], states[steps + 1])
+        )
+        model = cls(before, actions, after, cycles)
         return model if model.is_informative else None
 
     def changes(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
@@ -65,7 +74,10 @@ class DynamicsModel:
             rows = slice(start, start + _CHUNK)
             errors = self.changes(before[rows], after[rows])
             if self._weights is not None:
-                errors = (errors - self._features(before[rows], actions[rows]) @ self._weights) @ self._whitening
+                errors -= self._features(before[rows], actions[rows]) @ self._weights
+            if self.cycles:
+                errors[self.cycles.wraps(before[rows], after[rows])[:, self._used]] = 0
+            errors = errors @ self._whitening
             lengths[rows] = np.sqrt(np.einsum("ij,ij->i", errors, errors))
         return lengths / self._unit
 

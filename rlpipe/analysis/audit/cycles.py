@@ -1,0 +1,75 @@
+"""Find the columns that wrap around in ordinary steps, such as the hour of the day or an angle in degrees."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+# A wrap spans the column's range, less at most this many ordinary steps. A month may end on its 28th day.
+_SLACK = 3
+_FEWEST_WRAPS = 3
+_SAMPLE = 5000
+
+
+@dataclass(frozen=True)
+class Cycles:
+    """Tells a wrap from a reset, which also moves the other columns, and is usually flagged."""
+
+    shortest: np.ndarray
+    """Per column, the smallest change that is a wrap. It is infinite where the column is not cyclic."""
+
+    @classmethod
+    def of(cls, states: np.ndarray, sizes: np.ndarray, flagged: np.ndarray) -> "Cycles":
+        """Fit on the absolute change of each state within its episode. `flagged` are those between episodes."""
+        shortest = np.full(states.shape[1], np.inf)
+        sample, half = _sample(sizes), np.ptp(_sample(states), axis=0) / 2
+        # A quick test on a sample spares most columns the full one.
+        possible = (sample > half / 2).mean(0) <= 2 * (sample > half).mean(0) + 0.001
+        for column in np.flatnonzero(possible & (sizes.max(0) > half)):
+            shortest[column] = _shortest_wrap(states[:, column], sizes[:, column], flagged[:, column])
+        if np.isinf(shortest).all():
+            return cls(shortest)
+
+        # A step counter wraps too, but only in resets. Without other columns, nothing tells the two apart.
+        usual = np.quantile(sample, 0.9, axis=0)
+        others = np.isinf(shortest) & (usual > 0)
+        for column in np.flatnonzero(np.isfinite(shortest)):
+            jumps = sizes[sizes[:, column] >= shortest[column]][:, others] > 3 * usual[others]
+            if not jumps.size or np.quantile(jumps.mean(1), 0.5, method="lower") > 0.2:
+                shortest[column] = np.inf
+        return cls(shortest)
+
+    def __bool__(self) -> bool:
+        return bool(np.isfinite(self.shortest).any())
+
+    def wraps(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """Mark the columns that wrap around in each step."""
+        return np.abs(after - before) >= self.shortest
+
+
+def _sample(values: np.ndarray) -> np.ndarray:
+    """Draw rows at random, since evenly spaced ones could all be at one hour of the day."""
+    return values[np.random.default_rng(0).integers(len(values), size=_SAMPLE)] if len(values) > _SAMPLE else values
+
+
+def _shortest_wrap(values: np.ndarray, sizes: np.ndarray, flagged: np.ndarray) -> float:
+    """A column is cyclic if most of its large changes go from end to end of its range, with no flag."""
+    span = np.ptp(values)
+    large, small = sizes[sizes > span / 4], sizes[(sizes > 0) & (sizes <= span / 2)]
+    if not len(small):
+        return np.inf
+    median, high = np.quantile(_sample(small), [0.5, 0.9])
+    wraps, flagged_wraps = (np.count_nonzero(each >= span - _SLACK * median) for each in (large, flagged))
+    is_cyclic = _SLACK * high <= 0.51 * span and 2 * wraps >= len(large) and 2 * wraps > flagged_wraps + 1
+    # A reset may do that by chance, but then the values leave a gap. Only a steady clock is known without that sign.
+    if is_cyclic and wraps < _FEWEST_WRAPS and high > 1.01 * median:
+        is_cyclic = np.diff(np.sort(values)).max() <= _SLACK * median
+    return max(span - 1.01 * _SLACK * high, 0.51 * span) if is_cyclic else np.inf
+
+
+def ticks(changes: np.ndarray) -> np.ndarray:
+    """Mark the columns that seldom change, and then by one fixed amount, as the hour does in a log of minutes."""
+    found = np.zeros(changes.shape[1], bool)
+    for column in np.flatnonzero((changes == 0).mean(0) > 0.8):
+        if len(moves := changes[changes[:, column] != 0, column]):
+            found[column] = np.isclose(moves, np.median(moves), rtol=0.01, atol=0).mean() > 0.8
+    return found
