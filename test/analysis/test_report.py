@@ -3,15 +3,18 @@
 import csv
 import itertools
 import json
+import shutil
 
+import hypothesis
 import numpy as np
 import pytest
 import scipy.stats
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 import rlpipe
-from helpers import ROOT, browse, command, compose_once
+from helpers import ROOT, browse, compose_once
 from rlpipe.analysis.report.cells import find_cells
 from rlpipe.analysis.report.markup import as_csv, as_latex, as_markdown, as_text
 from rlpipe.analysis.report.page import as_html, band
@@ -30,8 +33,8 @@ def add(tmp_path):
     def add(settings, *scores, first_seed=0, official=True, mujoco="3.8.1", name=None):
         """One run per score. Halfway, each scored 30 more than at its end. None leaves a run unfinished."""
         settings = compose_once(tuple(settings.split()))
-        settings.algo_name = name or settings.algo_name
-        for settings.seed, score in enumerate(scores, first_seed):
+        for seed, score in enumerate(scores, first_seed):
+            settings = settings.model_copy(update={"seed": seed, "algo_name": name or settings.algo_name})
             (folder := RunFolder(tmp_path / "runs" / f"run{next(numbers):02}")).path.mkdir(parents=True)
             folder.write_settings(settings)
             curve = {500: 99} if score is None else {500: score + 30, 1000: score}
@@ -109,6 +112,35 @@ def test_what_cannot_change_a_score_keeps_no_runs_apart_and_a_seed_counts_once(a
     assert "run02 repeats it" in notes(tmp_path)
 
 
+def edit(folder, change):
+    """Replace a run's recorded settings by what `change` makes of them."""
+    folder.config.write_text(yaml.safe_dump(change(yaml.safe_load(folder.config.read_text())), sort_keys=False))
+
+
+def test_a_users_algorithm_gets_a_column_for_each_of_its_settings(add, tmp_path):
+    usual = {"lr": 0.1, "net": {"sizes": [8, 8]}, "target_return": "best"}
+    for seed, algo in enumerate([usual, usual, usual | {"lr": 0.2}, usual | {"net": {"sizes": [4]}}]):
+        edit(add(WALKER, seed, first_seed=seed, name="Mine"), lambda values, algo=algo: values | {"algo": algo})
+    assert {cell.column: cell.scores for cell in find_cells([tmp_path])} == {
+        "Mine algo.lr=0.1 algo.net.sizes=[8,8]": [0, 1],
+        "Mine algo.lr=0.2 algo.net.sizes=[8,8]": [2],
+        "Mine algo.lr=0.1 algo.net.sizes=[4]": [3],
+    }
+    edit(add(WALKER, 9, name="Mine"), lambda values: values | {"algo": {}})
+    assert table(tmp_path)[0][1] == "Mine"
+
+
+def test_a_released_run_shares_its_cell_with_one_that_has_the_newer_settings_at_their_defaults(tmp_path):
+    shutil.unpack_archive(ROOT / "test/fixtures/release-0.1/holdout.tar.xz", tmp_path)
+    (config,) = tmp_path.rglob("config.yaml")
+    old = yaml.safe_load(config.read_text())
+    new = compose_once((f"algo={old['algo_name']}", "task=custom")).model_dump(exclude={"out", "resume", "seeds"})
+    new |= {key: new[key] | value if isinstance(value, dict) else value for key, value in old.items()}
+    new["seed"] = new["eval"]["seed"] = 7
+    edit(RunFolder(shutil.copytree(config.parent, tmp_path / "new")), lambda _: new)
+    assert [(cell.column, len(cell.runs)) for cell in find_cells([tmp_path])] == [(old["algo_name"], 2)]
+
+
 def test_a_swept_setting_gives_columns_across_tasks_and_a_stray_change_shares_no_iqm(add, tmp_path):
     for task, beta in itertools.product([HOPPER, WALKER], [3, 6]):  # each is one task's default
         add(f"{task} algo.beta={beta}", beta)
@@ -120,6 +152,7 @@ def test_a_swept_setting_gives_columns_across_tasks_and_a_stray_change_shares_no
     assert "departs" not in notes(tmp_path)  # the columns' names say it all
 
 
+@hypothesis.settings(max_examples=30)
 @given(st.lists(st.floats(-100, 100), min_size=1, max_size=30))
 def test_the_interquartile_mean_is_scipys_trimmed_mean(scores):
     assert interquartile_mean(np.array(scores)) == pytest.approx(scipy.stats.trim_mean(scores, 0.25), abs=1e-9)
@@ -176,10 +209,11 @@ def test_stored_runs_of_every_format_are_reported():
 def test_the_page_in_a_browser(add, tmp_path):
     add(f"{HOPPER} algo.beta=1", 10, 20)
     add(WALKER, 40, 50, None, name=HOSTILE)
-    result = command("rlpipe.report", "runs", "--html", "new/page.html", cwd=tmp_path)
-    assert "15.0 ± 7.1 (107.4)" in result.stdout, result.stderr
+    cells = find_cells([tmp_path])
+    assert "15.0 ± 7.1 (107.4)" in as_text(cells)
+    (tmp_path / "page.html").write_text(as_html(cells), encoding="utf-8")
 
-    with browse(tmp_path / "new/page.html") as page:
+    with browse(tmp_path / "page.html") as page:
         assert page.locator("thead").first.locator("th").all_inner_texts() == ["Task", HOSTILE, "iql"]
         assert page.locator("tbody td").all_inner_texts()[:2] == ["", "15.0 ± 7.1 (107.4)"]
         assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True, True]

@@ -34,6 +34,8 @@ _TASK_SETTINGS = (
     "eval.mapping*",
     "eval.policies*",
 )
+# A reader that gives other rows shows in the fingerprint of the data.
+_IGNORED = ("seed", "data.format", *NEUTRAL)
 # A run resolves these to a value where they are null.
 _RESOLVED = ("data.holdout", "data.window_steps", "online.ratio", "online.warmup")
 
@@ -118,7 +120,7 @@ def _method_settings(result: Result) -> dict[str, Any]:
     method: dict[str, Any] = {
         key: int(value) if isinstance(value, float) and str(value).endswith(".0") else value  # 3.0 is 3
         for key, value in result.settings.items()
-        if not matches(key, ("seed", *NEUTRAL, *_TASK_SETTINGS))
+        if not matches(key, (*_IGNORED, *_TASK_SETTINGS)) and value != {}
     }
     if method["eval.seed"] == result.seed:
         method["eval.seed"] = None
@@ -151,7 +153,9 @@ def _row_names(results: Sequence[Result]) -> dict[Path, str]:
                     problem["data.path"] = Path(problem["data.path"]).name
         varying = _varying(problems)
         for run, problem in zip(runs, problems, strict=True):
-            always = [key for key in ("data.path", "env.id") if task == compose.CUSTOM and problem[key]]
+            always = [
+                key for key in ("data.path", "env.id", "env.function") if task == compose.CUSTOM and problem.get(key)
+            ]
             shown = {key: problem[key] for key in (*always, *varying) if key in problem}
             names[run.folder] = f"{task} {as_overrides(shown)}".strip()
     return names

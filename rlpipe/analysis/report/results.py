@@ -118,7 +118,8 @@ class Cell:
     @property
     def target_return(self) -> float | None:
         acting = self.summaries[0].get("acting", {}) if self.summaries else {}
-        return acting.get("target_return", self.runs[0].settings.get("algo.target_return"))
+        target = acting.get("target_return", self.runs[0].settings.get("algo.target_return"))
+        return target if isinstance(target, int | float) else None  # a user's algorithm may mean another thing
 
 
 class Aggregate(NamedTuple):
