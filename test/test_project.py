@@ -51,8 +51,8 @@ MEMBERS = {
     "explore(inputs) epsilon(env_steps) tallies(batch)",
 }
 FLAGS = {
-    "audit": "source --time-limit --cameras --policy --action-bounds --json --html",
-    "convert": "source --time-limit --cameras --policy target --to --fps --skip-damaged --timeout-at --cut-at "
+    "audit": "source --format --time-limit --cameras --policy --action-bounds --json --html",
+    "convert": "source --format --time-limit --cameras --policy target --to --fps --skip-damaged --timeout-at --cut-at "
     "--exclude-episodes",
     "export": "folder file acting --checkpoint",
     "report": "folders --markdown --csv --latex --html",

@@ -26,7 +26,8 @@ STEPS, INDEX = number(int, 1, 10**18), number(int, 0, 10**18)
 def source_parser(command: str, description: str | None) -> argparse.ArgumentParser:
     """Return a parser with the source, and the flags that say how to read it."""
     parser = argparse.ArgumentParser(f"rlpipe {command}", description=description)
-    parser.add_argument("source", help="anything that rlpipe.load reads: a file, a folder, an id or a task")
+    parser.add_argument("source", help="anything that rlpipe.load reads: a file, a folder, a glob, an id or a task")
+    parser.add_argument("--format", metavar="NAME", help="the source's, such as d4rl or rllib; detected by default")
     parser.add_argument("--time-limit", type=STEPS, metavar="STEPS", help="the episodes' limit, if the data lacks it")
     parser.add_argument("--cameras", nargs="*", metavar="NAME", help="the cameras to read; all by default")
     parser.add_argument("--policy", metavar="NAME", help="in an RLlib log of several policies, the one to keep")

@@ -34,8 +34,9 @@ def convert(given: SourceLike, target: Path, kind: str, options: LoadOptions) ->
         raise RlpipeError(f"{target} lies inside the source, which is never changed. Choose another path")
     with claimed(target):
         formats.modules()[kind].export(target, _stream(source, result), result.losses.setdefault)
-    if rounding := source.warnings.get(ROUNDING):
-        result.losses[f"exact values when rlpipe writes it: {rounding}"] = None
+    for member in source.members or [source]:
+        if rounding := member.warnings.get(ROUNDING):
+            result.losses[f"exact values when rlpipe writes it: {rounding}"] = None
     source.report_skipped()
     return result
 

@@ -125,6 +125,13 @@ def test_a_step_counter_still_shows_resets():
     assert ("error", "unflagged_reset", [99, 199]) in found(alone)
 
 
+def test_format_names_the_reader(tmp_path):
+    path = write(tmp_path / "data.hdf5", random_walks(100))
+    assert (found(path, format="d4rl"), found(path, format="robomimic")) == ([], [("error", "unreadable", None)])
+    with pytest.raises(rlpipe.DataError, match=r"unknown format 'csv5'.* d4rl"):
+        audit(path, format="csv5")
+
+
 def test_values_that_lose_detail_are_reported():
     (finding,) = report(with_column(random_walks(100), 1.7e9 + np.arange(101) / 1000))["findings"][:1]
     assert (finding["severity"], "(column 4) lose detail in float32" in finding["message"]) == ("warning", True)

@@ -157,7 +157,12 @@ def test_stored_conversions_open(stored):
 @pytest.mark.end_to_end
 def test_the_command(real, tmp_path):
     result = command(
-        "rlpipe.convert", real("rllib/cartpole/small.json"), tmp_path / "out", "--to=lerobot", "--time-limit=56"
+        "rlpipe.convert",
+        real("rllib/cartpole/small.json"),
+        tmp_path / "out",
+        "--to=lerobot",
+        "--time-limit=56",
+        "--format=rllib",
     )
     assert result.returncode == 0, result.stderr
     assert "Wrote 3 episodes (102 rows)" in result.stdout

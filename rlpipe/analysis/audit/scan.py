@@ -60,13 +60,16 @@ class Audit:
 def audit(
     given: SourceLike,
     *,
+    format: str | None = None,
     time_limit: int | None = None,
     cameras: Sequence[str] | None = None,
     policy: str | None = None,
     action_bounds: Bounds | None = None,
 ) -> Audit:
     """Audit a source. Anything that keeps it from loading becomes a finding; only a missing source raises."""
-    options = LoadOptions(time_limit=time_limit, cameras=cameras, policy=policy, skip_damaged=True, non_finite=True)
+    options = LoadOptions(
+        format=format, time_limit=time_limit, cameras=cameras, policy=policy, skip_damaged=True, non_finite=True
+    )
     scan, source, reasons = _Scan(), None, []
     with captured_warnings() as messages:
         try:
