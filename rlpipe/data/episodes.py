@@ -15,7 +15,9 @@ from rlpipe.schema import Episodes, Key, Recording
 _BLOCK = 2**17
 
 
-def settle(recording: Recording, *, time_limit: int | None, cameras: Sequence[str] | None, warn: Warn) -> Episodes:
+def split_episodes(
+    recording: Recording, *, time_limit: int | None, cameras: Sequence[str] | None, warn: Warn
+) -> Episodes:
     """Validate a recording and split it into episodes. `time_limit` applies if it marks no time limits itself.
 
     Its `dones` count as terminals, until a `DonesRule` has seen the whole source.

@@ -13,7 +13,7 @@ import numpy as np
 
 from rlpipe import schema
 from rlpipe.data import texts
-from rlpipe.data.episodes import DonesRule, marks_time_limits, settle
+from rlpipe.data.episodes import DonesRule, marks_time_limits, split_episodes
 from rlpipe.data.globs import expanded, is_glob
 from rlpipe.data.joining import Layout, join
 from rlpipe.data.options import LoadOptions
@@ -120,7 +120,7 @@ class Source:
                 metadata=recording.metadata | {"fps": self.options.fps} if self.options.fps else recording.metadata,
             )
             with self.request.guard():
-                piece = settle(
+                piece = split_episodes(
                     recording, time_limit=self.time_limit, cameras=self.options.cameras, warn=self._warn_once
                 )
                 if not self.request.non_finite:
