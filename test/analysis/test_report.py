@@ -202,6 +202,7 @@ def test_stored_runs_of_every_format_are_reported():
     stored = list(ROOT.glob("test/fixtures/run-format-*/*/config.yaml"))
     cells = find_cells([ROOT / "test/fixtures"])
     assert sum(len(cell.summaries) for cell in cells) == len(stored)
+    assert not [cell.row for cell in cells if "eval.mapping" in cell.row]  # only the newer runs spell it out
     assert as_html(cells).count("<details>") == len(stored)
 
 

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
+# An evaluation with several agents assumes these where they are missing.
+_IMPLIED = {"eval.mapping.first": "main", "eval.mapping.others": "random"}
 # These settings define the task, which is a row of the table. The others define the method, which is a column.
 _TASK_SETTINGS = (
     "task",
@@ -113,7 +115,11 @@ def _read(folder: RunFolder) -> Result:
 
 
 def _task_settings(result: Result) -> dict[str, Any]:
-    return {key: value for key, value in result.settings.items() if matches(key, _TASK_SETTINGS)}
+    return {
+        key: value
+        for key, value in result.settings.items()
+        if matches(key, _TASK_SETTINGS) and value != _IMPLIED.get(key, {})
+    }
 
 
 def _method_settings(result: Result) -> dict[str, Any]:
@@ -122,6 +128,8 @@ def _method_settings(result: Result) -> dict[str, Any]:
         for key, value in result.settings.items()
         if not matches(key, (*_IGNORED, *_TASK_SETTINGS)) and value != {}
     }
+    if method.get("encoder.shift", 0) is None:  # a run that has left it open shifted no frame
+        method["encoder.shift"] = 0
     if method["eval.seed"] == result.seed:
         method["eval.seed"] = None
     if method["init"] is not None and Path(method["init"]).name == f"seed-{result.seed}":
