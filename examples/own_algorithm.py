@@ -1,8 +1,11 @@
 """An algorithm and a hook of your own. It takes the overrides of `rlpipe.train`:
 
-python examples/own_algorithm.py task=walker2d-demo train.steps=5000
+python examples/own_algorithm.py task=walker2d-demo train.steps=5000 out=runs/own
 
-The algorithm imitates each action in proportion to how much better it turned out than the state's value.
+The algorithm imitates each action in proportion to how much better it turned out than the state's value. It reads
+the state and any cameras. A command opens the run when it is told the class, which it must be able to import:
+
+PYTHONPATH=examples rlpipe export runs/own policy.onnx algo._target_=own_algorithm.WeightedImitation
 """
 
 import copy
@@ -13,19 +16,23 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 import rlpipe
-from rlpipe.objectives import Adam, Descend, Objective, Stage, Track
+from rlpipe.objectives import Adam, Descend, Objective, ObservationEncoder, Stage, Track
 
 
-def network(inputs: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(inputs, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, outputs))
+def network(profile: rlpipe.Profile, outputs: int) -> nn.Sequential:
+    encoder = ObservationEncoder(profile)
+    hidden = nn.Linear(encoder.size, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU()
+    return nn.Sequential(encoder, *hidden, nn.Linear(128, outputs))
 
 
 class WeightedImitation(Objective):
+    can_read_images = True
+
     def __init__(self, profile: rlpipe.Profile) -> None:
         super().__init__()
         self.in_keys = ["observation", "action", ("next", "observation"), ("next", "reward"), ("next", "terminal")]
-        self.actor = network(profile.observation_size, profile.action_size).append(nn.Tanh())
-        self.value = network(profile.observation_size, 1)
+        self.actor = network(profile, profile.action_size).append(nn.Tanh())
+        self.value = network(profile, 1)
         self.value_target = copy.deepcopy(self.value).requires_grad_(False)
         self.policy = rlpipe.Policy(profile, self.actor)
 
@@ -36,8 +43,8 @@ class WeightedImitation(Objective):
         ]
 
     def losses(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        state, action = self.policy.normalize(batch["observation"]), self.policy.to_unit(batch["action"])
-        next_value = self.value_target(self.policy.normalize(batch["next", "observation"])).float()
+        state, action = self.policy.preprocess(batch["observation"]), self.policy.to_unit(batch["action"])
+        next_value = self.value_target(self.policy.preprocess(batch["next", "observation"])).float()
         target = batch["next", "reward"] + 0.99 * next_value * ~batch["next", "terminal"]
         advantage = target - self.value(state).float()
         weights = (3 * advantage.detach()).exp().clamp(max=20)

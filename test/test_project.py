@@ -37,6 +37,7 @@ PUBLIC = {
     "objectives.Adam": "lr * betas? eps? weight_decay? schedule? warmup?",
     "objectives.Descend": "loss parameters optimizer? * every? clip?",
     "objectives.Objective": None,
+    "objectives.ObservationEncoder": "profile",
     "objectives.Stage": None,
     "objectives.TorchRLLoss": "loss * policy optimizer tau? in_keys?",
     "objectives.Track": "source target tau * every?",

@@ -1,5 +1,5 @@
 _target_: rlpipe.objectives.dqn.DQN
-hidden: [128]  # the encoder that all environments share
+hidden: [128]  # the layers that all environments share
 head_hidden: [128]
 dueling: true
 double: true

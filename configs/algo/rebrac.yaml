@@ -4,7 +4,7 @@ actor_lr: 1.0e-3
 critic_lr: 1.0e-3
 discount: 0.99
 tau: 0.005
-actor_beta: 0.01  # the price of straying from the recorded action
+actor_beta: 0.01  # the penalty on the distance to the recorded action
 critic_beta: 0.01  # the same for the next action, in the target
 policy_noise: 0.2
 noise_clip: 0.5

@@ -15,7 +15,7 @@ from rlpipe.networks.vision import Backbone
 
 @register
 class ACTNetwork(Planner):
-    """Inside, actions are standardised by `action_mean` and `action_std`."""
+    """Predicts a chunk of actions with a transformer. Inside, they are standardised by their mean and spread."""
 
     action_mean: Tensor
     action_std: Tensor
@@ -140,11 +140,11 @@ class _Layer(nn.Module):
         if memory is not None and self.training and self.dropout.p:
             tokens = tokens.expand(len(memory[0]), -1, -1)  # each row needs its own dropout
         keys, wanted = tokens + positions, slice(1 if first_only else None)
-        heard = self.attention(keys[:, wanted], keys, tokens, key_padding_mask=ignored, need_weights=False)[0]
-        tokens = self.norms[0](tokens[:, wanted] + self.dropout(heard))
+        attended = self.attention(keys[:, wanted], keys, tokens, key_padding_mask=ignored, need_weights=False)[0]
+        tokens = self.norms[0](tokens[:, wanted] + self.dropout(attended))
         if memory is not None and self.cross_attention:
             values, places = memory
             tokens = tokens.expand(values.shape[0], -1, -1)
-            heard = self.cross_attention(tokens + positions, values + places, values, need_weights=False)[0]
-            tokens = self.norms[2](tokens + self.dropout(heard))
+            attended = self.cross_attention(tokens + positions, values + places, values, need_weights=False)[0]
+            tokens = self.norms[2](tokens + self.dropout(attended))
         return self.norms[1](tokens + self.dropout(self.feedforward(tokens)))

@@ -95,12 +95,29 @@ class SquashedActor(_Actor):
 
 @register
 class CategoricalActor(_Actor):
+    def __init__(self, *, inputs: int | ObservationEncoder, hidden: Sequence[int], outputs: int) -> None:
+        super().__init__(inputs=inputs, hidden=hidden, outputs=outputs)
+        self.greedy = Greedy()
+
     def forward(self, observation: Observation) -> Tensor:
-        return self.net(observation).argmax(-1)
+        return self.greedy(self.net(observation))
 
     def imitation_loss(self, observation: Observation, action: Tensor) -> Tensor:
         """Return each row's negative log-likelihood, with shape (B, 1)."""
         return -self.net(observation).log_softmax(-1).gather(-1, action[..., None])
+
+
+class Greedy(nn.Module):
+    """Picks the discrete action with the highest value. A policy sets `allowed` to the actions that were logged."""
+
+    allowed: Tensor | None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("allowed", None, persistent=False)
+
+    def forward(self, values: Tensor, *, keepdim: bool = False) -> Tensor:
+        return torch.argmax(values if self.allowed is None else values.where(self.allowed, -torch.inf), -1, keepdim)
 
 
 def with_noise(action: Tensor, spread: float | Tensor, clip: float | None = None) -> Tensor:

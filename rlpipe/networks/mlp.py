@@ -58,13 +58,17 @@ class TwinCritic(nn.Module):
     ) -> None:
         super().__init__()
         self.net = MLP(encoder, hidden, 1, extra_inputs=action_size, copies=2, layer_norm=layer_norm)
+        self.features = encoder.size
+
+    def encode(self, observation: Observation) -> Tensor:
+        return self.net.observation_encoder(observation)
 
     def forward(self, observation: Observation, action: Tensor) -> Tensor:
         return self.net(observation, action)
 
     def of_candidates(self, observation: Observation, actions: Tensor) -> Tensor:
         """Return the (2, N, B, 1) values of (N, B, A) actions. Each observation is encoded once."""
-        features = self.net.observation_encoder(observation).expand(len(actions), -1, -1)
+        features = self.encode(observation).expand(len(actions), -1, -1)
         return self(features.flatten(0, 1), actions.flatten(0, 1)).unflatten(1, actions.shape[:2])
 
 

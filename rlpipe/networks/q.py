@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-import torch
 from torch import Tensor, nn
 
+from rlpipe.networks.actors import Greedy
 from rlpipe.networks.encoders import Observation, ObservationEncoder, encoder_and_size
 from rlpipe.networks.mlp import MLP, start_orthogonal
 from rlpipe.networks.registry import register, settings_from
@@ -34,6 +34,7 @@ class QNetwork(nn.Module):
         widths = [size, *hidden]
         self.encoder = nn.Sequential(*(part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())))
         self.head = MLP(widths[-1], head_hidden, outputs + dueling, copies=self.heads)
+        self.greedy = Greedy()
         start_orthogonal(self)
         self.observation_encoder = observation_encoder  # last, so that it keeps its own initial weights
 
@@ -51,4 +52,4 @@ class QNetwork(nn.Module):
         return outputs.reshape(*features.shape[:-1], -1)
 
     def forward(self, observation: Observation, head: Tensor | None = None) -> Tensor:
-        return torch.argmax(self.values(observation, head), -1)
+        return self.greedy(self.values(observation, head))

@@ -25,5 +25,5 @@ def settings_from(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, ObservationEncoder):
-        return value.size
+        return value.describe()
     return [_plain(item) for item in value] if isinstance(value, Sequence) and not isinstance(value, str) else value

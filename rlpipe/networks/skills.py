@@ -44,8 +44,8 @@ class SkillNetwork(nn.Module):
         self.register_buffer("table", torch.zeros(len(PHRASES) + skills + 1, vector_size))
         self.register_buffer("parameter_range", torch.zeros(2))
         self.low_policy = MLP(state_size, hidden, action_size, extra_inputs=2 * vector_size + _PARAMETER_COPIES)
-        self.state_size = state_size.size if isinstance(state_size, ObservationEncoder) else state_size
-        extra = self.state_size + vector_size
+        self.state_size = state_size.state_size if isinstance(state_size, ObservationEncoder) else state_size
+        extra = self.state_size + vector_size  # of a skill's first step, rows keep the state and no frames
         self.termination = MLP(state_size, hidden, 2, extra_inputs=extra) if "termination" in modules else None
         self.seq2seq = (
             _Planner(vector_size, skills, longest, planner_width, heads, dropout) if "seq2seq" in modules else None
@@ -61,10 +61,10 @@ class SkillNetwork(nn.Module):
     def vectors(self, skills: Tensor) -> Tensor:
         return self.table[(skills.long() + len(PHRASES)).where(skills >= 0, len(self.table) - 1)]
 
-    def ending(self, observation: Observation, first_state: Tensor, skill: Tensor) -> Tensor:
+    def ending(self, observation: Observation, first_state: Tensor | None, skill: Tensor) -> Tensor:
         """Return the logits of going on with the skill, and of this step being its last."""
         assert self.termination is not None
-        return self.termination(observation, first_state, self.vectors(skill))
+        return self.termination(observation, *([first_state] if self.state_size else []), self.vectors(skill))
 
     def next_skills(self, source: Tensor, requirement: Tensor, target: Tensor) -> Tensor:
         """Return logits for the skill at each place, given those of `target` before it. The last class is the end."""

@@ -1,4 +1,4 @@
-"""Image encoders on torchvision's ResNet."""
+"""A ResNet backbone from torchvision, keypoint pooling, and random crops and shifts."""
 
 import pickle
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from rlpipe import hub
 from rlpipe.errors import RlpipeError
 
 _IMAGENET = [(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)]
-_RESNET_18 = [2, 2, 2, 2]
+RESNET_18 = [2, 2, 2, 2]
 
 
 class Backbone(nn.Module):
@@ -25,7 +25,7 @@ class Backbone(nn.Module):
     std: Tensor
 
     def __init__(self, blocks: Sequence[int], *, imagenet: bool) -> None:
-        from torchvision.models.resnet import BasicBlock, ResNet  # a second that runs without cameras do not pay
+        from torchvision.models.resnet import BasicBlock, ResNet  # slow to import
         from torchvision.ops import FrozenBatchNorm2d
 
         super().__init__()
@@ -42,14 +42,14 @@ class Backbone(nn.Module):
     def forward(self, frames: Tensor) -> Tensor:
         return self.resnet((frames - self.mean) / self.std)
 
-    def load_pretrained(self, source: str) -> None:
+    def load_pretrained(self, source: str, *, setting: str = "algo.pretrained") -> None:
         """Load ResNet-18's weights from a model on the hub, a `.safetensors` file or a `.pth` file."""
         from safetensors import SafetensorError
         from safetensors.torch import load_file
 
-        advice = "Give a file of ResNet-18's weights as algo.pretrained, or start from random ones with null"
-        if self.blocks != _RESNET_18[: len(self.blocks)]:
-            raise RlpipeError(f"algo.pretrained needs algo.blocks={_RESNET_18} or its start, not {self.blocks}")
+        advice = f"Give a file of ResNet-18's weights as {setting}, or start from random ones with null"
+        if self.blocks != RESNET_18[: len(self.blocks)]:
+            raise RlpipeError(f"algo.pretrained needs algo.blocks={RESNET_18} or its start, not {self.blocks}")
         try:
             name = "model.safetensors"
             path = hub.fetch(source, "model", [name]) if hub.is_hub_id(source) else Path(source).expanduser()

@@ -13,7 +13,7 @@ _KERNELS = (7, 5, 3, 3)
 
 @register
 class WorldModel(nn.Module):
-    """Latents have the shape (B, latent_size), and actions (B, action_size) from -1 to 1."""
+    """Predicts next latents, rewards and values from latents (B, latent_size) and actions (B, A) in [-1, 1]."""
 
     def __init__(
         self,

@@ -5,8 +5,9 @@ from rlpipe.imports import import_torchrl as _import_torchrl
 
 _import_torchrl()
 
+from rlpipe.networks.encoders import ObservationEncoder
 from rlpipe.objectives.base import Objective
 from rlpipe.objectives.stages import Adam, Descend, Stage, Track
 from rlpipe.objectives.stock import TorchRLLoss
 
-__all__ = ["Adam", "Descend", "Objective", "Stage", "TorchRLLoss", "Track"]
+__all__ = ["Adam", "Descend", "Objective", "ObservationEncoder", "Stage", "TorchRLLoss", "Track"]

@@ -17,6 +17,8 @@ _SMALLEST_SPREAD = 0.01  # of half the action's range, so that a joint that hard
 
 
 class ACT(planning.ChunkImitation):
+    """Imitates chunks of actions with a conditional VAE."""
+
     actor: ACTNetwork
 
     def __init__(
@@ -44,6 +46,7 @@ class ACT(planning.ChunkImitation):
     ) -> None:
         super().__init__(pretrained, backbone_lr)
         losses.require_continuous_actions(profile, "act")
+        losses.refuse_encoder_settings(profile, "act")
         self.actor = ACTNetwork(
             state_size=profile.observation_size,
             action_size=profile.action_size,

@@ -20,6 +20,9 @@ from rlpipe.schema import ACTION, NEXT_OBSERVATION, OBSERVATION, PRIORITY, REWAR
 
 
 class AWAC(Objective):
+    """Imitates the recorded actions, with weights that grow with their advantage over the actor's own."""
+
+    can_read_images = True
     stacks = True
 
     def __init__(

@@ -1,4 +1,4 @@
-"""What every algorithm is."""
+"""The base class of all algorithms."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
+from rlpipe.networks.encoders import encoders_in
 from rlpipe.objectives.stages import Descend, Stage
 from rlpipe.schema import ACTION, Key
 
@@ -43,6 +44,8 @@ class Objective(TensorDictModuleBase):
 
     def load_pretrained(self) -> None:
         """Fetch any weights that a new run starts from. A run that has its weights from a checkpoint skips this."""
+        for encoder in encoders_in(self):
+            encoder.load_pretrained()
 
     def explore(self, inputs: TensorDictBase) -> Tensor:
         """Return the actions to collect online, in the environment's units. By default, those of `policy`."""
@@ -56,7 +59,7 @@ class Objective(TensorDictModuleBase):
         return None
 
     def tallies(self, batch: TensorDictBase) -> dict[str, tuple[Tensor, Tensor]]:
-        """Return hits and tries by name. Summed over held-out rows, their ratios join the validation metrics."""
+        """Return counts of successes and attempts by name. Validation reports their ratios over held-out rows."""
         return {}
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:

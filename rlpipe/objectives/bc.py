@@ -18,6 +18,7 @@ from rlpipe.schema import ACTION, OBSERVATION
 class BC(Objective):
     """Mean squared error on continuous actions, and cross-entropy on discrete ones."""
 
+    can_read_images = True
     stacks = True
 
     def __init__(self, profile: Profile, *, hidden: Sequence[PositiveInt], lr: PositiveFloat) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from rlpipe import comde_keys, schema
-from rlpipe.comde_keys import REQUIREMENT, SKILL, SKILL_DONE, SOURCE_SKILLS, TARGET_SKILLS
+from rlpipe.comde_keys import REQUIREMENT, SKILL, SKILL_DONE, SKILL_START, SOURCE_SKILLS, TARGET_SKILLS
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.formats.npz import arrays_in
 from rlpipe.networks.encoders import ObservationEncoder
@@ -26,12 +26,16 @@ from rlpipe.schema import ACTION, MASK, OBSERVATION
 
 _READS: dict[str, list[schema.Key]] = {
     "low_policy": [OBSERVATION, ACTION, *SkillPolicy.GUIDANCE],
-    "termination": [comde_keys.SKILL_START, SKILL_DONE, (MASK, *SKILL_DONE)],
+    "termination": [SKILL_START, SKILL_DONE, (MASK, *SKILL_DONE)],
     "seq2seq": [SOURCE_SKILLS, REQUIREMENT, TARGET_SKILLS],
 }
 
 
 class ComDe(Objective):
+    """Trains a policy for each skill, a model of when a skill ends, and a planner that orders the skills."""
+
+    can_read_images = True
+
     def __init__(
         self,
         profile: Profile,
@@ -77,6 +81,12 @@ class ComDe(Objective):
         self.actor.table[:-1], self.actor.parameter_range[:] = vectors, ranges[comde_keys.PARAMETER]
         self.policy = SkillPolicy(profile, self.actor, shortest_skill=shortest_skill, ask_every=ask_every)
         self.in_keys = [key for name, keys in _READS.items() if name in modules for key in keys]
+        if not profile.observation_size:
+            self.in_keys = [key for key in self.in_keys if key != SKILL_START]
+        if SKILL_START in self.in_keys and SKILL_START in ranges:
+            found, wanted = tuple(ranges[SKILL_START].shape[1:]), tuple(profile.observation_mean.shape)
+            if found != wanted:
+                raise DataError(f"{SKILL_START!r} must hold a state of shape {wanted}, not {found}")
         self.windows = {SKILL_DONE: range(widen + 1)} if "termination" in modules else {}
         self.policy_lr, self.termination_lr, self.planner_lr = policy_lr, termination_lr, planner_lr
         self.termination_clip = termination_clip
@@ -121,7 +131,8 @@ class ComDe(Objective):
 
     def _endings(self, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
         """Return the logits, and whether the skill ends in this step or one of the next `widen`."""
-        state, first_state = (self.policy.normalize(batch[key]) for key in (OBSERVATION, comde_keys.SKILL_START))
+        state = self.policy.preprocess(batch[OBSERVATION])
+        first_state = self.policy.normalize(batch[SKILL_START]) if self.actor.state_size else None
         ends = (batch[SKILL_DONE].bool() & batch[(MASK, *SKILL_DONE)]).any(1)
         return self.actor.ending(state, first_state, batch[SKILL]), ends
 

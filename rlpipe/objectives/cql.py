@@ -24,6 +24,7 @@ from rlpipe.schema import ACTION, NEXT_OBSERVATION, OBSERVATION, PRIORITY, REWAR
 class CQL(Objective):
     """SAC whose critics also close the gap between their soft maximum over actions and the recorded action's value."""
 
+    can_read_images = True
     stacks = True
 
     def __init__(

@@ -18,6 +18,8 @@ from rlpipe.schema import ACTION, OBSERVATION
 
 
 class Diffusion(planning.ChunkImitation):
+    """Imitates chunks of actions by learning to remove noise from them."""
+
     actor: DiffusionNetwork
 
     def __init__(
@@ -46,6 +48,7 @@ class Diffusion(planning.ChunkImitation):
     ) -> None:
         super().__init__(pretrained, backbone_lr)
         losses.require_continuous_actions(profile, "diffusion")
+        losses.refuse_encoder_settings(profile, "diffusion")
         self.actor = DiffusionNetwork(
             state_size=profile.observation_size,
             action_size=profile.action_size,
@@ -77,7 +80,7 @@ class Diffusion(planning.ChunkImitation):
         return [self.descend(self.denoising_loss, self.adam)]
 
     def denoising_loss(self, batch: TensorDictBase) -> Tensor:
-        """Repeated edge actions count too, as published: sampling denoises a whole horizon to an episode's end."""
+        """Return the squared error. As published, it includes the repeated actions that pad an episode's edges."""
         actions = self.policy.to_unit(batch[ACTION])
         noise = torch.randn(actions.shape, device=actions.device)
         steps = torch.randint(self.noise_steps, actions.shape[:1], device=actions.device)

@@ -19,6 +19,9 @@ from rlpipe.schema import ACTION, NEXT_OBSERVATION, OBSERVATION, PRIORITY, REWAR
 
 
 class DiscreteCQL(Objective):
+    """Double DQN with a penalty on the values of actions other than the recorded one."""
+
+    can_read_images = True
     stacks = True
 
     def __init__(

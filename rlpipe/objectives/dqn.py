@@ -6,6 +6,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from tensordict import TensorDictBase
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from rlpipe.networks.encoders import ObservationEncoder
 from rlpipe.networks.q import QNetwork
@@ -19,7 +20,9 @@ from rlpipe.schema import ACTION, ENV_INDEX, KNOWN, NEXT_OBSERVATION, OBSERVATIO
 
 
 class DQN(Objective):
-    """With several environments, each has a head of its own on a shared encoder."""
+    """Q-learning with a target network. With several environments, each has its own head on shared layers."""
+
+    can_read_images = True
 
     def __init__(
         self,
@@ -49,7 +52,7 @@ class DQN(Objective):
         )
         self.critic_target = frozen_copy(self.critic)
         self.policy = HeadPolicy(profile, self.critic)
-        self.in_keys = [*losses.STRETCH_KEYS, *([ENV_INDEX] if self.critic.heads > 1 else [])]
+        self.in_keys = [*losses.MULTI_STEP_KEYS, *([ENV_INDEX] if self.critic.heads > 1 else [])]
         self.out_keys = [PRIORITY]
         # Only the window's last successor is read. Past an episode's end, that is its last row's.
         self.windows = {
@@ -74,20 +77,30 @@ class DQN(Objective):
         return self.critic(self.policy.preprocess(inputs[OBSERVATION]), inputs.get(ENV_INDEX, None))
 
     def critic_loss(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        states, head = self.policy.normalize(batch[OBSERVATION]), batch.get(ENV_INDEX, None)
+        states, head = self.policy.preprocess(batch[OBSERVATION]), batch.get(ENV_INDEX, None)
         with torch.no_grad():
             usable = losses.usable_steps(batch)
             discounts = self.discount ** torch.arange(usable.shape[1], device=usable.device)[:, None]
             rewards = (discounts * batch[REWARD] * usable).sum(1)
             # A last row with no recorded successor gives no step, but its own observation to bootstrap from.
-            last = self.policy.normalize(batch[NEXT_OBSERVATION])[:, 0].where(batch[KNOWN][:, -1], states[:, 1])
+            last = tree_map(
+                lambda after, own: after[:, 0].where(_per_row(batch[KNOWN][:, -1], after.ndim - 1), own[:, 1]),
+                self.policy.preprocess(batch[NEXT_OBSERVATION]),
+                states,
+            )
             values = self.critic_target.values(last, head)
-            best = (self.critic.values(last, head) if self.double else values).argmax(-1, keepdim=True)
+            best = self.critic.greedy(self.critic.values(last, head) if self.double else values, keepdim=True)
             ended = (batch[TERMINAL] & usable).any(1)
             target = losses.td_target(rewards, ended, values.gather(-1, best), self.discount ** usable.sum(1))
-        q = self.critic.values(states[:, 0], head).gather(-1, self.policy.to_unit(batch[ACTION])[:, None])
+        first = tree_map(lambda values: values[:, 0], states)
+        q = self.critic.values(first, head).gather(-1, self.policy.to_unit(batch[ACTION])[:, None])
         return {
             "loss_critic": losses.replay_mean(batch, torch.nn.functional.huber_loss(q, target, reduction="none")),
             "q_mean": q.mean(),
             **losses.priorities(batch, (q - target).abs()),
         }
+
+
+def _per_row(flags: Tensor, axes: int) -> Tensor:
+    """Give (B, 1) flags as many axes as the values that they choose between."""
+    return flags if flags.ndim == axes else _per_row(flags[..., None], axes)

@@ -20,6 +20,7 @@ from rlpipe.schema import ACTION, MASK
 class DecisionTransformer(Objective):
     """Imitates each action, given the steps before it and the return that was still to come."""
 
+    can_read_images = True
     stacks = True
 
     def __init__(

@@ -20,8 +20,12 @@ from rlpipe.schema import ACTION, NEXT_OBSERVATION, OBSERVATION, PRIORITY, REWAR
 
 
 class IQL(Objective):
-    """All three losses use V as it was before the update, as in CORL, so one forward pass serves them."""
+    """Fits V to an upper expectile of Q, and imitates the recorded actions with weights from their advantages.
 
+    All three losses use V as it was before the update, as in CORL. V shares the critics' observation encoder.
+    """
+
+    can_read_images = True
     stacks = True
 
     def __init__(
@@ -49,7 +53,7 @@ class IQL(Objective):
         self.actor = actor_class(inputs=ObservationEncoder(profile), hidden=hidden, outputs=profile.action_size)
         self.critic = TwinCritic(ObservationEncoder(profile), profile.action_size, hidden)
         self.critic_target = frozen_copy(self.critic)
-        self.value = MLP(profile.observation_size, hidden, 1)
+        self.value = MLP(self.critic.features, hidden, 1)
         self.policy = Policy(profile, self.actor)
         self.scale_reward = losses.RewardScaling(profile, return_span=return_span, shift=reward_shift)
         self.actor_lr, self.critic_lr, self.value_lr = actor_lr, critic_lr, value_lr
@@ -71,13 +75,14 @@ class IQL(Objective):
 
     def losses(self, batch: TensorDictBase) -> dict[str, Tensor]:
         state, action = self.policy.preprocess(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
+        features = self.critic.encode(state)
         with torch.no_grad():
             target_q = self.critic_target(state, action).amin(0)
-            next_value = self.value(self.policy.preprocess(batch[NEXT_OBSERVATION]))
+            next_value = self.value(self.critic.encode(self.policy.preprocess(batch[NEXT_OBSERVATION])))
             target = losses.td_target(self.scale_reward(batch[REWARD]), batch[TERMINAL], next_value, self.discount)
-        advantage = target_q - self.value(state)
+        advantage = target_q - self.value(features)
         weights = losses.advantage_weights(advantage, self.beta, self.max_weight)
-        td_error = self.critic(state, action) - target
+        td_error = self.critic(features, action) - target
         return {
             "loss_value": losses.replay_mean(batch, losses.expectile_errors(advantage, self.expectile)),
             "loss_critic": losses.replay_mean(batch, td_error.square().mean(0)),

@@ -1,4 +1,4 @@
-"""Pieces that several algorithms share."""
+"""Loss functions and checks that several algorithms share."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,15 +11,15 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlpipe import schema
-from rlpipe.errors import DataError
+from rlpipe.errors import DataError, RlpipeError
 from rlpipe.policies.profile import Profile
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
 TRANSITION_KEYS = (schema.OBSERVATION, schema.ACTION, schema.NEXT_OBSERVATION, schema.REWARD, schema.TERMINAL)
 _REWARD_MASK = (schema.MASK, *schema.REWARD)
-STRETCH_KEYS = (*TRANSITION_KEYS, schema.KNOWN, _REWARD_MASK)
-"""What a loss over several steps reads."""
+MULTI_STEP_KEYS = (*TRANSITION_KEYS, schema.KNOWN, _REWARD_MASK)
+"""The keys that a loss over several steps reads."""
 
 Average = Callable[[list[Tensor]], list[Tensor]]
 _average: ContextVar[Average] = ContextVar("average", default=list)
@@ -27,7 +27,7 @@ _average: ContextVar[Average] = ContextVar("average", default=list)
 
 @contextmanager
 def averaging_with(average: Average) -> Iterator[None]:
-    """Tell `divisor` how to reach the other ranks' shares of the batch."""
+    """Tell `divisor` how to average over the ranks of a distributed run."""
     token = _average.set(average)
     try:
         yield
@@ -45,7 +45,7 @@ def masked_mean(errors: Tensor, mask: Tensor) -> Tensor:
 
 
 def td_target(reward: Tensor, terminal: Tensor, next_value: Tensor, discount: float | Tensor) -> Tensor:
-    """Only a terminal stops the bootstrap; a timeout does not."""
+    """Return the TD target. Only a terminal stops the bootstrap; a timeout does not."""
     return reward + discount * next_value.masked_fill(terminal, 0)
 
 
@@ -94,6 +94,13 @@ def require_continuous_actions(profile: Profile, algorithm: str) -> None:
 def require_discrete_actions(profile: Profile, algorithm: str) -> None:
     if profile.action_count is None:
         raise DataError(f"{algorithm} needs discrete actions, but these are continuous. Try algo=sac or algo=iql")
+
+
+def refuse_encoder_settings(profile: Profile, algorithm: str) -> None:
+    if profile.cameras and profile.encoder and (profile.encoder.name or profile.encoder.kwargs):
+        raise RlpipeError(
+            f"{algorithm} has a vision network of its own, which algo.* sets. Leave out encoder.name and encoder.kwargs"
+        )
 
 
 class RewardScaling(nn.Module):

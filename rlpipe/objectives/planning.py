@@ -1,4 +1,4 @@
-"""What the objectives that imitate chunks of actions share."""
+"""The base of the objectives that imitate chunks of actions."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ _LARGEST_GRADIENT_NORM = 10
 
 
 class ChunkImitation(Objective):
-    """The actor's image backbone, where there is one, may be pretrained and has a learning rate of its own."""
+    """Trains an actor whose image backbone, if it has one, may be pretrained and has its own learning rate."""
 
     reads_images = True
     actor: Planner

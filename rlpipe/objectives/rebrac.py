@@ -20,8 +20,9 @@ from rlpipe.schema import ACTION, MASK, NEXT_OBSERVATION, OBSERVATION, PRIORITY,
 
 
 class ReBRAC(Objective):
-    """TD3 that pays for straying from the recorded action, both in the actor's loss and in the critics' target."""
+    """TD3 with a penalty on the distance to the recorded action, in the actor's loss and in the critics' target."""
 
+    can_read_images = True
     stacks = True
 
     def __init__(
@@ -73,7 +74,7 @@ class ReBRAC(Objective):
         with torch.no_grad():
             next_state = self.policy.preprocess(batch[NEXT_OBSERVATION])
             next_action = with_noise(self.actor_target(next_state), self.policy_noise, self.noise_clip)
-            # An episode's last row has no next action to stray from.
+            # An episode's last row has no recorded next action.
             distance = (next_action - recorded_next).square().sum(-1, keepdim=True) * batch[MASK, ACTION][:, 1:]
             next_value = self.critic_target(next_state, next_action).amin(0) - self.critic_beta * distance
             target = losses.td_target(self.scale_reward(batch[REWARD]), batch[TERMINAL], next_value, self.discount)

@@ -21,6 +21,10 @@ from rlpipe.schema import ACTION, NEXT_OBSERVATION, OBSERVATION, PRIORITY, REWAR
 
 
 class SAC(Objective):
+    """Maximises the return plus the policy's entropy, with twin critics."""
+
+    can_read_images = True
+
     def __init__(
         self,
         profile: Profile,

@@ -1,4 +1,4 @@
-"""The vocabulary in which an objective declares its update. The updater carries it out."""
+"""The stages in which an objective declares its update. The updater carries them out."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+
+from rlpipe.errors import RlpipeError
+from rlpipe.schema import PRIORITY
 
 Loss = Callable[[TensorDictBase], Tensor | Mapping[str, Tensor]]
 Schedule = Callable[[Tensor], Tensor]
@@ -37,8 +40,9 @@ class Descend:
     """Take a gradient step on a loss, in every `every`-th update.
 
     Args:
-        loss: Maps a batch to a scalar, or to named scalars. Those whose names start with `loss` are summed and
-            minimised; the others are only logged.
+        loss: Maps a batch to a scalar tensor, or to a dict of tensors. Entries whose names start with `loss` are
+            summed and minimised, and there must be at least one. Other entries are only logged. All are scalars,
+            except for `priority`, which has one value per row for prioritised replay.
         parameters: A module or a parameter. To step several from one forward pass, a mapping from each to its
             optimiser; a parameter that is in two of them belongs to the first.
         optimizer: The settings for a single module or parameter.
@@ -65,11 +69,30 @@ class Descend:
         self.name: str = getattr(loss, "__name__", "loss")
 
     def evaluate(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        """Return the named scalars. A bare one from `critic_loss` is named `loss_critic`, as in TorchRL."""
+        """Call the loss and check its entries. A bare one from `critic_loss` is named `loss_critic`, as in TorchRL."""
         outputs = self.loss(batch)
         if isinstance(outputs, Tensor):
-            return {"loss" if self.name == "loss" else f"loss_{self.name.removesuffix('_loss')}": outputs}
-        return dict(outputs.items())
+            outputs = {"loss" if self.name == "loss" else f"loss_{self.name.removesuffix('_loss')}": outputs}
+        if not hasattr(outputs, "items"):
+            raise RlpipeError(f"{self.name} must return a tensor or a dict of tensors, not {type(outputs).__name__}")
+        entries = {name: self._checked(name, value, batch) for name, value in outputs.items()}
+        if not any(name.startswith("loss") for name in entries):
+            raise RlpipeError(f"{self.name} returned {list(entries)}, and none of those names starts with 'loss'")
+        return entries
+
+    def _checked(self, name: object, value: object, batch: TensorDictBase) -> Tensor:
+        entry = f"{self.name} returned {name!r}"
+        if not isinstance(name, str):
+            raise RlpipeError(f"{entry} as a name, which must be a string")
+        if not isinstance(value, Tensor):
+            raise RlpipeError(f"{entry} as {type(value).__name__}. It must be a tensor, so do not call .item() on it")
+        if name == PRIORITY:
+            if batch.ndim and value.numel() != len(batch):
+                raise RlpipeError(f"{entry} with the shape {tuple(value.shape)}. It must have one value per row")
+            return value
+        if value.numel() != 1:
+            raise RlpipeError(f"{entry} with the shape {tuple(value.shape)}. It must be a scalar, so take its mean")
+        return value.reshape(()) if value.ndim else value
 
 
 @dataclass(frozen=True)

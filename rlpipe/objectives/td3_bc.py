@@ -20,6 +20,9 @@ from rlpipe.schema import ACTION, NEXT_OBSERVATION, OBSERVATION, PRIORITY, REWAR
 
 
 class TD3BC(Objective):
+    """TD3 with a behaviour cloning term in the actor's loss."""
+
+    can_read_images = True
     stacks = True
 
     def __init__(

@@ -24,6 +24,8 @@ _LARGEST_WEIGHT, _LARGEST_PRIORITY = 100.0, 1e4
 
 
 class TDMPC(Objective):
+    """Learns a latent model of dynamics, rewards and values, in which its policy plans."""
+
     reads_images = True
 
     def __init__(
@@ -51,7 +53,8 @@ class TDMPC(Objective):
     ) -> None:
         super().__init__()
         losses.require_continuous_actions(profile, "tdmpc")
-        self.in_keys, self.out_keys = list(losses.STRETCH_KEYS), [PRIORITY]
+        losses.refuse_encoder_settings(profile, "tdmpc")
+        self.in_keys, self.out_keys = list(losses.MULTI_STEP_KEYS), [PRIORITY]
         self.windows = dict.fromkeys((ACTION, NEXT_OBSERVATION, REWARD, TERMINAL, KNOWN), range(horizon))
         self.model = WorldModel(
             state_size=profile.observation_size,
@@ -91,7 +94,7 @@ class TDMPC(Objective):
         return self.policy.choose(inputs, explore=True)
 
     def losses(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        """The model is rolled out from the first observation. Steps are then joined with rows into one axis."""
+        """Roll the model out from the first observation, and compare it with the window's steps."""
         actions = self.policy.to_unit(batch[ACTION])
         size, horizon = actions.shape[:2]
         rollout = [self.model.encoder(*self._features(batch[OBSERVATION], 0))]

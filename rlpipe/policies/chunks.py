@@ -17,7 +17,7 @@ from rlpipe.schema import Key
 
 @dataclass
 class _Memory:
-    """What each of B environments has seen and planned."""
+    """The latest observations and the planned actions of B environments."""
 
     age: Tensor
     """(B,) steps since its reset."""
@@ -78,7 +78,7 @@ class ChunkPolicy(Policy):
             seen = TensorDict({key: values[due] for key, values in memory.seen.items()})
             self._add(memory, due, self._unit_plan(seen))
         action = memory.total[:, 0] / memory.weight[:, 0]
-        memory.total, memory.weight, memory.count = map(_one_step_on, (memory.total, memory.weight, memory.count))
+        memory.total, memory.weight, memory.count = map(_advanced, (memory.total, memory.weight, memory.count))
         memory.age = memory.age + 1
         return tensordict.set(schema.ACTION, self.from_unit(action.reshape(*batch, -1)))
 
@@ -112,5 +112,5 @@ class ChunkPolicy(Policy):
         memory.count = memory.count.index_copy(0, rows, count + 1)
 
 
-def _one_step_on(values: Tensor) -> Tensor:
+def _advanced(values: Tensor) -> Tensor:
     return torch.nn.functional.pad(values[:, 1:], (0, 0, 0, 1))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
@@ -18,7 +19,8 @@ from rlpipe import schema
 from rlpipe.errors import RlpipeError, import_extra
 from rlpipe.files import atomic
 from rlpipe.policies.policy import Policy
-from rlpipe.policies.standalone import Standalone
+from rlpipe.policies.profile import Profile
+from rlpipe.policies.standalone import PlainModulePolicy, Standalone
 
 FORMAT = 1
 
@@ -30,13 +32,23 @@ Metadata = dict[str, Any]
 Runner = Callable[..., Tensor]
 
 
-def export(policy: Policy, target: Path, **facts: Any) -> tuple[Metadata, float]:
-    """Write the format that `target`'s suffix names. Return its metadata, with `facts`, and its largest error."""
+def export(
+    policy: TensorDictModuleBase, target: Path, profile: Profile | None = None, **facts: Any
+) -> tuple[Metadata, float]:
+    """Write the format that `target`'s suffix names. Return its metadata, with `facts`, and its largest error.
+
+    A module that is not a `Policy` needs `profile`, which says what its inputs are.
+    """
     if target.suffix not in _KINDS:
         raise RlpipeError(f"{target} must end in .onnx, or in .pt2 for a torch.export program")
     write, open_again = _KINDS[target.suffix]
+    if not isinstance(policy, Policy):
+        if profile is None:
+            raise RlpipeError(f"a {type(policy).__name__} cannot be exported without the profile of its data")
+        policy = PlainModulePolicy(profile, policy)
     module = Standalone(policy).eval()
-    metadata = {"rlpipe_format": FORMAT, **facts, **module.describe()}
+    with _explained("it fails on a batch of observations alone"), torch.no_grad():
+        metadata = {"rlpipe_format": FORMAT, **facts, **module.describe()}
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with atomic(target) as partial, _quiet(), torch.no_grad():
@@ -50,7 +62,8 @@ def export(policy: Policy, target: Path, **facts: Any) -> tuple[Metadata, float]
 def _traced(module: Standalone) -> ExportedProgram:
     examples = module.examples(2)  # a batch of 1 would be taken for a constant
     batch = {0: Dim("batch", min=1)}
-    program = torch.export.export(module, examples, dynamic_shapes=((batch,) * len(examples),), strict=False)
+    with _explained("torch.export cannot trace it"):
+        program = torch.export.export(module, examples, dynamic_shapes=((batch,) * len(examples),), strict=False)
     for graph_module in program.graph_module.modules():
         for node in graph_module.graph.nodes:
             node.meta.pop("stack_trace", None)  # it names files of this machine
@@ -73,13 +86,11 @@ def _as_onnx(module: Standalone, metadata: Metadata) -> bytes:
         import_extra(name, "onnx")
     if sum(weight.nbytes for weight in module.parameters()) >= _LARGEST_ONNX:
         raise RlpipeError("one ONNX file holds at most 2 GiB, and this policy is larger. Export it as .pt2")
-    program = torch.onnx.export(
-        _traced(module),
-        input_names=module.names,
-        output_names=[schema.ACTION],
-        opset_version=18,
-        verbose=False,
-    )
+    traced, names = _traced(module), module.names
+    with _explained("ONNX cannot express it. Export it as .pt2"):
+        program = torch.onnx.export(
+            traced, input_names=names, output_names=[schema.ACTION], opset_version=18, verbose=False
+        )
     assert program is not None
     shape: Any = program.model.graph.inputs[0].shape
     program.rename_axes({shape[0]: "batch"})
@@ -102,7 +113,7 @@ _KINDS = {".onnx": (_as_onnx, _open_onnx), ".pt2": (_as_program, _open_program)}
 
 
 def _difference(run: Runner, module: Standalone) -> float:
-    """Return the largest difference. The tolerance grows with bounds beyond 1, as float32's own steps do."""
+    """Return the largest difference from the policy. Like float32's rounding, the tolerance grows with the bounds."""
     batches = [module.examples(count) for count in (1, 4)]
     differences = torch.cat([(run(*batch) - module.expected(batch)).abs() for batch in batches])
     low, high = module.policy.module.action_low, module.policy.module.action_high
@@ -110,6 +121,18 @@ def _difference(run: Runner, module: Standalone) -> float:
     if not (differences <= scale * (_DENOISING_TOLERANCE if module.spec.noise_shape else _TOLERANCE)).all():
         raise RlpipeError(f"the exported actions are up to {differences.max():.2g} from the policy's. Nothing is kept")
     return differences.max().item()
+
+
+@contextmanager
+def _explained(problem: str) -> Iterator[None]:
+    """Report a failure of a user's own network, or of the exporters on it, as a mistake."""
+    try:
+        yield
+    except (RlpipeError, MemoryError):
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise RlpipeError(f"this policy cannot be exported: {problem} ({type(error).__name__}: {cause})") from error
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from rlpipe import schema
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.networks.encoders import Observation
 from rlpipe.networks.q import QNetwork
+from rlpipe.policies.inputs import can_inspect
 from rlpipe.policies.policy import ChunkSpec, Policy, policy_for
 from rlpipe.policies.profile import Profile
 from rlpipe.schema import Key
@@ -35,7 +36,7 @@ class HeadPolicy(Policy):
         if not self.envs:
             return super()._act(observation, tensordict)
         head = tensordict.get(schema.ENV_INDEX, None)
-        if head is None or (not torch.compiler.is_compiling() and ((head < 0) | (head >= len(self.envs))).any()):
+        if head is None or (can_inspect(head) and ((head < 0) | (head >= len(self.envs))).any()):
             names = ", ".join(f"{index} for {name}" for index, name in enumerate(self.envs))
             raise DataError(f"the policy needs {schema.ENV_INDEX!r}: {names}")
         return self.module.actor(observation, head)

@@ -75,7 +75,7 @@ class PlanningPolicy(Policy):
         return self.from_unit((with_noise(action, std) if explore else action).reshape(*batch, -1))
 
     def _first_guess(self, latent: Tensor, resets: Tensor) -> Tensor:
-        """Return (horizon, E, A) actions for E environments: their last plans one step on, or zeros."""
+        """Return (horizon, E, A) actions for E environments: the rest of their last plans, or zeros."""
         if self.memory is None or self.memory.shape[1] != len(latent):
             return latent.new_zeros(self.horizon, len(latent), self.module.actor.action_size)
         guess = torch.nn.functional.pad(self.memory[1:], (0, 0, 0, 0, 0, 1))

@@ -1,18 +1,22 @@
 """The base of all policies: raw observations in, the environment's actions out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import TensorDictModule, dispatch
+from tensordict.nn import InteractionType, TensorDictModule, dispatch, set_interaction_type
 from torch import Tensor, nn
 
 from rlpipe import schema
 from rlpipe.errors import DataError
-from rlpipe.networks.encoders import Observation
+from rlpipe.networks.encoders import Observation, encoders_in
+from rlpipe.policies.columns import find_inputs
 from rlpipe.policies.profile import Profile
+from rlpipe.policies.scaling import Scaling
 from rlpipe.schema import Key, Size
 
 PolicyClass = TypeVar("PolicyClass", bound=type["Policy"])
@@ -56,7 +60,8 @@ class Policy(TensorDictModule):
     """Wraps an actor in its data's normaliser and action scaling.
 
     `actor` maps a flat, normalised observation to a greedy action: an index, or values in [-1, 1].
-    Objectives work in those same units, through `preprocess` and `to_unit`.
+    Objectives work in those same units, through `preprocess` and `to_unit`. The policy reads the profile's cameras
+    only if the actor contains an `ObservationEncoder`, or if a subclass sets `reads_images`.
     """
 
     reads_images: ClassVar[bool] = False
@@ -64,16 +69,24 @@ class Policy(TensorDictModule):
     """The constructor's arguments that may change when a trained policy is loaded."""
 
     def __init__(self, profile: Profile, actor: nn.Module) -> None:
-        if not self.reads_images:
+        if not (self.reads_images or any(encoder.keys for encoder in encoders_in(actor))):
             profile = replace(profile, cameras={})
         if not profile.inputs:
-            raise DataError("this algorithm reads no images, and there is no state. Try algo=act, diffusion or tdmpc")
-        super().__init__(_Controller(profile, actor), in_keys=list(profile.inputs), out_keys=[schema.ACTION])
-        self.inputs, self.input_types = profile.inputs, profile.input_types
+            raise DataError(
+                "there is no state, and this policy reads no images. Start its actor with an ObservationEncoder"
+            )
+        super().__init__(Scaling(profile, actor), in_keys=list(profile.inputs), out_keys=[schema.ACTION])
+        self.inputs = profile.inputs
+        """The shape of each input, by its key."""
+        self.action_shape = profile.action_shape
+        """The shape of one action. It is () for discrete actions."""
+        self.input_types, self.encoded_inputs = profile.input_types, profile.encoded_inputs
         self.vectors, self.cameras = profile.vector_inputs, dict(profile.cameras)
-        self.action_shape, self.action_count = profile.action_shape, profile.action_count
+        self.action_count, self.logged_actions = profile.action_count, self.module.logged_actions
         self.fps = profile.fps
         self.chunk_spec = ChunkSpec()
+        self.optional_keys: list[Key] = [schema.IS_INIT]
+        """What `act` passes on if it is given, besides `in_keys` and `reset_infos`."""
         self.reset_infos: list[Key] = []
         """The infos that it needs from each reset."""
         self.acting: dict[str, Any] = {}
@@ -84,8 +97,31 @@ class Policy(TensorDictModule):
     @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         inputs, _ = self._read(tensordict)
-        observation = (TensorDict(inputs) if self.cameras else tensordict).get(schema.OBSERVATION)
+        observation = (TensorDict(inputs) if self.encoded_inputs else tensordict).get(schema.OBSERVATION)
         return tensordict.set(schema.ACTION, self.from_unit(self._act(self.preprocess(observation), tensordict)))
+
+    @torch.no_grad()
+    def act(self, observation: Any, *, reward: float | np.ndarray | None = None) -> np.ndarray | int:
+        """Return the action for one step: a NumPy array, or a number if it is discrete. Batches work too.
+
+        Call `reset` at the start of each episode, since some policies remember earlier steps.
+
+        Args:
+            observation: An array, or a flat or nested dict with the source's own column names. Frames may be
+                (H, W, 3) or (3, H, W). Keys that the policy does not need are ignored.
+            reward: What the previous action earned. Of rlpipe's policies, only Decision Transformer reads it.
+        """
+        inputs = find_inputs(observation, self.input_types, [*self.in_keys, *self.reset_infos, *self.optional_keys])
+        if reward is not None:
+            inputs |= find_inputs({schema.LAST_REWARD: reward}, {}, [schema.LAST_REWARD])
+        single = all(inputs[key].ndim == len(shape) for key, shape in self.inputs.items())
+        batch = TensorDict({key: value[None] for key, value in inputs.items()}, [1]) if single else TensorDict(inputs)
+        with _greedy_mode(self):
+            action = self(batch.to(self.module.mean.device))[schema.ACTION].cpu()
+        action = action.float() if action.is_floating_point() else action
+        if single and self.action_count is not None and action.numel() == 1:
+            return int(action)
+        return (action[0] if single else action).numpy()
 
     def predict_chunk(self, inputs: TensorDictBase) -> Tensor:
         """Return the actions for a batch of inputs, whatever came before. `chunk_spec` describes both."""
@@ -113,8 +149,13 @@ class Policy(TensorDictModule):
         self.memory = None
 
     def preprocess(self, observation: Tensor | TensorDictBase) -> Observation:
-        """Return raw observations as an `ObservationEncoder` takes them."""
-        return self.normalize(observation)
+        """Return raw observations as an `ObservationEncoder` takes them. Without cameras, that is `normalize`."""
+        if not self.encoded_inputs:
+            return self.normalize(observation)
+        if isinstance(observation, Tensor):
+            raise DataError(f"the policy needs a nested observation with {list(self.inputs)}, but got one tensor")
+        state: dict[Key, Tensor] = {schema.OBSERVATION: self.normalize(observation)} if self.vectors else {}
+        return state | {key: kind.preprocess(observation[key[1:]]) for key, kind in self.encoded_inputs.items()}
 
     def state_and_frames(self, observation: Tensor | TensorDictBase) -> tuple[Tensor | None, list[Tensor]]:
         """Return the normalised state, and each camera's frames from 0 to 1, for a network with its own vision."""
@@ -174,30 +215,11 @@ def resets_in(tensordict: TensorDictBase, count: int) -> Tensor:
     return is_init.bool().reshape(-1).expand(count)
 
 
-class _Controller(nn.Module):
-    mean: Tensor
-    std: Tensor
-    action_low: Tensor | None
-    action_high: Tensor | None
-
-    def __init__(self, profile: Profile, actor: nn.Module) -> None:
-        super().__init__()
-        self.actor = actor
-        buffers = {
-            "mean": profile.observation_mean,
-            # A constant column is left unscaled, so that it stays in range if it moves later.
-            "std": (profile.observation_std + 1e-3).where(profile.observation_std > 0, 1),
-            "action_low": profile.action_low,
-            "action_high": profile.action_high,
-        }
-        for name, value in buffers.items():
-            self.register_buffer(name, None if value is None else value.to(torch.float32, copy=True))
-
-    def normalize(self, observation: Tensor) -> Tensor:
-        return ((observation.float() - self.mean) / self.std).flatten(-self.mean.ndim)
-
-    def from_unit(self, action: Tensor) -> Tensor:
-        if self.action_low is None or self.action_high is None:
-            return action
-        share = (action.float().unflatten(-1, self.action_low.shape) + 1) / 2
-        return self.action_low.lerp(self.action_high, share)
+@contextmanager
+def _greedy_mode(policy: Policy) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(set_interaction_type(InteractionType.DETERMINISTIC))
+        if policy.training:
+            stack.callback(policy.train)
+            policy.eval()
+        yield

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlpipe import schema
+from rlpipe.errors import RlpipeError
 from rlpipe.networks.encoders import EncoderSettings
-from rlpipe.policies.inputs import Camera, Vector
+from rlpipe.policies.inputs import Camera, Input, Vector
 from rlpipe.schema import Key
 
 
@@ -41,6 +43,19 @@ class Profile:
     """The discrete actions that occur in the data of an offline run. A policy picks no other."""
     encoder: EncoderSettings | None = None
 
+    def to_plain(self) -> dict[str, Any]:
+        """Return all but `encoder` as tensors and plain values, which `torch.load` reads with `weights_only`."""
+        return {each.name: _plain(getattr(self, each.name)) for each in fields(self) if each.name != "encoder"}
+
+    @classmethod
+    def from_plain(cls, values: Mapping[str, Any]) -> "Profile":
+        """Rebuild a profile from what `to_plain` returned."""
+        try:
+            cameras = {name: Camera(*sizes) for name, sizes in values["cameras"].items()}
+            return replace(cls(**values), cameras=cameras, encoder=None)
+        except (AttributeError, LookupError, TypeError) as error:
+            raise RlpipeError(f"the stored profile is damaged: {error}") from error
+
     def unnormalized(self) -> "Profile":
         """Return the profile under which a policy leaves its observations as they are."""
         zeros = torch.zeros_like(self.observation_mean)
@@ -51,9 +66,13 @@ class Profile:
         return {schema.OBSERVATION: tuple(self.observation_mean.shape)} if self.vectors is None else dict(self.vectors)
 
     @property
-    def input_types(self) -> dict[Key, Vector | Camera]:
-        vectors = {key: Vector(shape) for key, shape in self.vector_inputs.items()}
-        return vectors | {schema.camera_key(name): camera for name, camera in self.cameras.items()}
+    def encoded_inputs(self) -> dict[Key, Camera]:
+        """The inputs that are not part of the state. Each gets an encoder of its own."""
+        return {schema.camera_key(name): camera for name, camera in self.cameras.items()}
+
+    @property
+    def input_types(self) -> dict[Key, Input]:
+        return {**{key: Vector(shape) for key, shape in self.vector_inputs.items()}, **self.encoded_inputs}
 
     @property
     def inputs(self) -> dict[Key, tuple[int, ...]]:
@@ -71,3 +90,13 @@ class Profile:
     def action_size(self) -> int:
         """The number of values in a continuous action, or of choices for a discrete one."""
         return self.action_count or math.prod(self.action_shape)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().cpu().clone()  # a view would be saved with all of its storage
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value  # NumPy's values

@@ -44,6 +44,7 @@ class ReturnPolicy(Policy):
         self.context = actor.context
         self.memory: _History | None = None
         self.warned = False
+        self.optional_keys.append(schema.LAST_REWARD)
         keys = (schema.RETURN_TO_GO, schema.OBSERVATION, schema.ACTION, schema.STEP)
         self.chunk_spec = ChunkSpec(
             length=self.context,
@@ -102,4 +103,7 @@ class ReturnPolicy(Policy):
             raise DataError(
                 f"the policy needs one {schema.LAST_REWARD!r} per observation, but got {tuple(reward.shape)}"
             )
-        return reward.reshape(-1)
+        reward = reward.reshape(-1)
+        if not (reward.isfinite() | (age == 0)).all():
+            raise DataError(f"the {schema.LAST_REWARD!r} that comes with an observation must be finite")
+        return reward

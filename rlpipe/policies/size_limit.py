@@ -14,7 +14,7 @@ _MOST_TENSORS = 5000
 
 
 class SizeLimit(TorchFunctionMode):
-    """Within it, new tensors may hold so many `values` in all. The one past that is refused before it is made."""
+    """Limits the total number of `values` in new tensors. A tensor beyond the limit is refused before it is made."""
 
     def __init__(self, values: int, subject: str) -> None:
         super().__init__()

@@ -94,7 +94,8 @@ class SkillPolicy(Policy):
             waited = memory.age - self.acting["shortest_skill"]
             asked = (waited >= 0) & (waited % self.acting["ask_every"] == 0)
             has_next = memory.place + 1 < (memory.plan >= 0).sum(1)
-            moves = asked & has_next & (actor.ending(state, memory.first_state, skill).argmax(-1) == 1)
+            first_state = memory.first_state[:, : actor.state_size]  # the cameras' features follow it
+            moves = asked & has_next & (actor.ending(state, first_state, skill).argmax(-1) == 1)
             memory.place, memory.age = memory.place + moves, memory.age.masked_fill(moves, 0)
         return skill
 

@@ -1,16 +1,19 @@
 """A policy as a pure function of plain tensors, which is what an exported file holds."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction_type
 from torch import Tensor, nn
 
 from rlpipe import schema
 from rlpipe.errors import RlpipeError
 from rlpipe.images import resize, resize_in_integers
-from rlpipe.policies.policy import NOISE, Policy
+from rlpipe.policies.policy import NOISE, REMEMBERS, Policy
+from rlpipe.policies.profile import Profile
 from rlpipe.schema import OBSERVATION, Key, Size
 
 
@@ -40,9 +43,13 @@ class Standalone(nn.Module):
     def describe(self) -> dict[str, Any]:
         """Return what a caller must know, as plain values."""
         policy, examples = self.policy, self.examples(1)
+        policy.reset()
+        action = self.expected(examples)
+        if policy.memory is not None:
+            raise RlpipeError(f"this policy cannot be exported: {REMEMBERS}")
         facts = {
             "inputs": [_described(*pair) for pair in zip(self.names, examples, strict=True)],
-            "outputs": [_described(schema.ACTION, self.expected(examples))],
+            "outputs": [_described(schema.ACTION, action)],
             "fps": policy.fps,
         }
         if policy.action_count:
@@ -60,9 +67,7 @@ class Standalone(nn.Module):
             key: values.unflatten(-1, shape).contiguous()
             for (key, shape), values in zip(policy.vectors.items(), columns, strict=True)
         }
-        for name, size in policy.recorded_sizes.items():
-            frames = torch.randint(256, (*batch, 3, *size), dtype=torch.uint8, generator=generator)
-            examples[schema.camera_key(name)] = frames
+        examples |= {key: kind.example(batch, generator) for key, kind in policy.encoded_inputs.items()}
         examples |= policy.extra_examples(count)
         if self.spec.noise_shape:
             examples[NOISE] = torch.randn(count, *self.spec.noise_shape, generator=generator)
@@ -74,7 +79,24 @@ class Standalone(nn.Module):
             given[schema.camera_key(name)] = resizing(given[schema.camera_key(name)], camera.size)
         if self.history == 1:  # the file takes no time axis for a single step
             given |= {key: given[key][:, None] for key in self.policy.inputs}
-        return self.policy.predict_chunk(TensorDict(given))
+        with set_interaction_type(InteractionType.DETERMINISTIC):
+            return self.policy.predict_chunk(TensorDict(given))
+
+
+class PlainModulePolicy(Policy):
+    """Gives any `TensorDictModule` the inputs of a policy. The module does its own scaling."""
+
+    reads_images = True
+
+    def __init__(self, profile: Profile, module: TensorDictModuleBase) -> None:
+        def is_read(camera: str) -> bool:
+            return any(schema.within(schema.camera_key(camera), group) for group in module.in_keys)
+
+        cameras = {name: camera for name, camera in profile.cameras.items() if is_read(name)}
+        super().__init__(replace(profile, cameras=cameras), module)
+
+    def predict_chunk(self, inputs: TensorDictBase) -> Tensor:
+        return self.module.actor(inputs)[schema.ACTION]
 
 
 def _described(name: str, example: Tensor) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import importlib
 import math
 import pkgutil
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from rlpipe import networks, policies, schema
 from rlpipe.errors import RlpipeError
+from rlpipe.networks.encoders import EncoderSettings, ObservationEncoder, encoders_in
 from rlpipe.networks.registry import NETWORKS
 from rlpipe.policies.inputs import Camera
 from rlpipe.policies.policy import POLICIES, Policy
@@ -37,7 +39,7 @@ def describe(policy: nn.Module) -> dict[str, Any] | None:
     """Return the plain values from which `rebuild` makes this policy, or None if it has classes of the user's."""
     if not isinstance(policy, Policy) or type(actor := policy.module.actor) not in NETWORKS.values():
         return None
-    if type(policy) is not _policy_class(actor):
+    if type(policy) is not _policy_class(actor) or not all(map(_is_built_in, encoders_in(actor))):
         return None
     description = {
         "actor": type(actor).__name__,
@@ -49,7 +51,9 @@ def describe(policy: nn.Module) -> dict[str, Any] | None:
     }
     if policy.acting:
         description["acting"] = policy.acting
-    if policy.reads_images:
+    if policy.logged_actions:
+        description["logged_actions"] = policy.logged_actions
+    if policy.reads_images or policy.cameras:
         description["cameras"] = {name: tuple(camera) for name, camera in policy.cameras.items()}
     return description
 
@@ -70,7 +74,8 @@ def rebuild(description: dict[str, Any], weights: Mapping[str, Any], changes: Ma
 
 
 def _require_modest(description: dict[str, Any]) -> None:
-    parts: list[Any] = [description]
+    # The logged actions may be many, and each is read just once.
+    parts: list[Any] = [description | {"logged_actions": None} if isinstance(description, dict) else description]
     for part in parts:
         if isinstance(part, dict | list | tuple):
             parts += [*part, *part.values()] if isinstance(part, dict) else part
@@ -89,8 +94,18 @@ def _blank_policy(description: dict[str, Any], changes: Mapping[str, Any]) -> Po
         if name not in changeable:
             raise RlpipeError(f"{name} cannot change in this policy. These can: {', '.join(changeable) or 'none'}")
         (acting if name in acting else settings)[name] = value
+    profile = _blank_profile(description)
+    for name, value in settings.items():
+        if isinstance(value, dict):  # from `ObservationEncoder.describe`
+            if not isinstance(value["name"], str | None):
+                raise TypeError("an encoder's name must be text")
+            settings[name] = ObservationEncoder(replace(profile, encoder=EncoderSettings(**value)))
     actor = NETWORKS[description["actor"]](**settings)
-    return _policy_class(actor)(_blank_profile(description), actor, **acting)
+    return _policy_class(actor)(profile, actor, **acting)
+
+
+def _is_built_in(encoder: ObservationEncoder) -> bool:
+    return type(encoder) is ObservationEncoder and not (encoder.keys and isinstance(encoder.settings.name, type))
 
 
 def _policy_class(actor: nn.Module) -> type[Policy]:
@@ -109,5 +124,6 @@ def _blank_profile(description: dict[str, Any]) -> Profile:
         action_count=description["action_count"],
         fps=description["fps"],
         vectors=vectors,
+        logged_actions=description.get("logged_actions"),
         cameras={name: Camera(*sizes) for name, sizes in description.get("cameras", {}).items()},
     )

@@ -8,20 +8,24 @@ import shutil
 import subprocess
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 
 import rlpipe
 from helpers import ROOT, command, fit, need, write
 from recordings import frame, write_aloha, write_pickle, xarm_data
 from rlpipe.config.compose import ALGORITHMS
 from rlpipe.images import resize, resize_in_integers
+from rlpipe.networks.encoders import EncoderSettings
 from rlpipe.objectives.bc import BC
 from rlpipe.policies.export import export
+from rlpipe.policies.inputs import Camera
 from rlpipe.policies.standalone import Standalone
 
 STORED = ROOT / "test/fixtures/run-format-1"
@@ -292,3 +296,84 @@ def test_a_policy_with_a_users_class_is_refused_with_advice_that_works(train, tm
         run_command(folder, tmp_path / "policy.pt2")
     policy, observation = rlpipe.load_policy(folder, into=built[0]), torch.randn(3, 2)
     torch.testing.assert_close(torch.export.export(policy, (observation,)).module()(observation), policy(observation))
+
+
+SEEING = rlpipe.Profile(
+    observation_mean=torch.ones(2),
+    observation_std=torch.ones(2),
+    action_count=6,
+    logged_actions=[1, 4, 5],
+    vectors={("observation", "state"): (2,)},
+    cameras={"top": Camera((5, 9), (10, 18))},
+)
+FLAT = replace(
+    SEEING, action_count=None, action_low=-torch.ones(2), action_high=torch.ones(2), vectors=None, cameras={}
+)
+
+
+@pytest.mark.parametrize("suffix", [".onnx", pytest.param(".pt2", marks=slow)])
+def test_an_encoder_and_the_logged_actions_are_inside_the_file(suffix, tmp_path):
+    cloning = BC(SEEING, hidden=[], lr=1)
+    cloning.actor.net.head.bias.data[0] = 99
+    export(cloning.policy, target := tmp_path / f"policy{suffix}")
+    metadata = assert_acts_alike(target, cloning.policy)
+    assert metadata["inputs"][1] == {"name": "observation.images.top", "dtype": "uint8", "shape": ["batch", 3, 10, 18]}
+    assert set(opened(target)[0](random_inputs(metadata, 50)).tolist()) <= {1, 4, 5}
+
+
+@slow
+def test_a_resnet_encoder_exports(tmp_path):
+    profile = replace(SEEING, cameras={"top": Camera((40, 150), (40, 150))}, encoder=EncoderSettings("resnet18"))
+    policy = BC(
+        replace(profile, action_count=None, action_low=-torch.ones(2), action_high=torch.ones(2)), hidden=[], lr=1
+    ).policy
+    export(policy, target := tmp_path / "policy.onnx")
+    assert_acts_alike(target, policy.requires_grad_(False))
+
+
+class Doubled(rlpipe.Policy):
+    def forward(self, tensordict):
+        return tensordict.set("action", 2 * super().forward(tensordict)["action"])
+
+
+@pytest.mark.parametrize("suffix", [pytest.param(".onnx", marks=slow), ".pt2"])
+@pytest.mark.parametrize(
+    ("make", "factor"),
+    [
+        (lambda actor: rlpipe.Policy(FLAT.unnormalized(), actor), 1),
+        (lambda actor: Doubled(FLAT.unnormalized(), actor), 2),
+        (lambda actor: TensorDictModule(actor, ["observation"], ["action"]), 1),
+    ],
+    ids=["actor", "subclass", "module"],
+)
+def test_a_users_own_policy_exports(make, factor, suffix, tmp_path):
+    export(make(torch.nn.Tanh()), target := tmp_path / f"policy{suffix}", FLAT)
+    observation = torch.randn(3, 2)
+    torch.testing.assert_close(opened(target)[0]({"observation": observation}), factor * observation.tanh())
+
+
+class Branching(torch.nn.Module):
+    def forward(self, state):
+        return state if state.sum() > 0 else -state
+
+
+class Remembering(rlpipe.Policy):
+    def forward(self, tensordict):
+        self.memory = tensordict["observation"]
+        return super().forward(tensordict)
+
+
+@pytest.mark.parametrize(
+    ("policy", "profile", "message"),
+    [
+        (rlpipe.Policy(FLAT, Branching()), None, "torch.export cannot trace it"),
+        (Remembering(FLAT, torch.nn.Tanh()), None, "what it remembers"),
+        (TensorDictModule(torch.nn.Tanh(), ["observation"], ["action"]), None, "without the profile"),
+        (TensorDictModule(torch.nn.Tanh(), ["goal"], ["action"]), FLAT, "fails on a batch of observations alone"),
+    ],
+    ids=["branch", "memory", "profile", "input"],
+)
+def test_a_users_policy_that_cannot_be_exported_says_why(policy, profile, message, tmp_path):
+    with pytest.raises(rlpipe.RlpipeError, match=message):
+        export(policy, tmp_path / "policy.pt2", profile)
+    assert not list(tmp_path.iterdir())

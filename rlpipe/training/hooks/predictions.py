@@ -14,7 +14,7 @@ _ENOUGH_STEPS = 300
 
 def draw_predictions(predictions: Predictions, picture: Path) -> None:
     """Draw one panel per value of an action, over the first episodes that add up to a readable length."""
-    from matplotlib.figure import Figure  # half a second that loading data or a policy should not pay
+    from matplotlib.figure import Figure  # slow to import
 
     episode = predictions.episode.numpy()
     steps = int((episode <= episode[:_ENOUGH_STEPS][-1]).sum())

@@ -130,11 +130,12 @@ class Validate(Hook):
         tallies: dict[str, Tensor] = {}
         with evaluating(trainer.objective, device, seed=0):
             for part in rows.split(size):
-                outputs = trainer.objective(batch := self.windows.take(part).to(device))
+                with torch.enable_grad():  # a loss may take gradients itself, as a gradient penalty does
+                    outputs = trainer.objective(batch := self.windows.take(part).to(device)).detach()
                 total += len(part) * sum(float(value) for name, value in outputs.items() if name.startswith("loss"))
                 for name, counts in trainer.objective.tallies(batch).items():
                     tallies[name] = torch.stack(counts) + tallies.get(name, 0)
-        ratios = {name: float(hits / tries) if tries else 1.0 for name, (hits, tries) in tallies.items()}
+        ratios = {name: float(right / count) if count else 1.0 for name, (right, count) in tallies.items()}
         return {"loss": total / len(rows), **ratios}
 
 
