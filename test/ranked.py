@@ -60,8 +60,19 @@ class SignalInsideUpdate(rlpipe.Hook):
             os.kill(os.getpid(), self.number)
 
 
+class FailInsideUpdate(rlpipe.Hook):
+    """Raises as a faulty loss would: on both ranks with the seed 7, and on rank 1 alone with the seed 8."""
+
+    def on_start(self, trainer):
+        self.fails = trainer.seed == 7 or (trainer.seed, trainer.rank) == (8, 1)
+
+    def after_forward(self, stage, losses):
+        if self.fails:
+            raise RuntimeError("the loss's own fault")
+
+
 def fit_each(runs, hooks=()):
-    """`runs` maps folders to overrides, in which RANK stands for the rank. Refusals are printed."""
+    """`runs` maps folders to overrides, in which RANK stands for the rank. Errors are printed."""
     logging.basicConfig(level=logging.INFO)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for out, overrides in runs.items():
@@ -71,5 +82,5 @@ def fit_each(runs, hooks=()):
             with mock.patch("rlpipe.training.hooks.curves.draw_curves"):
                 summary = fit(*own, f"out={out}", hooks=[KeepWeights(out), *hooks])
             print(out.name, summary["steps"], summary["compiled"])
-        except rlpipe.RlpipeError as error:
-            print(out.name, error)
+        except (rlpipe.RlpipeError, RuntimeError) as error:
+            print(out.name, type(error).__name__, error)

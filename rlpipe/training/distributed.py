@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -59,7 +60,8 @@ class Ranks:
             return list(tensors)
         exchange, everyone = torch.ops._c10d_functional, cast(dist.ProcessGroup, dist.group.WORLD).group_name
         flat = torch.cat([tensor.detach().float().flatten() for tensor in tensors])
-        means = exchange.wait_tensor(exchange.all_reduce(flat, "sum", everyone)) / self.world_size
+        with detecting_lost_ranks():
+            means = exchange.wait_tensor(exchange.all_reduce(flat, "sum", everyone)) / self.world_size
         parts = means.split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
@@ -68,7 +70,8 @@ class Ranks:
         if self.world_size == 1:
             return values
         shares = [torch.empty_like(values) for _ in range(self.world_size)]
-        dist.all_gather(shares, values)
+        with detecting_lost_ranks():
+            dist.all_gather(shares, values)
         return torch.stack(shares, dim=1).flatten()
 
     def all_gather_object(self, value: Value) -> list[Value]:
@@ -87,10 +90,16 @@ class Ranks:
 
 
 @contextmanager
-def detecting_lost_ranks() -> Iterator[None]:
+def detecting_lost_ranks(*, in_graph: bool = False) -> Iterator[None]:
+    """Report a failed collective operation as a lost rank. The block must hold nothing else that can fail.
+
+    A compiled graph also holds the loss. With `in_graph`, only errors that name a collective back end count.
+    """
     try:
         yield
     except RuntimeError as error:
+        if in_graph and not re.search("gloo|nccl|c10d", str(error), re.IGNORECASE):
+            raise
         raise RankLost(f"a rank has ended or failed ({first_line(error)})") from error
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ class DistributedTrainer(Trainer):
     def _train(self) -> None:
         try:
             while (last := self._synchronise()) > self.step:
-                with self._rolling_back(), detecting_lost_ranks():
+                with self._rolling_back(), detecting_lost_ranks(in_graph=True) if self.compiled else nullcontext():
                     self._advance(phase := self.phase, last)
                 self.visit_due(phase)
         except RankLost:

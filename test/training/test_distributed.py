@@ -12,8 +12,9 @@ import forked
 import helpers
 import rlpipe
 from helpers import ONE_PER_CLASS, SMALL, assert_identical, learned, losses, point_data, summary, tiny, write
-from ranked import RANK, Noiseless, SignalInsideUpdate, fit_each
+from ranked import RANK, FailInsideUpdate, Noiseless, SignalInsideUpdate, fit_each
 from rlpipe.training.checkpoints import Checkpoints
+from rlpipe.training.distributed import RankLost, detecting_lost_ranks
 from rlpipe.training.precision import choose_device
 
 pytestmark = pytest.mark.end_to_end
@@ -72,22 +73,8 @@ def test_a_killed_rank_leaves_a_checkpoint_that_resumes_bit_for_bit(tmp_path, nu
 
 
 @pytest.mark.amp
-def test_ranks_stop_overflow_and_diverge_together(tmp_path):
-    runs = {
-        tmp_path / "stopped": options(tmp_path, "bc", "log.every=3", "stop.metric=loss_actor", "stop.at_most=100"),
-        tmp_path / "fp16": options(tmp_path, "iql", "amp=fp16"),
-        tmp_path / "diverged": options(tmp_path, "iql", "algo.critic_lr=1e30"),
-    }
-    main, other = forked.on_ranks(fit_each, runs)
-    for rank in (main, other):
-        stopped, scaled, diverged = rank.stdout.splitlines()
-        assert (stopped, scaled) == ("stopped 3 False", "fp16 20 False")
-        assert "non-finite) at step 2" in diverged
-    assert_equal_on_both(tmp_path / "fp16")
-    assert (tmp_path / "diverged" / "failed.json").exists()
-
-
-def test_what_ranks_cannot_share_is_refused_before_a_folder_is_used(tmp_path):
+def test_ranks_stop_overflow_and_fail_together_and_each_error_keeps_its_text(tmp_path):
+    """Starting the ranks takes longer than all of these runs."""
     write(tmp_path / "0.hdf5", point_data())
     write(tmp_path / "1.hdf5", helpers.sloppy_data())
     refusals = {
@@ -97,10 +84,32 @@ def test_what_ranks_cannot_share_is_refused_before_a_folder_is_used(tmp_path):
         f"seed={RANK}": "seed is 0 on rank 0 and 1 on rank 1",
         f"data.path={tmp_path / RANK}.hdf5": "the data's hash is",
     }
-    runs = {tmp_path / str(number): options(tmp_path, "iql", wrong) for number, wrong in enumerate(refusals)}
-    for line, cause in zip(on_ranks(runs).stdout.splitlines(), refusals.values(), strict=True):
-        assert cause in line
-    assert not list(tmp_path.rglob("config.yaml"))
+    runs = {f"refused/{number}": (cause, "iql", wrong) for number, (wrong, cause) in enumerate(refusals.items())}
+    runs |= {
+        "stopped": ("stopped 3 False", "bc", "log.every=3", "stop.metric=loss_actor", "stop.at_most=100"),
+        "fp16": ("fp16 20 False", "iql", "amp=fp16"),
+        "diverged": ("non-finite) at step 2", "iql", "algo.critic_lr=1e30"),
+        "both": ("both RuntimeError the loss's own fault", "bc", "seed=7"),
+        "one": ("one ", "bc", "seed=8"),
+    }
+    overrides = {tmp_path / name: options(tmp_path, *run) for name, (_, *run) in runs.items()}
+    main, other = (rank.stdout.splitlines() for rank in forked.on_ranks(fit_each, overrides, [FailInsideUpdate()]))
+    for (expected, *_), *lines in zip(runs.values(), main, other, strict=True):
+        assert all(expected in line for line in lines), lines
+    assert main[-1].startswith("one RankLost a rank has ended or failed")
+    assert other[-1] == "one RuntimeError the loss's own fault"
+    assert not list(tmp_path.glob("refused/*/config.yaml"))
+    assert_equal_on_both(tmp_path / "fp16")
+    assert (tmp_path / "diverged" / "failed.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [("[gloo/transport/tcp/pair.cc] Connection closed", RankLost), ("index out of bounds", RuntimeError)],
+)
+def test_in_a_graph_only_a_collectives_error_is_a_lost_rank(text, kind):
+    with pytest.raises(kind), detecting_lost_ranks(in_graph=True):
+        raise RuntimeError(text)
 
 
 def test_each_rank_takes_the_gpu_of_its_number(monkeypatch):
