@@ -9,7 +9,7 @@ import signal
 import time
 import zipfile
 from collections import Counter
-from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,26 +25,19 @@ from rlpipe.config.compose import compose
 from rlpipe.runs.objective import build_objective
 from rlpipe.training.checkpoints import Checkpoints, Damaged
 
-STEPS, EVERY = 60, 3
+STEPS, EVERY = 24, 3
 RUN = f"""task=custom algo=td3_bc algo.hidden=[8] env.id=Pendulum-v1 device=cpu train.steps={STEPS} train.batch_size=8
-log.every=2 checkpoint.every={EVERY} checkpoint.keep=2 eval.every=10 eval.episodes=1 eval.max_steps=5 eval.video=false
+log.every=1 checkpoint.every={EVERY} checkpoint.keep=2 eval.every=10 eval.episodes=1 eval.max_steps=5 eval.video=false
 """.split()
 RUN.append(f"data.path={ROOT / 'test/fixtures/run-format-1/data.hdf5'}")
 
 
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
-    """Its folder, and the seconds that it took to start, to train and to finish."""
-    folder, times = tmp_path_factory.mktemp("undisturbed") / "run", []
-
-    def watch(process):
-        for path in (folder.parent, folder / "config.yaml", Checkpoints(folder).path(STEPS), folder / "summary.json"):
-            wait_for(path.exists, process)
-            times.append(time.monotonic())
-
-    assert forked.run("rlpipe.train", *RUN, f"out={folder}", meanwhile=watch).returncode == 0
-    start, training, finish = np.diff(times)
-    return SimpleNamespace(folder=folder, start=start, training=training, finish=finish)
+    folder = tmp_path_factory.mktemp("undisturbed") / "run"
+    with mock.patch("rlpipe.training.hooks.curves.draw_curves"):
+        rlpipe.fit(*RUN, f"out={folder}")
+    return folder
 
 
 def wait_for(condition, process):
@@ -59,7 +52,7 @@ def next_arguments(folder):
 
 def assert_same_end(folder, expected):
     assert_identical(learned(folder), learned(expected))
-    assert [line["step"] for line in losses(folder)] == list(range(2, STEPS + 1, 2))
+    assert [line["step"] for line in losses(folder)] == list(range(1, STEPS + 1))
     assert losses(folder) == losses(expected)
     assert summary(folder)["eval"] == summary(expected)["eval"]
     assert not list(folder.rglob("*.part"))
@@ -75,48 +68,48 @@ def assert_recovers(folder, expected, caplog):
     assert_identical(*(rlpipe.load_policy(each, "best").state_dict() for each in (folder, expected)))
 
 
-def kill(folder, stage, share, undisturbed):
-    """Kill the run once `share` of a stage has gone by, and return what it was doing."""
-    checkpoints = Checkpoints(folder)
-
-    def kill_in_time(process):
-        if stage == "write":
-            wait_for(lambda: max(checkpoints.steps(), default=0) >= share * (STEPS - 2 * EVERY), process)
-            wait_for(lambda: any(checkpoints.folder.glob(".*.part")), process)
-        else:
-            first = {"start": folder.parent, "training": folder / "config.yaml", "finish": checkpoints.path(STEPS)}
-            wait_for(first[stage].exists, process)
-            time.sleep(share * getattr(undisturbed, stage))
-        process.kill()
-
-    result = forked.run("rlpipe.train", *next_arguments(folder), meanwhile=kill_in_time)
-    assert result.returncode in (0, -signal.SIGKILL), result.stderr
-    states = {
-        "ended": result.returncode == 0,
-        "writing": any(folder.rglob("*.part")),
-        "starting": not (folder / "config.yaml").exists(),
-        "finishing": checkpoints.path(STEPS).exists(),
-    }
-    return next((state for state, holds in states.items() if holds), "training")
-
-
 @pytest.mark.end_to_end
-def test_a_run_survives_kills_at_every_stage(tmp_path, undisturbed, caplog):
-    for stage, share in (("start", 0.5), ("write", 0.3), ("finish", 0.1)):
-        kill(tmp_path / "run", stage, share, undisturbed)
-    assert_recovers(tmp_path / "run", undisturbed.folder, caplog)
+def test_a_run_survives_kills_while_it_starts_trains_and_finishes(tmp_path, undisturbed, caplog):
+    checkpoints = Checkpoints(folder := tmp_path / "run")
+    kills = {folder / "config.yaml": [], checkpoints.path(12): [6, 9], folder / "summary.json": [STEPS - EVERY, STEPS]}
+    for path, saved in kills.items():
+        result = forked.run("killed", "SIGKILL", path, "rlpipe.train", *next_arguments(folder))
+        assert result.returncode == -signal.SIGKILL, result.stderr
+        assert (path.exists(), len(list(folder.rglob("*.part"))), checkpoints.steps()) == (False, 1, saved)
+    assert_recovers(folder, undisturbed, caplog)
+
+
+def milestones(folder):
+    """What exists once a run has been launched, has started, has trained and has finished."""
+    return [folder.parent, folder / "config.yaml", Checkpoints(folder).path(STEPS), folder / "summary.json"]
 
 
 @pytest.mark.slow
 @pytest.mark.end_to_end
 def test_a_run_survives_fifty_kills_at_random_moments(tmp_path, undisturbed, caplog):
-    rng, found = random.Random(0), Counter()
-    while found.total() - found["ended"] < 50:
-        folder = tmp_path / str(found.total())
-        stage = rng.choice(["start", "training", "training", "write", "finish"])
-        found[kill(folder, stage, rng.random(), undisturbed)] += 1
-        assert_recovers(folder, undisturbed.folder, caplog)
-    print(dict(found))
+    rng, times, kills = random.Random(0), [], Counter()
+
+    def measure(process):
+        for path in milestones(tmp_path / "measured"):
+            wait_for(path.exists, process)
+            times.append(time.monotonic())
+
+    def kill(process):
+        stage = rng.choice([0, 1, 1, 1, 2])
+        wait_for(milestones(folder)[stage].exists, process)
+        time.sleep(rng.random() * np.diff(times)[stage])
+        process.kill()
+
+    assert forked.run("rlpipe.train", *RUN, f"out={tmp_path / 'measured'}", meanwhile=measure).returncode == 0
+    for number in range(200):
+        folder = tmp_path / str(number)
+        result = forked.run("rlpipe.train", *next_arguments(folder), meanwhile=kill)
+        assert result.returncode in (0, -signal.SIGKILL), result.stderr
+        kills[sum(path.exists() for path in milestones(folder))] += result.returncode != 0
+        assert_recovers(folder, undisturbed, caplog)
+        if kills.total() == 50:
+            break
+    assert (kills.total(), all(kills[passed] for passed in (1, 2, 3))) == (50, True), kills
 
 
 @pytest.mark.end_to_end
@@ -133,7 +126,7 @@ def test_a_full_disk_is_a_short_message_and_costs_no_checkpoint(tmp_path, undist
         f"Its checkpoints are kept: make room, and continue with resume={folder}"
     )
     assert Checkpoints(folder).steps() == [EVERY]
-    assert_recovers(folder, undisturbed.folder, caplog)
+    assert_recovers(folder, undisturbed, caplog)
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "best.pt", "step-000000006.pt", "summary.json"])
@@ -145,7 +138,7 @@ def test_the_disk_may_fill_at_any_file(tmp_path, undisturbed, caplog, monkeypatc
     with monkeypatch.context() as patch, pytest.raises(rlpipe.RlpipeError, match=r"is full \(No space left"):
         patch.setattr(os, "fsync", sync)
         rlpipe.fit(*next_arguments(tmp_path / "run"))
-    assert_recovers(tmp_path / "run", undisturbed.folder, caplog)
+    assert_recovers(tmp_path / "run", undisturbed, caplog)
 
 
 @pytest.mark.parametrize("first", ["seed=0", "seeds=[0,1]"])
@@ -219,7 +212,7 @@ DAMAGE = {
 
 @pytest.fixture
 def finished(undisturbed, tmp_path):
-    return shutil.copytree(undisturbed.folder, tmp_path / "run")
+    return shutil.copytree(undisturbed, tmp_path / "run")
 
 
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
@@ -232,9 +225,13 @@ def test_damaged_files_are_named_and_made_again(finished, undisturbed, caplog, d
     with pytest.raises(rlpipe.RlpipeError, match=r"best\.pt: .*damaged"):
         rlpipe.load_policy(finished, "best")
     rlpipe.fit(f"resume={finished}")
-    for message in (f"Skipping {checkpoints.path(STEPS)}", "Resuming from step 57", f"Replacing {checkpoints.best}"):
+    for message in (
+        f"Skipping {checkpoints.path(STEPS)}",
+        f"Resuming from step {STEPS - EVERY}",
+        f"Replacing {checkpoints.best}",
+    ):
         assert message in caplog.text
-    assert_same_end(finished, undisturbed.folder)
+    assert_same_end(finished, undisturbed)
     assert_identical(*(rlpipe.load_policy(finished, which).state_dict() for which in ("best", "last")))
 
 
@@ -244,7 +241,7 @@ def test_one_flipped_bit_in_a_weight_is_noticed(finished, undisturbed, caplog):
     path.write_bytes(flipped(whole, whole.index(weight.numpy().tobytes())))
     rlpipe.fit(f"resume={finished}")
     assert f"Skipping {path}" in caplog.text
-    assert_same_end(finished, undisturbed.folder)
+    assert_same_end(finished, undisturbed)
 
 
 def test_a_finished_run_replaces_a_damaged_best_policy(finished):

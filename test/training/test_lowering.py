@@ -1,5 +1,6 @@
 """The library that a CPU's update is compiled to, and the compile cache."""
 
+import ctypes
 import itertools
 from pathlib import Path
 from types import SimpleNamespace
@@ -46,19 +47,39 @@ def test_the_rewrites_give_the_same_numbers():
     torch.testing.assert_close(graph(*tensors), exact_matmuls(tensors), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("threads", [3, pytest.param(1, marks=pytest.mark.slow)])
-def test_the_matmul_kernel_is_exact_in_every_layout(monkeypatch, threads):
+@pytest.mark.parametrize(("threads", "count"), [(3, 40), pytest.param(1, 120, marks=pytest.mark.slow)])
+def test_the_library_calls_the_matmul_kernel_which_is_exact_in_every_layout(monkeypatch, tmp_path, threads, count):
+    source = 'extern "C" { long kernel_calls; }\n' + matmul.SOURCE.read_text()
+    (tmp_path / "counting.cpp").write_text(source.replace("return 0;", "return kernel_calls++, 0;"))
+    monkeypatch.setattr(matmul, "SOURCE", tmp_path / "counting.cpp")
     monkeypatch.setattr(matmul, "is_faster", lambda: True)
     monkeypatch.setattr(rewrites, "FOR_CPU", {})
+    monkeypatch.setenv("RLPIPE_HOME", str(tmp_path))
     rng = np.random.default_rng(threads)
-    tensors = [tensor for _ in range(80) for tensor in factors(rng)]
+    tensors = [tensor for _ in range(count) for tensor in factors(rng)]
     tensors += [tensor.double() for tensor in factors(rng)]
     torch.set_num_threads(threads)
     try:
-        found = lowering.lower(make_fx(matmuls)(*tensors), tensors)(tensors)
+        lowered = lowering.lower(make_fx(matmuls)(*tensors), tensors)
+        found = lowered(tensors)
     finally:
         torch.set_num_threads(1)
     assert [each.float().tolist() for each in found] == [each.tolist() for each in exact_matmuls(tensors)]
+    (library,) = tmp_path.rglob("update.so")
+    # Inductor inlines some matmuls with a vector, and BLAS takes the deep ones.
+    assert count / 2 < ctypes.c_long.in_dll(ctypes.CDLL(str(library)), "kernel_calls").value <= count
+
+
+def test_inductor_gets_the_rewritten_graph(monkeypatch, tmp_path):
+    def build(graph, inputs, options):
+        raise Crash(graph.code)
+
+    monkeypatch.setenv("RLPIPE_HOME", str(tmp_path))
+    monkeypatch.setattr(torch._inductor, "aot_compile", build)
+    value_head = [torch.ones(4, 3), torch.ones(1, 3), torch.ones(1)]
+    with pytest.raises(Crash, match=r"aten\.sum") as caught:
+        lowering.lower(make_fx(lambda *each: torch.nn.functional.linear(*each))(*value_head), value_head)
+    assert "mm" not in str(caught.value)
 
 
 @pytest.mark.slow
