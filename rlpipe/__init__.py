@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from rlpipe.runs.fit import fit
     from rlpipe.runs.objective import make_objective
     from rlpipe.runs.policy import load_policy
+    from rlpipe.tasks.environment import make_env
     from rlpipe.training.hook import Hook
 
 __version__ = "0.1.0"
@@ -34,6 +35,7 @@ __all__ = [
     "fit",
     "load",
     "load_policy",
+    "make_env",
     "make_objective",
     "objectives",
 ]
@@ -46,6 +48,7 @@ _MODULES = {
     "fit": "runs.fit",
     "load": "buffers.loading",
     "load_policy": "runs.policy",
+    "make_env": "tasks.environment",
     "make_objective": "runs.objective",
     "objectives": "objectives",
 }
@@ -54,7 +57,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    import_torchrl()
+    if name != "make_env":  # it needs no PyTorch
+        import_torchrl()
     module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
     globals()[name] = module if name == _MODULES[name] else getattr(module, name)
     return globals()[name]

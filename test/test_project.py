@@ -31,6 +31,7 @@ PUBLIC = {
     "load": "name_or_path batch_size? use_timeout_as_done? * all_rows? time_limit? windows? cameras? image_size? fps? "
     "policy? skip_damaged? timeout_at? cut_at? exclude_episodes? sampler? transform? prefetch? pin_memory?",
     "load_policy": "run_folder checkpoint? * into? acting",
+    "make_env": "task kwargs",
     "make_objective": "algo buffer changes",
     "buffers.D4RLExperienceReplay": "name_or_path batch_size? * split_trajs? from_env? terminate_on_end? "
     "use_timeout_as_done? all_rows? time_limit? sampler? transform? prefetch? pin_memory?",
@@ -77,8 +78,8 @@ SETTINGS = {
 }
 ACTING = "execute ensemble sampler sampling_steps plan samples iterations target_return"
 COLLECT = {
-    collect: "run out episodes checkpoint seed epsilon max_steps",
-    demonstrations: "task out episodes seed cameras image_size",
+    collect.CollectSettings: "run out episodes checkpoint seed epsilon max_steps",
+    demonstrations.DemonstrationSettings: "task out episodes seed cameras image_size",
 }
 
 MODULES = {"": rlpipe, "buffers.": rlpipe.buffers, "objectives.": rlpipe.objectives}
@@ -136,7 +137,7 @@ def test_the_settings_are_pinned():
         for name in (values[key] if isinstance(values[key], dict) else [""])
     }
     assert found == {section + name for section, names in SETTINGS.items() for name in names.split()}
-    assert {module: " ".join(module.ReadOptions.model_fields) for module in COLLECT} == COLLECT
+    assert {module: " ".join(module.model_fields) for module in COLLECT} == COLLECT
     assert set(evaluate.ACTING_SETTINGS) == {"env.*", "device", "amp", *(f"algo.{name}" for name in ACTING.split())}
 
 

@@ -9,17 +9,16 @@ usage: python -m rlpipe.collect task=aloha_sim_transfer_cube_scripted|aloha_sim_
                                 [episodes=50] [seed=0] ['cameras=[top]'] ['image_size=[480,640]']
 
 The folder has ALOHA's layout, and only successes are kept. The objects' poses are always stored. With 'cameras=[]'
-nothing is rendered, which is much faster.
+nothing is rendered, which is much faster. To continue a collection that was stopped, repeat its command.
 """
 
 import sys
 from statistics import fmean
 
 from rlpipe.cli.common import as_command
-from rlpipe.config import compose
 from rlpipe.errors import RlpipeError
-from rlpipe.runs.collect import record
-from rlpipe.runs.demonstrations import demonstrate
+from rlpipe.files import stoppable
+from rlpipe.imports import import_torchrl
 
 
 def main() -> None:
@@ -27,14 +26,20 @@ def main() -> None:
         print(__doc__)
         return
     with as_command():
-        overrides = compose.parse(compose.quote_paths(sys.argv[1:]))
-        if ("run" in overrides) == ("task" in overrides):
+        if len({"run", "task"} & {word.lstrip("+").partition("=")[0] for word in sys.argv[1:]}) != 1:
             raise RlpipeError("give either run=FOLDER, to record its policy, or task=NAME, to record its script")
-        if "run" in overrides:
-            request, episodes = record(overrides)
-            returns, lengths = zip(*episodes, strict=True)
-            found = f"{sum(lengths):,} rows, mean return {fmean(returns):.1f}"
-            print(f"Recorded {request.episodes} episodes ({found}) into {request.out}")
-        else:
-            script, tries = demonstrate(overrides)
-            print(f"Recorded {script.episodes} successful episodes of {tries} tries into {script.out}")
+        import_torchrl()
+        from rlpipe.config import compose
+        from rlpipe.runs.collect import record
+        from rlpipe.runs.demonstrations import demonstrate
+
+        overrides = compose.parse(compose.quote_paths(sys.argv[1:]))
+        with stoppable():
+            if "run" in overrides:
+                settings, episodes = record(overrides)
+                returns, lengths = zip(*episodes, strict=True)
+                found = f"{sum(lengths):,} rows, mean return {fmean(returns):.1f}"
+                print(f"Recorded {settings.episodes} episodes ({found}) into {settings.out}")
+            else:
+                script, tries = demonstrate(overrides)
+                print(f"Recorded {script.episodes} successful episodes of {tries} tries into {script.out}")

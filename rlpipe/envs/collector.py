@@ -11,7 +11,6 @@ from tensordict import TensorDict
 from rlpipe import schema
 from rlpipe.envs.make import EnvSpec, make_env
 from rlpipe.envs.observing import observe, pick_reset_infos
-from rlpipe.errors import RlpipeError
 from rlpipe.images import resize
 from rlpipe.schema import Key, Size
 
@@ -109,10 +108,6 @@ class Collector:
         observation, reward, terminal, timeout, _ = self.envs[slot][episode.env_index].step(action.copy())
         successor = self._observe(slot, episode.env_index, observation)
         row = self._row(episode, action, successor, float(reward), bool(terminal), bool(timeout))
-        for key in (schema.REWARD, *map(schema.next_key, self.vectors)):
-            if not np.isfinite(row[key]).all():
-                name = self.specs[episode.env_index].id
-                raise RlpipeError(f"{name} gave a NaN or infinite {key[-1]} in step {episode.step} of an episode")
         episode.inputs, episode.step, episode.reward = successor, episode.step + 1, episode.reward + float(reward)
         episode.last_reward = float(reward)
         if terminal or timeout:

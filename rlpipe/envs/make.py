@@ -1,20 +1,26 @@
 """Make Gymnasium environments."""
 
 import contextlib
+import copy
 import importlib.metadata
 import pkgutil
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium
+import numpy as np
+from gymnasium.spaces import Discrete
+from gymnasium.wrappers import TimeLimit
 
-from rlpipe.envs import sims
+from rlpipe.envs import guard, sims
+from rlpipe.envs.factory import require_new_env
+from rlpipe.envs.observing import check_observation, find_wrapper
 from rlpipe.envs.spaces import with_padding, with_plain_spaces
-from rlpipe.errors import RlpipeError
 
 _ENGINES = {"mujoco": "mujoco", "dm_control": "mujoco", "pymunk": "pymunk", "Box2D": "box2d"}
+SET_A_LIMIT = "Set a time limit with eval.max_steps and online.max_steps, or in collect with max_steps"
 
 
 @dataclass(frozen=True)
@@ -28,20 +34,54 @@ class EnvSpec:
     factory: Callable[..., gymnasium.Env] | None = None
     """A function to call with `kwargs` in place of `gymnasium.make`. `id` is then only a name for messages."""
 
+    KWARGS_SETTING: ClassVar[str] = "env.kwargs"
+
+    @property
+    def description(self) -> str:
+        return f"the environment {self.id!r}" + f" with {self.KWARGS_SETTING}={dict(self.kwargs)}" * bool(self.kwargs)
+
 
 def make_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = False) -> gymnasium.Env:
-    """Make an environment. `max_steps` replaces its own time limit, unless its `kwargs` give `max_episode_steps`."""
+    """Make an environment whose faults are reported as `RlpipeError`s. It never runs an endless episode in silence.
+
+    `max_steps` replaces its own time limit, unless its `kwargs` give `max_episode_steps`. A function's environment
+    keeps its own limit as well, and the `render_mode` that it was made with.
+    """
+    env, if_long = build_env(spec, max_steps=max_steps, render=render), None
+    if find_wrapper(env, TimeLimit) is None:
+        if_long = f"It may never end. {SET_A_LIMIT}"
+        if spec.factory:  # a registered one is not cut, since that would change the scores of stored runs
+            env, if_long = TimeLimit(env, guard.LONG_EPISODE), f"It is cut there. {SET_A_LIMIT}"
+    return guard.Guard(env, spec.id, spec.description, if_long)
+
+
+def build_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = False) -> gymnasium.Env:
+    """Make the environment of `make_env` without its guard, for a caller who steps it."""
     options = {"max_episode_steps": max_steps, **spec.kwargs, **({"render_mode": "rgb_array"} if render else {})}
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*is out of date")
-            env = spec.factory(**spec.kwargs) if spec.factory else _maker(spec.id)(spec.id, **options)
-    except RlpipeError:
-        raise
-    except Exception as error:  # it is someone else's code, and its arguments are the user's
-        raise RlpipeError(f"cannot make the environment {spec.id!r}: {error}") from error
-    env = with_plain_spaces(env, one_hot=spec.one_hot)
+    with guard.explaining(f"cannot make {spec.description}"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*is out of date")
+        if spec.factory:
+            env = require_new_env(spec.factory(**spec.kwargs), spec.id)
+            env = TimeLimit(env, max_steps) if max_steps else env
+        else:
+            env = _maker(spec.id)(spec.id, **options)
+        env = with_plain_spaces(env, one_hot=spec.one_hot)
     return with_padding(env, spec.pad_observation) if spec.pad_observation else env
+
+
+def check_env(env: gymnasium.Env, spec: EnvSpec) -> None:
+    """Reset the environment and take one step, so that a fault shows before training."""
+    env = guard.Guard(env, spec.id, spec.description)
+    observation, info = env.reset(seed=0)
+    check_observation(env, observation)
+    actions = copy.deepcopy(env.action_space)  # its random state is the caller's
+    actions.seed(0)
+    action = actions.sample()
+    if isinstance(actions, Discrete):  # an environment may refuse an action that its mask forbids
+        mask = observation.get("action_mask") if isinstance(observation, Mapping) else None
+        mask = np.asarray(info.get("action_mask", mask))
+        action = np.argmax(mask) if mask.shape == (actions.n,) else action
+    check_observation(env, env.step(action)[0])
 
 
 def _maker(env_id: str) -> Callable[..., gymnasium.Env]:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from tensordict.nn import TensorDictModuleBase
 
-from rlpipe.envs.make import EnvSpec
-from rlpipe.envs.parallel import Copies, make_parallel_env
+from rlpipe.envs.guard import explaining
+from rlpipe.envs.parallel import Copies, MultiAgentSpec, make_parallel_env
 from rlpipe.envs.policy_runner import PolicyRunner, TimeStep, require_policy_fit
 from rlpipe.envs.rollout_runner import EpisodeStats, RolloutRunner
 from rlpipe.envs.spaces import with_plain_spaces
@@ -56,12 +56,10 @@ class AgentMapping:
 class _AgentEnv(gymnasium.Env):
     """Presents one agent's spaces as an environment, for the wrappers and checks that need one."""
 
-    def __init__(self, env: Any, agent: Any) -> None:
-        self.agent = agent
-        self.observation_space, self.action_space = env.observation_space(agent), env.action_space(agent)
-
-    def __str__(self) -> str:
-        return f"of {self.agent}"
+    def __init__(self, env: Any, name: str, agent: Any) -> None:
+        self.env_name = f"{name} (for {agent})"
+        with explaining(f"{self.env_name} has no spaces"):
+            self.observation_space, self.action_space = env.observation_space(agent), env.action_space(agent)
 
 
 def _translated(env: gymnasium.Env, method: str, value: Any) -> Any:
@@ -76,7 +74,7 @@ class MultiAgentRunner(RolloutRunner):
         self.max_steps = max_steps or float("inf")
         self.assigned = spec.assign(self.envs[0].possible_agents)
         self.agent_envs = [
-            {agent: with_plain_spaces(_AgentEnv(env, agent)) for agent in self.assigned} for env in self.envs
+            {agent: with_plain_spaces(_AgentEnv(env, spec.id, agent)) for agent in self.assigned} for env in self.envs
         ]
 
     def require_fit(self, policy: TensorDictModuleBase) -> None:
@@ -138,6 +136,7 @@ class MultiAgentRunner(RolloutRunner):
         return _translated(agent_env, "action", action)
 
     def _make(self, spec: AgentMapping, max_steps: int | None, *, render: bool) -> Any:
+        env = MultiAgentSpec(spec.id, spec.kwargs)
         if spec.num_agents is None:
-            return make_parallel_env(spec.id, spec.kwargs, render=render)
-        return Copies(EnvSpec(spec.id, spec.kwargs), spec.num_agents, max_steps=max_steps, render=render)
+            return make_parallel_env(env, max_steps=max_steps, render=render)
+        return Copies(env, spec.num_agents, max_steps=max_steps, render=render)

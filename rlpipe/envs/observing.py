@@ -1,17 +1,21 @@
 """Turn an environment's observations into a policy's inputs, and check that the two fit."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.wrappers import TransformObservation
 
 from rlpipe import schema
+from rlpipe.envs.guard import explaining, name_of
 from rlpipe.envs.robot import Robot
-from rlpipe.envs.spaces import is_frame
+from rlpipe.envs.spaces import channels_last, is_frame
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.schema import Key, Size
+
+Wrapper = TypeVar("Wrapper", bound=gymnasium.Wrapper)
 
 
 def observe(
@@ -19,11 +23,44 @@ def observe(
 ) -> dict[Key, np.ndarray]:
     """Return copies of the observation's `vectors`, and a frame (3, H, W) from each of `cameras`."""
     parts = dict(_leaves(observation))
-    inputs: dict[Key, np.ndarray] = {key: np.array(parts[key], np.float32) for key in vectors}
-    for name, size in cameras.items():
-        frame = robot.render_camera(name, size) if (robot := robot_in(env)) else parts[schema.camera_key(name)]
-        inputs[schema.camera_key(name)] = frame.transpose(2, 0, 1).copy()
+    robot = robot_in(env) if cameras else None
+    inputs: dict[Key, np.ndarray] = {}
+    try:
+        for key in vectors:
+            inputs[key] = np.array(parts[key], np.float32)
+            if not np.isfinite(inputs[key]).all():
+                raise RlpipeError(f"{name_of(env)} gave a NaN or infinite {schema.name_of(key)}: {inputs[key]}")
+        for name, size in cameras.items():
+            frame = _render(env, name, size) if robot else parts[schema.camera_key(name)]
+            inputs[schema.camera_key(name)] = frame.transpose(2, 0, 1).copy()
+    except (KeyError, TypeError, ValueError) as error:
+        raise RlpipeError(f"{name_of(env)} gave an observation outside {env.observation_space}: {error!r}") from error
     return inputs
+
+
+def check_observation(env: gymnasium.Env, observation: Any) -> None:
+    """Check that an observation is finite, and has the parts, shapes and frames that its space declares."""
+    spaces, parts = offered_by(env), dict(_leaves(observation))
+    observe(env, observation, [key for key in spaces if not schema.within(key, schema.IMAGES)], {})
+    for key, space in spaces.items():
+        if key not in parts or np.shape(parts[key]) != space.shape:
+            found = f"the shape {np.shape(parts[key])}" if key in parts else "no uint8 frame"
+            raise RlpipeError(f"{name_of(env)} declares {schema.name_of(key)} in {space}, but gave {found}")
+
+
+def with_cameras(env: gymnasium.Env, cameras: Sequence[str] | None = None, image_size: Any = None) -> gymnasium.Env:
+    """Add a robot's frames (H, W, 3) to every observation, under `images`."""
+    robot = robot_in(env)
+    assert robot is not None and isinstance(env.observation_space, Dict)
+    if not (sizes := robot.frame_sizes(cameras, image_size)):
+        return env
+
+    def add_frames(observation: dict[str, Any]) -> dict[str, Any]:
+        return observation | {"images": {name: _render(env, name, size).copy() for name, size in sizes.items()}}
+
+    add_frames({})  # a missing renderer should show at once
+    frames = Dict({name: Box(0, 255, (*size, 3), np.uint8) for name, size in sizes.items()})
+    return TransformObservation(env, add_frames, Dict({**env.observation_space, "images": frames}))
 
 
 def pick_reset_infos(info: Mapping[str, Any], keys: Iterable[Key], env: str) -> dict[Key, np.ndarray]:
@@ -33,14 +70,18 @@ def pick_reset_infos(info: Mapping[str, Any], keys: Iterable[Key], env: str) -> 
     return {key: np.array(info[key[-1]]) for key in keys}
 
 
-def robot_in(env: gymnasium.Env) -> Robot | None:
-    while isinstance(env, gymnasium.Wrapper) and not isinstance(env, Robot):
+def find_wrapper(env: gymnasium.Env, kind: type[Wrapper]) -> Wrapper | None:
+    while isinstance(env, gymnasium.Wrapper) and not isinstance(env, kind):
         env = env.env
-    return env if isinstance(env, Robot) else None
+    return env if isinstance(env, kind) else None
+
+
+def robot_in(env: gymnasium.Env) -> Robot | None:
+    return find_wrapper(env, Robot)
 
 
 def offered_by(env: gymnasium.Env) -> dict[Key, Box]:
-    """Return the spaces of the observation's parts, under every key that may ask for them."""
+    """Return the spaces of the observation's parts, under every key that may ask for them. Cameras' are (H, W, 3)."""
     return {key: space for key, space in _leaves(env.observation_space) if isinstance(space, Box)}
 
 
@@ -63,8 +104,7 @@ def require_fit(
     source: str,
 ) -> None:
     """Check the shapes of one observation and one action. A discrete action has the shape ()."""
-    name = env.unwrapped.spec.id if env.unwrapped.spec else str(env)
-    actions = env.action_space
+    name, actions = name_of(env), env.action_space
     if not (isinstance(actions, Box) or (isinstance(actions, Discrete) and actions.start == 0)):
         raise RlpipeError(f"{name} has actions in {actions}. rlpipe needs a Box, or a Discrete from 0")
     offered: dict[Key, Any] = offered_by(env)
@@ -83,17 +123,24 @@ def require_fit(
             )
     if robot:
         for camera, size in cameras.items():
-            robot.render_camera(camera, size)  # a renderer's fault must show before training
+            _render(env, camera, size)  # a renderer's fault must show before training
+
+
+def _render(env: gymnasium.Env, camera: str, size: Size) -> np.ndarray:
+    with explaining(f"{name_of(env)} cannot render the camera {camera!r}"):
+        return env.get_wrapper_attr("render_camera")(camera, size)
 
 
 def _leaves(tree: Any, key: tuple[str, ...] = (schema.OBSERVATION,)) -> Iterator[tuple[Key, Any]]:
+    """Yield the parts of an observation, or of its space. A frame is also a camera, with its channels last."""
     if isinstance(tree, Mapping | Dict):
         for name, branch in tree.items():
             yield from _leaves(branch, (*key, name))
-        return
-    if len(key) > 1:
-        yield key, tree
-    else:  # one array serves flat data, and a robot's data that has a state alone
-        yield from ((schema.OBSERVATION, tree), (schema.STATE, tree))
-    if is_frame(tree) and not schema.within(key, schema.IMAGES):
-        yield schema.camera_key("_".join(key[1:]) or "image"), tree
+    elif len(key) > 2 and schema.within(key, schema.IMAGES):
+        yield key, channels_last(tree) if is_frame(tree) else tree
+    else:
+        # One array serves flat data, and a robot's data that has a state alone.
+        keys: list[Key] = [key] if len(key) > 1 else [schema.OBSERVATION, schema.STATE]
+        yield from ((each, tree) for each in keys)
+        if is_frame(tree) and not schema.within(key, schema.IMAGES):
+            yield schema.camera_key("_".join(key[1:]) or "image"), channels_last(tree)

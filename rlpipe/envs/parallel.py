@@ -7,25 +7,30 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from rlpipe.envs.guard import ParallelGuard, explaining
 from rlpipe.envs.make import EnvSpec, make_env
 from rlpipe.envs.video import make_video_env, require_frames
 from rlpipe.errors import RlpipeError, import_extra
 
 
-def make_parallel_env(name: str, kwargs: Mapping[str, Any], *, render: bool) -> Any:
+class MultiAgentSpec(EnvSpec):
+    KWARGS_SETTING = "eval.env_kwargs"
+
+
+def make_parallel_env(spec: MultiAgentSpec, *, max_steps: int | None, render: bool) -> Any:
     """Make a PettingZoo environment by its id, or call the function that `MODULE:FUNCTION` names."""
-    module, _, function = name.partition(":")
-    options = {**kwargs, **({"render_mode": "rgb_array"} if render else {})}
-    try:
+    module, _, function = (name := spec.id).partition(":")
+    options = {**spec.kwargs, **({"render_mode": "rgb_array"} if render else {})}
+    if name in gymnasium.registry:
+        raise RlpipeError(f"{name} has one agent. For copies of a Gymnasium environment, add eval.agents=N")
+    with explaining(f"cannot make {spec.description}"):
         if function or "." in name:
             env = getattr(importlib.import_module(module), function or "parallel_env")(**options)
         else:
             env = import_extra("pettingzoo", "pettingzoo").make("parallel", name, **options)
-    except Exception as error:  # it is someone else's code, and its arguments are the user's
-        hint = ". For copies of a Gymnasium environment, add eval.agents=N" * (name in gymnasium.registry)
-        raise RlpipeError(f"cannot make the environment {name!r}: {error}{hint}") from error
     if hasattr(env, "agent_iter") or not hasattr(env, "possible_agents"):
         raise RlpipeError(f"{name} must make a PettingZoo parallel environment, but made a {type(env).__name__}")
+    env = ParallelGuard(env, spec.description, None if max_steps else "It may never end. Set eval.max_steps")
     if render:
         require_frames(env, name)
     return env

@@ -1,6 +1,8 @@
 """Find an OpenGL back end that MuJoCo can render with, and let several of Gymnasium's renderers coexist."""
 
+import contextlib
 import functools
+import importlib
 import os
 import subprocess
 import sys
@@ -19,6 +21,8 @@ def choose_renderer() -> bool:
 
     Each is tried in a child process, because a missing one can abort the process that asks for it.
     """
+    with contextlib.suppress(ImportError):
+        importlib.import_module("triton")  # TorchRL imports it, and it crashes if a software renderer is loaded first
     usual = ["egl", "osmesa", "glfw"] if sys.platform == "linux" else ["glfw"]
     for backend in [named] if (named := os.environ.get("MUJOCO_GL")) else usual:
         variables = os.environ | {"MUJOCO_GL": backend}

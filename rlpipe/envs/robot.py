@@ -1,14 +1,16 @@
 """The base of robot simulators. Observations are named as in rlpipe's rows, and cameras render only when asked."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict
 
+from rlpipe.envs.guard import name_of
 from rlpipe.envs.renderer import choose_renderer
-from rlpipe.errors import import_extra
+from rlpipe.errors import RlpipeError, import_extra
+from rlpipe.images import ImageSize, choose_cameras
 from rlpipe.schema import Size
 
 
@@ -47,6 +49,15 @@ class Robot(gymnasium.Wrapper):
     def render_camera(self, camera: str, size: Size) -> np.ndarray:
         """Return a frame of shape (H, W, 3), as the simulator's own observations show it."""
         raise NotImplementedError
+
+    def frame_sizes(self, cameras: Sequence[str] | None, image_size: ImageSize) -> dict[str, Size]:
+        """Return each camera's height and width. The camera and the size default to those of the published data."""
+        size = self.image_size if image_size is None else image_size
+        sides = (size, size) if np.ndim(size) == 0 else tuple(size)  # type: ignore[arg-type]
+        if len(sides) != 2 or not all(isinstance(side, int) and side > 0 for side in sides):
+            raise RlpipeError(f"image_size must be a positive whole number, or a height and a width, not {size!r}")
+        wanted = [self.main_camera] if cameras is None else [cameras] if isinstance(cameras, str) else cameras
+        return dict.fromkeys(choose_cameras(self.cameras, wanted, name_of(self)), cast(Size, sides))
 
     def run_script(self, seed: int) -> np.ndarray | None:
         """Run the scripted expert from the start that `seed` gives. Return its actions, or None if it failed."""

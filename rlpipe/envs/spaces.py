@@ -45,8 +45,17 @@ def with_padding(env: gymnasium.Env, zeros: int) -> gymnasium.Env:
 
 
 def is_frame(part: Any) -> bool:
-    """Tell whether a part of an observation, or its space, is an RGB image."""
-    return isinstance(part, Box | np.ndarray) and part.dtype == np.uint8 and part.shape[2:] == (3,)
+    """Tell whether a part of an observation, or its space, is an RGB image: uint8, and (H, W, 3) or (3, H, W)."""
+    return (
+        isinstance(part, Box | np.ndarray) and part.dtype == np.uint8 and len(part.shape) == 3 and 3 in part.shape[::2]
+    )
+
+
+def channels_last(frame: Any) -> Any:
+    """Return a frame, or its space, with the shape (H, W, 3)."""
+    if frame.shape[2] == 3:
+        return frame
+    return Box(0, 255, (*frame.shape[1:], 3), np.uint8) if isinstance(frame, Box) else frame.transpose(1, 2, 0)
 
 
 def _plain_space(space: gymnasium.Space, one_hot: bool) -> gymnasium.Space:

@@ -1,6 +1,7 @@
 """Record an episode as an H.264 video that plays in real time, or faster where steps are few."""
 
 import gc
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -13,6 +14,7 @@ import numpy as np
 
 from rlpipe.envs.make import EnvSpec, make_env
 from rlpipe.envs.renderer import make_current, release, require_renderer
+from rlpipe.envs.spaces import is_frame
 from rlpipe.errors import RlpipeError
 from rlpipe.files import atomic
 
@@ -37,6 +39,9 @@ def make_video_env(spec: EnvSpec, *, max_steps: int | None = None) -> gymnasium.
     """Make an environment that is known to render, or raise an error that says what to install."""
     gc.collect()  # first, in case the caller has closed MuJoCo environments without `release`
     env = make_env(spec, max_steps=max_steps, render=True)
+    if spec.factory and env.render_mode != "rgb_array" and (env.render_mode or env.metadata.get("render_modes")):
+        env.close()
+        raise RlpipeError(f'the function {spec.id} does not make its environment with render_mode="rgb_array"')
     if hasattr(env.unwrapped, "mujoco_renderer"):
         require_renderer()
         model, renderer = env.unwrapped.model, env.unwrapped.mujoco_renderer  # type: ignore[attr-defined]
@@ -57,12 +62,11 @@ def make_video_env(spec: EnvSpec, *, max_steps: int | None = None) -> gymnasium.
 
 def require_frames(env: Any, name: str) -> None:
     """Render once, so that a fault shows before training. `env` may be PettingZoo's."""
-    try:
-        env.reset(seed=0)
-        if not isinstance(env.render(), np.ndarray):
-            raise NotImplementedError("it gives no frames")
-    except (gymnasium.error.Error, ImportError, NotImplementedError) as error:
-        raise RlpipeError(f"{name} cannot render: {error}") from error
+    env.reset(seed=0)
+    with warnings.catch_warnings(action="ignore"):  # Gymnasium's would repeat the error
+        frame = env.render()
+    if not is_frame(frame) or frame.shape[2] != 3:
+        raise RlpipeError(f"{name} cannot render: it gives no uint8 frames of the shape (H, W, 3)")
 
 
 @contextmanager

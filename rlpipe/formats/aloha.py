@@ -67,10 +67,12 @@ def _recording(source: str, episodes: Sequence["_Episode"], files: list[str]) ->
     )
 
 
-def write(path: Path, actions: np.ndarray, steps: Iterable[Mapping[str, np.ndarray]]) -> None:
+def write(
+    path: Path, actions: np.ndarray, steps: Iterable[Mapping[str, np.ndarray]], attrs: Mapping[str, bytes]
+) -> None:
     """Write a simulated episode. Each step holds what was observed before its action, by ALOHA's names."""
     with atomic(path) as partial_file, h5py.File(partial_file, "w") as file:
-        file.attrs["sim"] = True
+        file.attrs.update(attrs, sim=True)
         file["action"] = actions.astype(np.float32)
         group = file.create_group("observations")
         group.create_group("images")

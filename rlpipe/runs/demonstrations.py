@@ -1,10 +1,12 @@
 """Record scripted demonstrations into a folder."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+import json
+import logging
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
+import h5py
 import numpy as np
 from pydantic import Field, PositiveInt
 
@@ -13,14 +15,17 @@ from rlpipe.envs.make import make_env, simulator_versions
 from rlpipe.envs.observing import robot_in
 from rlpipe.envs.robot import Robot
 from rlpipe.errors import RlpipeError
+from rlpipe.files import claimed
 from rlpipe.formats import aloha
-from rlpipe.images import choose_cameras
 from rlpipe.progress import progress_bar
-from rlpipe.runs.folder import locked
 from rlpipe.schema import Size
 from rlpipe.tasks import TASKS
 
-_MOST_FAILURES_IN_A_ROW = 50
+log = logging.getLogger(__name__)
+
+_MOST_FAILURES = 50
+_MARK = "rlpipe_collect"
+"""The attribute in which each file says how it was made."""
 
 
 class DemonstrationSettings(Section):
@@ -33,7 +38,10 @@ class DemonstrationSettings(Section):
 
 
 def demonstrate(overrides: Mapping[str, Any]) -> tuple[DemonstrationSettings, int]:
-    """Record successes until there are enough. Return the settings, and the number of tries."""
+    """Record the script's successes until there are enough. Return the settings, and the number of tries.
+
+    Episodes that the folder has from the same settings are kept, so a collection that was stopped continues.
+    """
     with explained():
         settings = DemonstrationSettings.model_validate(overrides)
     specs = {name: task.env for name, task in TASKS.items() if task.env and task.has_script}
@@ -41,35 +49,57 @@ def demonstrate(overrides: Mapping[str, Any]) -> tuple[DemonstrationSettings, in
         raise RlpipeError(f"there is no script for task={settings.task}. These have one: {', '.join(specs)}")
     if (folder := Path(settings.out).expanduser()).suffix in (".hdf5", ".h5"):
         raise RlpipeError(f"out={folder} must name a folder: ALOHA keeps one file per episode")
-    with ExitStack() as stack:
-        robot = robot_in(stack.enter_context(make_env(specs[settings.task])))
+    with make_env(specs[settings.task]) as env:
+        robot = robot_in(env)
         assert robot is not None
-        height, width = settings.image_size or robot.image_size
-        wanted = [robot.main_camera] if settings.cameras is None else settings.cameras
-        cameras = dict.fromkeys(choose_cameras(robot.cameras, wanted, settings.task), (height, width))
+        cameras = robot.frame_sizes(settings.cameras, settings.image_size)
         for camera, size in cameras.items():
             robot.render_camera(camera, size)  # fail before the folder is made
-        stack.enter_context(locked(folder))
-        if any(folder.glob("*.hdf5")):
-            raise RlpipeError(f"{folder} already holds episodes. Choose another out")
-        successes = _successes(robot, settings.seed)
-        for number in progress_bar("Collecting", iterable=range(settings.episodes), unit="episode"):
-            tries, seed, actions = next(successes)
-            aloha.write(folder / f"episode_{number}.hdf5", actions, _replay(robot, seed, actions, cameras))
+        recipe = {"task": settings.task, "seed": settings.seed, "cameras": cameras, **simulator_versions(robot)}
+        paths, tries = [folder / f"episode_{number}.hdf5" for number in range(settings.episodes)], 0
+        with claimed(folder / "episodes"):  # a lock that leaves no file
+            kept = _kept_episodes(folder, paths, recipe)
+            for partial in folder.glob(".episode_*.hdf5.part"):
+                partial.unlink()
+            for path in progress_bar("Collecting", iterable=paths, unit="episode"):
+                if path in kept:
+                    tries = kept[path]
+                    continue
+                tries, seed, actions = _next_success(robot, settings.seed, tries)
+                mark = {_MARK: np.bytes_(json.dumps(recipe | {"tries": tries}))}
+                aloha.write(path, actions, _replay(robot, seed, actions, cameras), mark)
     return settings, tries
 
 
-def _successes(robot: Robot, seed: int) -> Iterator[tuple[int, int, np.ndarray]]:
-    """Yield the tries so far, the start's seed and the actions. Nothing is rendered, so a failure costs little."""
+def _kept_episodes(folder: Path, wanted: Collection[Path], recipe: dict[str, Any]) -> dict[Path, int]:
+    """Return the number of tries up to each episode in the folder. Refuse any that this collection would not make."""
+    kept, refusal = {}, f"{folder} already holds episodes"
+    for path in sorted([*folder.glob("*.hdf5"), *folder.glob("*.h5")]):
+        try:
+            with h5py.File(path, "r", locking=False) as file:
+                made = json.loads(file.attrs[_MARK])
+            kept[path] = int(made["tries"])
+        except (OSError, KeyError, TypeError, ValueError) as error:
+            raise RlpipeError(f"{refusal}, and {path.name} is not from this command. Choose another out") from error
+        for name, value in json.loads(json.dumps(recipe)).items():
+            if made.get(name) != value:
+                raise RlpipeError(f"{refusal} made with {name}={made.get(name)}, not {value}. Choose another out")
+    if extra := [path.name for path in kept if path not in wanted]:
+        raise RlpipeError(f"{refusal} beyond episodes={len(wanted)}, such as {extra[0]}. Choose another out")
+    if kept:
+        log.info("Continuing: %s has %d of the %d episodes", folder, len(kept), len(wanted))
+    return kept
+
+
+def _next_success(robot: Robot, seed: int, tries: int) -> tuple[int, int, np.ndarray]:
+    """Go on after `tries` tries, without rendering. Return the tries until a success, its start's seed and actions."""
     # Another stream than evaluation's, so that a policy is never scored on the starts that it was shown.
-    starts = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(1,)))
-    tries = failures = 0
-    while failures < _MOST_FAILURES_IN_A_ROW:
-        start, tries, failures = int(starts.integers(2**32)), tries + 1, failures + 1
+    rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(1,)))
+    starts = rng.integers(2**32, size=tries + _MOST_FAILURES)[tries:].tolist()
+    for number, start in enumerate(starts, start=tries + 1):
         if (actions := robot.run_script(start)) is not None:
-            failures = 0
-            yield tries, start, actions
-    raise RlpipeError(f"the script failed {failures} times in a row, with the versions {simulator_versions(robot)}")
+            return number, start, actions
+    raise RlpipeError(f"the script failed {_MOST_FAILURES} times in a row, with {simulator_versions(robot)}")
 
 
 def _replay(robot: Robot, seed: int, actions: np.ndarray, cameras: Mapping[str, Size]) -> Iterator[dict[str, Any]]:

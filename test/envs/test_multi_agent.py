@@ -94,6 +94,15 @@ def test_a_wrong_mapping_is_named(relay, mapping, message):
         relay(constant(0), mapping)
 
 
+@pytest.mark.parametrize("method", ["__init__", "reset", "step"])
+def test_a_fault_of_a_pettingzoo_environment_names_it_and_its_arguments(monkeypatch, method):
+    faulty = type("Faulty", (Relay,), {"__init__": lambda _, laps: None, method: lambda *_, **__: 1 / 0})
+    monkeypatch.setattr("helpers.Relay", faulty, raising=False)
+    spec = AgentMapping("helpers:Relay", {"laps": 2}, None, {}, {})
+    with pytest.raises(rlpipe.RlpipeError, match=r"'helpers:Relay' with eval.env_kwargs={'laps': 2}.*division by zero"):
+        Evaluator([spec], episodes=1, batch_size=1, seed=0)(constant(0), CPU)
+
+
 def test_copies_pass_pettingzoos_own_test_and_start_apart():
     need("pettingzoo")
     from pettingzoo.test import parallel_api_test
@@ -116,13 +125,17 @@ def test_copies_that_reset_without_a_seed_follow_from_the_last_one():
 
 def test_bc_on_rays_logs_stops_once_main_balances(real, tmp_path):
     data = f"data.path={real('rllib/cartpole/large.json')}"
-    result = rlpipe.fit("task=cartpole-multi-agent", data, f"out={tmp_path}", "device=cpu", "eval.video=false")
+    options = ("device=cpu", "eval.video=false", "eval.episodes=2", "algo.hidden=[64]", "algo.lr=0.003")
+    result = rlpipe.fit("task=cartpole-multi-agent", data, f"out={tmp_path}", *options)
     main, random = (summary(tmp_path)["eval"]["policies"][name]["return_mean"] for name in ("main", "random"))
     assert (main >= 450, random < 50, result["steps"] < 5000) == (True, True, True)
     assert result["stopped_by"] == {"eval.policies.main.return_mean": main}
     assert metrics(tmp_path)[-1]["eval/policies/main/return_mean"] == main
     assert rlpipe.fit(f"resume={tmp_path}")["steps"] == result["steps"]
-    assert rlpipe.fit(f"resume={tmp_path}", "stop.metric=null", "train.steps=1001", "eval.episodes=0")["steps"] == 1001
+    more = result["steps"] + 1
+    assert (
+        rlpipe.fit(f"resume={tmp_path}", "stop.metric=null", f"train.steps={more}", "eval.episodes=0")["steps"] == more
+    )
 
 
 def test_the_task_makes_logs_of_its_own(tmp_path):
@@ -144,7 +157,7 @@ def test_saved_runs_meet_in_one_of_pettingzoos_environments(tmp_path):
 
 
 def test_a_policy_that_does_not_fit_is_refused_before_training(train, tmp_path):
-    with pytest.raises(rlpipe.DataError, match=r"the policy main does not fit the environment .*agent_0"):
+    with pytest.raises(rlpipe.DataError, match=r"the policy main does not fit the environment CartPole-v1 .*agent_0"):
         train("eval.env=CartPole-v1", "eval.agents=2", "eval.video=false")
     assert not (tmp_path / "run").exists()
     with pytest.raises(rlpipe.RlpipeError, match=r"add eval\.agents=N"):

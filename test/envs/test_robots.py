@@ -1,12 +1,10 @@
-"""The robots' simulators, and scripted demonstrations."""
+"""The robots' simulators."""
 
 import runpy
 
 import gymnasium
-import h5py
 import numpy as np
 import pytest
-import torch
 
 import rlpipe
 from helpers import ROOT, fit, need
@@ -14,7 +12,6 @@ from rlpipe.envs.make import EnvSpec, make_env
 from rlpipe.envs.observing import robot_in
 from rlpipe.envs.sims.aloha import Aloha
 from rlpipe.envs.sims.pusht import PushT
-from rlpipe.runs.demonstrations import demonstrate
 from rlpipe.tasks import TASKS
 
 
@@ -100,43 +97,3 @@ def test_only_the_frames_that_a_plan_uses_are_rendered(real, tmp_path, monkeypat
     options = ("train.steps=0", "eval.episodes=1", "eval.max_steps=20", "eval.video=false", f"out={tmp_path}")
     fit(f"task={task}", f"algo={algo}", f"data.path={real(f'lerobot/v1_video/{task}')}", *options)
     assert len(taken) == frames + 1  # and one before training, to try the renderer
-
-
-@pytest.mark.parametrize(("job", "poses"), [("transfer_cube", 7), ("insertion", 14)])
-def test_demonstrations_succeed_when_replayed_from_their_stored_poses(tmp_path, job, poses):
-    task = f"aloha_sim_{job}_scripted"
-    with simulator(task) as env:
-        demonstrate({"task": task, "out": str(tmp_path), "episodes": 1, "cameras": []})
-        rows, robot = rlpipe.load(tmp_path)[:], robot_in(env)
-        assert rows["observation", "environment_state"].shape == (400, poses)
-        env.reset(seed=0)
-        robot.physics.data.qpos[-poses:] = rows["observation", "environment_state"][0]
-        robot.physics.forward()
-        steps = [env.step(action) for action in rows["action"].numpy()]
-    assert (steps[-1][1], steps[-1][4]["is_success"]) == (4, True)
-    states = torch.tensor(np.array([step[0]["state"] for step in steps[:50]]))
-    torch.testing.assert_close(states, rows["observation", "state"][1:51], atol=1e-4, rtol=0)
-    with pytest.raises(rlpipe.RlpipeError, match="already holds episodes"):
-        demonstrate({"task": task, "out": str(tmp_path)})
-
-
-def test_demonstrations_have_alohas_layout(tmp_path, monkeypatch):
-    need("gym_aloha")
-    monkeypatch.setattr(Aloha, "render_camera", lambda _, camera, size: np.full((*size, 3), (9, 0, 0), np.uint8))
-    demonstrate({"task": "aloha_sim_transfer_cube_scripted", "out": str(tmp_path), "episodes": 1, "image_size": [6, 8]})
-    with h5py.File(tmp_path / "episode_0.hdf5") as file:
-        assert file.attrs["sim"]
-        assert {file[name].shape for name in ("action", "observations/qpos", "observations/qvel")} == {(400, 14)}
-        assert file["observations/images/top"].shape == (400, 6, 8, 3)
-    assert rlpipe.load(tmp_path)[399]["observation", "images", "top"][:, 0, 0].tolist() == [9, 0, 0]
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [({"task": "pusht"}, "no script for task=pusht"), ({"cameras": ["up"]}, "no camera 'up'"), ({"episodes": 0}, "ep")],
-)
-def test_a_mistake_in_collecting_leaves_no_folder(tmp_path, changes, message):
-    need("gym_aloha")
-    with pytest.raises(rlpipe.RlpipeError, match=message):
-        demonstrate({"task": "aloha_sim_insertion_scripted", "out": str(tmp_path / "demos")} | changes)
-    assert not (tmp_path / "demos").exists()

@@ -11,7 +11,10 @@ from helpers import command, need, summary, unavailable, write
 from rlpipe.envs.evaluator import Evaluator
 from rlpipe.envs.make import EnvSpec
 from rlpipe.envs.renderer import choose_renderer
+from rlpipe.envs.sims.xarm import XArm
 from rlpipe.envs.video import make_video_env
+
+SMALL = {"width": 64, "height": 64}
 
 
 def test_videos_play_in_real_time_and_frames_vary_also_in_a_second_evaluator(tmp_path):
@@ -19,7 +22,8 @@ def test_videos_play_in_real_time_and_frames_vary_also_in_a_second_evaluator(tmp
         unavailable("no renderer")
     policy = TensorDictModule(lambda observation: torch.ones(len(observation), 6), ["observation"], ["action"])
     for name in ("first.mp4", "second.mp4"):
-        evaluator = Evaluator([EnvSpec("Walker2d-v4")], episodes=2, batch_size=1, seed=0, max_steps=25, video=True)
+        spec = EnvSpec("Walker2d-v4", SMALL)
+        evaluator = Evaluator([spec], episodes=2, batch_size=1, seed=0, max_steps=25, video=True)
         assert evaluator(policy, torch.device("cpu"), tmp_path / name) == evaluator(policy, torch.device("cpu"))
         evaluator.close()
         with av.open(tmp_path / name) as container:
@@ -43,13 +47,15 @@ def test_robot_and_floor_stay_in_view_far_from_the_start(name):
 
 
 @pytest.mark.parametrize("name", ["Hopper-v4", "gym_xarm/XarmLift-v0"])
-def test_a_renderer_is_untouched_by_others_that_come_and_go(name):
+def test_a_renderer_is_untouched_by_others_that_come_and_go(name, monkeypatch):
     if not choose_renderer():
         unavailable("no renderer")
     need("gym_xarm")
-    closed = make_video_env(EnvSpec(name))
+    monkeypatch.setattr(XArm, "render", lambda robot: robot.render_camera("image", (32, 32)))
+    spec = EnvSpec(name, SMALL if name == "Hopper-v4" else {})
+    closed = make_video_env(spec)
     closed.close()
-    with make_video_env(EnvSpec(name)) as env, make_video_env(EnvSpec("Walker2d-v4")):
+    with make_video_env(spec) as env, make_video_env(EnvSpec("Walker2d-v4", SMALL)):
         before = env.render().copy()
         del closed
         gc.collect()

@@ -1,5 +1,6 @@
 """gym-xarm, in the published data's frame and steps, with a renderer that works under Gymnasium 1."""
 
+import atexit
 from typing import Any
 
 import gymnasium
@@ -50,18 +51,22 @@ class XArm(Robot):
         from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
 
         require_renderer()
-        if size in self.renderers:
+        if not (first := size not in self.renderers):
             make_current(self.renderers[size])
         else:
             model = self.simulator.model
             model.vis.global_.offheight, model.vis.global_.offwidth = size
             self.renderers[size] = MujocoRenderer(model, self.simulator.data, None, *size[::-1], camera_name="camera0")
-        return self.renderers[size].render("rgb_array")
+        frame = self.renderers[size].render("rgb_array")
+        if first:
+            atexit.register(self.close)  # EGL shuts down at exit, and a renderer that is freed later prints errors
+        return frame
 
     def render(self) -> Any:
         return self.render_camera("image", (360, 360))
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         while self.renderers:
             release(self.renderers.popitem()[1])
 
