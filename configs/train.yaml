@@ -21,9 +21,10 @@ resume: null  # a run folder to continue
 init: null  # a run folder whose weights and normaliser start this run
 
 data:
-  path: null  # a file, a folder, an id or a list of them, in place of the task's own data
+  path: null  # a file, a folder, a glob, an id or a list of them, in place of the task's own data
+  format: null  # the reader, such as d4rl or rllib; the content decides by default
   time_limit: null  # the environment's step limit, for data that does not mark timeouts
-  cameras: null  # those to use; all by default, and [] for none
+  cameras: null  # those to use, or [] for none; by default all for ACT, Diffusion and TD-MPC, or where there is no state
   image_size: null  # [height, width], or a limit on the shorter side
   fps: null  # the source's by default
   holdout: null  # the share of episodes to validate on; by default 0.1 for imitation with no simulator, or else 0
@@ -34,7 +35,7 @@ data:
   cut_at: null  # rows that end an episode
   exclude_episodes: null
   window: null  # the number of files to hold in memory at a time; all by default
-  window_steps: null  # updates on each window; by default an equal share of the run, up to 5,000
+  window_steps: null  # updates on each shard of that many files; by default an equal share of the run, up to 5,000
   qlearning_dataset: false  # train on the rows of d4rl.qlearning_dataset, faults included, as papers do
   best_fraction: 1.0  # train on this share of the episodes, those with the highest return
   best_discount: 0.99  # of that return
@@ -44,6 +45,11 @@ env:
   kwargs: {}
   pad_observation: 0
   one_hot: true  # false leaves discrete observations as numbers
+
+encoder:  # how frames become features
+  name: null  # conv, resnet18 or MODULE.CLASS of your own; by default the algorithm's own, or else conv
+  kwargs: {}
+  shift: null  # the largest random shift of frames, in pixels; by default 4 in 84 for RL, or else 0
 
 action:  # bounds, as one number or one per column; the environment's or else the data's by default
   low: null
@@ -109,7 +115,7 @@ checkpoint:
 hydra:
   help:
     header: |
-      Train a policy: python -m rlpipe.train task=NAME algo=NAME [KEY=VALUE ...]
+      Train a policy: rlpipe train [-m] [--config-dir DIR] task=NAME algo=NAME [KEY=VALUE ...]
   output_subdir: null
   run:
     dir: .

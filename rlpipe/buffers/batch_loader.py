@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlpipe import schema
-from rlpipe.buffers.samplers import CPU, Sampler
+from rlpipe.buffers.samplers import CPU, Sampler, seeded_torch
 from rlpipe.buffers.storage import Batch
 
 BatchTransform = Callable[[Batch, np.random.Generator], Batch]
@@ -51,7 +52,8 @@ class BatchLoader:
             sampler.device == CPU and (device != CPU or sampler.windows.reads(schema.IMAGES)) and sampler.stateless
             for sampler in self.sizes
         )
-        self.reader = ThreadPoolExecutor(1) if prefetch else None
+        self.uses_torch_rng = any(sampler.uses_torch_rng for sampler in self.sizes)
+        self.reader = ThreadPoolExecutor(1) if prefetch and not self.uses_torch_rng else None
         self.pending: dict[int, Future[list[Batch]]] = {}
         self.ready: dict[int, Batch] = {}
 
@@ -70,7 +72,8 @@ class BatchLoader:
 
     def example(self) -> Batch:
         """Return a batch to compile for, also while a storage is still empty."""
-        return self._joined([sampler.example(size // self.world_size) for sampler, size in self.sizes.items()])
+        with seeded_torch(0):
+            return self._joined([sampler.example(size // self.world_size) for sampler, size in self.sizes.items()])
 
     def update_priorities(self, priorities: Tensor) -> None:
         """Take in the priorities of the last batch's rows."""
@@ -85,7 +88,7 @@ class BatchLoader:
     def _span(self) -> int:
         """The number of updates in a block."""
         sampler, *others = self.sizes
-        if others or not sampler.uniform:
+        if others or not sampler.uniform or self.uses_torch_rng:
             return 1
         row_bytes = sum(values.nbytes for values in sampler.example(1).values())
         return max(1, min(_BLOCK_UPDATES, _BLOCK_BYTES // (row_bytes * self.size)))
@@ -103,7 +106,8 @@ class BatchLoader:
         """Return each sampler's rows for the block of updates that starts with `first`."""
         rngs = [np.random.default_rng((self.seed, update)) for update in range(first, first + self._span)]
         if len(rngs) == 1:
-            return [sampler.draw(size, rngs[0], first, self.share) for sampler, size in self.sizes.items()]
+            with seeded_torch(self.seed, first) if self.uses_torch_rng else nullcontext():
+                return [sampler.draw(size, rngs[0], first, self.share) for sampler, size in self.sizes.items()]
         (sampler,) = self.sizes
         positions = np.concatenate([sampler.positions(self.size, rng)[self.share] for rng in rngs])
         return [sampler.read(torch.from_numpy(positions))]

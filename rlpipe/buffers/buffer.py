@@ -15,9 +15,6 @@ from rlpipe.buffers.table import PaddedEpisodes, Table, nested
 from rlpipe.buffers.windows import Offsets, Windows, windowed_rows
 from rlpipe.errors import DataError
 
-# What TorchRL's samplers look at to find episodes.
-_BOUNDARY_KEYS = (schema.EPISODE, schema.DONE, schema.TERMINATED, schema.TRUNCATED)
-
 
 class OfflineBuffer(TensorDictReplayBuffer):
     """A read-only buffer over a table.
@@ -100,7 +97,14 @@ class OfflineBuffer(TensorDictReplayBuffer):
     def _candidates(self) -> TensorStorage:
         if isinstance(self._storage, PaddedEpisodes):
             return TensorStorage(self._drawable)
-        return TensorStorage(TensorDict(self._table.gather(self._drawable, _BOUNDARY_KEYS), self._drawable.shape))
+        table, rows = self._table, self._drawable
+        narrow = [key for key, column in table.columns.items() if column[0].numel() == 1]
+        columns = table.gather(rows, narrow)
+        # An episode whose last row cannot be drawn must still end, or a slice would run on into the next one.
+        last = table.last[rows] | (rows.diff(append=rows[-1:]) != 1)
+        columns[schema.TRUNCATED] |= last[:, None] & ~columns[schema.TERMINATED]
+        columns[schema.DONE] |= last[:, None]
+        return TensorStorage(TensorDict(columns, rows.shape), compilable=True)
 
     def _initialize_prioritized_sampler(self) -> None:
         if isinstance(self._sampler, PrioritizedSampler):
@@ -112,11 +116,5 @@ class OfflineBuffer(TensorDictReplayBuffer):
             self._candidates._rng = self._rng
             position, info = self._sampler.sample(self._candidates, batch_size)
         info["index"] = self._drawable[position]
-        sample = self._storage.get(info["index"])
+        sample = self._sampler._set_sample_names(self._storage.get(info["index"]))
         return (self._transform(sample) if len(self._transform) else sample), info
-
-
-def table_behind(buffer: TensorDictReplayBuffer) -> Table:
-    if not isinstance(buffer, OfflineBuffer):
-        raise TypeError(f"expected a buffer from rlpipe.load, not a {type(buffer).__name__}")
-    return buffer._table

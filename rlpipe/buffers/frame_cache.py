@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,6 +36,22 @@ class Frames:
     recorded_size: Size
     digest: bytes | None = None
     """Stands for the pixels in a fingerprint, where they are too many to read."""
+    file: Path | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Let another process map the same file. Frames in memory travel as an array, as a table's columns do."""
+        if self.file is None:
+            return _in_memory, (self.pixels.numpy(), self.recorded_size)
+        return _mapped, (self.file, tuple(self.pixels.shape), self.recorded_size, self.digest)
+
+
+def _in_memory(pixels: np.ndarray, recorded_size: Size) -> Frames:
+    return Frames(torch.from_numpy(pixels), recorded_size)
+
+
+def _mapped(file: Path, shape: tuple[int, ...], recorded_size: Size, digest: bytes) -> Frames:
+    with warnings.catch_warnings(action="ignore"):  # PyTorch dislikes read-only arrays; only copies leave a table
+        return Frames(torch.from_numpy(np.memmap(file, np.uint8, "r", shape=shape)), recorded_size, digest, file)
 
 
 def prepare(cameras: Mapping[str, LazyFrames | np.ndarray], image_size: ImageSize) -> dict[str, Frames]:
@@ -77,9 +94,7 @@ class _Entry:
             with file_lock(self.path):
                 if not self.is_whole():  # another run may have had the lock first
                     self._build()
-        with warnings.catch_warnings(action="ignore"):  # PyTorch dislikes read-only arrays; only copies leave a table
-            pixels = torch.from_numpy(np.memmap(self.path, np.uint8, "r", shape=self.shape))
-        return Frames(pixels, self.recorded_size, self.digest)
+        return _mapped(self.path, self.shape, self.recorded_size, self.digest)
 
     def _digest(self) -> bytes:
         # Checkpoints store this, so its recipe is part of their format.

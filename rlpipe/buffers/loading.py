@@ -1,20 +1,25 @@
-"""From a task's name, a path or a dict of arrays to a buffer."""
+"""`rlpipe.load`, which turns any source into a replay buffer."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
-from torchrl.data import TensorDictReplayBuffer
+from tensordict import TensorDictBase
+from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 from torchrl.data.replay_buffers import Sampler
 from torchrl.envs import Transform
 
 from rlpipe.buffers.buffer import OfflineBuffer
 from rlpipe.buffers.table_layout import build_table
+from rlpipe.buffers.tensordicts import readable
 from rlpipe.buffers.windows import Offsets
 from rlpipe.data.sources import LoadOptions, SourceLike, Sources
 from rlpipe.images import ImageSize
 
+Loadable: TypeAlias = SourceLike | TensorDictBase | ReplayBuffer | Sequence[SourceLike | TensorDictBase | ReplayBuffer]
+
 
 def load(
-    name_or_path: SourceLike | Sequence[SourceLike],
+    name_or_path: Loadable,
     batch_size: int | None = 256,
     use_timeout_as_done: bool = True,
     *,
@@ -33,12 +38,14 @@ def load(
     transform: Transform | None = None,
     prefetch: int | None = None,
     pin_memory: bool = False,
+    format: str | None = None,
 ) -> TensorDictReplayBuffer:
     """Load recorded experience into a read-only replay buffer, with one row per transition.
 
     Args:
-        name_or_path: A task's name, a file or folder, a local Minari id, a data set's id on the Hugging Face hub,
-            a dict of arrays under D4RL's or Gymnasium's names, a `Recording`, or a list of any of these to join.
+        name_or_path: A task's name, a file, a folder or a glob, a local Minari id, a data set's id on the Hugging
+            Face hub, a dict of arrays under D4RL's or Gymnasium's names, a TensorDict or a TorchRL replay buffer, a
+            `Recording`, or a list of any of these to join.
         batch_size: The number of rows in a sample.
         use_timeout_as_done: Whether `done` is `terminal or timeout`, or `terminal` alone.
         all_rows: Also sample rows that are neither terminal nor have a known successor, as imitation may.
@@ -55,6 +62,7 @@ def load(
         cut_at: Rows that end an episode, with no known successor.
         exclude_episodes: Episodes to leave out. Like those rows, they are numbered as without any repair.
         sampler, transform, prefetch, pin_memory: As in TorchRL's `TensorDictReplayBuffer`.
+        format: The reader to use, such as `"d4rl"`. By default, the content decides.
 
     Raises:
         DataError: The data is missing, damaged or inconsistent.
@@ -65,6 +73,7 @@ def load(
         cameras=cameras,
         image_size=image_size,
         fps=fps,
+        format=format,
         policy=policy,
         skip_damaged=skip_damaged,
         timeout_at=timeout_at,
@@ -72,7 +81,7 @@ def load(
         exclude_episodes=exclude_episodes,
     )
     return OfflineBuffer(
-        build_table(Sources(name_or_path, options).episodes(), options),
+        build_table(Sources(readable(name_or_path), options).episodes(), options),
         batch_size=batch_size,
         all_rows=all_rows,
         windows=windows,

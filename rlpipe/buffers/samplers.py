@@ -1,5 +1,7 @@
 """Samplers choose the rows of each training batch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ CPU = torch.device("cpu")
 class Sampler:
     """Draws rows uniformly, and reads their windows. Other ways of drawing override `draw`.
 
-    A sampler takes its random numbers from the generator that it is given, and from nowhere else.
+    A sampler takes its random numbers from the generator that it is given, unless it sets `uses_torch_rng`.
 
     Args:
         rows: The rows that may be drawn, on the device of the storage. By default, all that it holds at the time.
@@ -31,6 +33,8 @@ class Sampler:
         """A draw depends on no earlier update. So it can be prefetched, and seeds can share the sampler."""
         self.uniform = rows is not None
         """Every draw is `read(positions(...))` over the same rows, so several can be read at once."""
+        self.uses_torch_rng = False
+        """A draw runs the user's code, which may take random numbers from PyTorch."""
         self.prioritized = False
         """Batches have a `priority_weight`, and their rows' priorities come back through `update_priorities`."""
 
@@ -65,6 +69,14 @@ class Sampler:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what `state_dict` returned."""
+
+
+@contextmanager
+def seeded_torch(*entropy: int) -> Iterator[None]:
+    """Seed PyTorch's generator for the CPU inside the block, for a user's sampler or transform that draws from it."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+        yield
 
 
 def usable_rows(windows: Windows[Table], excluded: Tensor | None = None) -> Tensor:

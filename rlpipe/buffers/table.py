@@ -103,6 +103,13 @@ class Table(ReadOnlyStorage, Storage):
         self._narrow = {key: schema.parts(key)[-1] for key in narrow}
         self.on_request = (schema.RETURN_TO_GO,) if schema.REWARD in self.columns else ()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As arrays. Sending a tensor to another process would move it to shared memory, from under its NumPy view.
+        frames = {schema.camera_key(name) for name in self.cameras}
+        columns = {key: array for key, array in self._arrays.items() if key not in frames}
+        finals = {key: final.numpy() for key, final in self.final_observations.items()}
+        return _unpickled_table, (columns, self._is_last, finals, self.cameras, self.source, self.metadata)
+
     @property
     def episodes(self) -> int:
         return len(self.ends)
@@ -180,6 +187,20 @@ class Table(ReadOnlyStorage, Storage):
         return digest.hexdigest()
 
 
+def _unpickled_table(
+    columns: dict[Key, Any], last: np.ndarray, finals: dict[Key, Any], cameras: dict[str, Frames], *rest: Any
+) -> Table:
+    pixels = {schema.camera_key(name): frames.pixels for name, frames in cameras.items()}
+    return Table(
+        TensorDict(columns | pixels, [len(last)]),
+        last=torch.from_numpy(last),
+        final_observations={key: torch.from_numpy(final) for key, final in finals.items()},
+        cameras=cameras,
+        source=rest[0],
+        metadata=rest[1],
+    )
+
+
 class PaddedEpisodes(ReadOnlyStorage):
     """A table's episodes, each padded with zeros to the longest. `mask` is true on recorded steps."""
 
@@ -188,6 +209,9 @@ class PaddedEpisodes(ReadOnlyStorage):
         self.steps = torch.arange(int(self.lengths.max()))
         self.table = table
         super().__init__(table.starts)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PaddedEpisodes, (self.table,)
 
     def take(self, index: Tensor) -> TensorDict:
         mask = self.steps < self.lengths[index, None]

@@ -11,6 +11,7 @@ from rlpipe.buffers import frame_cache
 from rlpipe.buffers.table import Table
 from rlpipe.data.episodes import ids
 from rlpipe.data.sources import LoadOptions
+from rlpipe.data.validation import NoState
 from rlpipe.errors import DataError
 from rlpipe.images import ImageSize
 from rlpipe.schema import Episodes, Key
@@ -18,7 +19,7 @@ from rlpipe.schema import Episodes, Key
 
 def build_table(episodes: Episodes, options: LoadOptions) -> Table:
     if not episodes.observations:
-        raise DataError(f"{episodes.source} has no state, and none of its cameras is in use")
+        raise NoState(f"{episodes.source} has no state, and none of its cameras is in use")
     last, known = np.zeros(len(episodes), bool), np.ones(len(episodes), bool)
     last[episodes.ends], known[episodes.ends] = True, episodes.known
     stored = dict(episodes.columns)

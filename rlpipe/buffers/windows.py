@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
@@ -28,6 +28,7 @@ class Windows(ReadOnlyStorage, Generic[Store]):
         self.storage = storage
         by_depth = sorted(offsets, key=lambda group: len(schema.parts(group)))
         chosen = {key: _checked(group, offsets[group]) for group in by_depth for key in storage.leaves(group)}
+        self.offsets = chosen
         self.keys_by_offsets: dict[tuple[int, ...], list[Key]] = {}
         for key in keys:
             self.keys_by_offsets.setdefault(chosen.get(key, ()), []).append(key)
@@ -44,9 +45,11 @@ class Windows(ReadOnlyStorage, Generic[Store]):
         return any(schema.within(key, group) for key in self.keys)
 
     def over(self, storage: Storage) -> "Windows":
-        """Return the same windows over a copy of the rows."""
-        offsets = {key: offsets for offsets, keys in self.keys_by_offsets.items() for key in keys if offsets}
-        return Windows(storage, self.keys, offsets)
+        """Return the same windows over another storage of the same rows."""
+        return Windows(storage, self.keys, self.offsets)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Windows, (self.storage, self.keys, self.offsets)
 
     def items_at(self, index: Tensor) -> dict[Key, Tensor]:
         items: dict[Key, Tensor] = {}

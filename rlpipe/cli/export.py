@@ -11,7 +11,7 @@ from rlpipe.errors import RlpipeError
 from rlpipe.policies.export import export
 from rlpipe.policies.policy import Policy
 from rlpipe.policies.stored import acting_names
-from rlpipe.runs.policy import policy_of
+from rlpipe.runs.policy import open_policy
 from rlpipe.training.checkpoints import Checkpoint, Checkpoints
 
 
@@ -25,7 +25,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the partial file is removed
     with as_command():
         checkpoint = Checkpoints(given.folder.expanduser()).load(given.checkpoint)
-        policy = _policy(checkpoint, given.acting)
+        policy = _policy(checkpoint, given.acting, given.folder, given.checkpoint)
         metadata, difference = export(policy, given.file.expanduser(), step=checkpoint["step"])
     print(f"Wrote the policy of step {checkpoint['step']:,} to {given.file}")
     for side in ("input", "output"):
@@ -34,7 +34,7 @@ def main() -> None:
     print(f"On trial inputs, its actions differ from the policy's by at most {difference:.2g}.")
 
 
-def _policy(checkpoint: Checkpoint, overrides: list[str]) -> Policy:
+def _policy(checkpoint: Checkpoint, overrides: list[str], folder: Path, which: str) -> Policy:
     if checkpoint["policy"]["description"] is None:
         raise RlpipeError(
             "this policy has classes that are not rlpipe's, and a checkpoint holds no code. "
@@ -43,4 +43,4 @@ def _policy(checkpoint: Checkpoint, overrides: list[str]) -> Policy:
     names, acting = {f"algo.{name}": name for name in acting_names()}, compose.parse(overrides)
     if unknown := [key for key in acting if key not in names]:
         raise RlpipeError(f"{unknown[0]} cannot change here. These can: {', '.join(names)}")
-    return policy_of(checkpoint, **{names[key]: value for key, value in acting.items()})
+    return open_policy(folder, which, acting)[0]

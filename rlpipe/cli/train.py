@@ -13,29 +13,32 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+import rlpipe
 from rlpipe.cli.common import as_command, exit_on_mistake, showing_messages
 from rlpipe.config import compose
 from rlpipe.errors import RlpipeError
-from rlpipe.runs.context import FitArguments
-from rlpipe.runs.fit import fit, train
-from rlpipe.runs.sweeps import run_job
+from rlpipe.imports import import_torchrl
 from rlpipe.tasks import TASKS
-from rlpipe.training.distributed import Ranks
-from rlpipe.training.hooks.evaluation import describe_results
-from rlpipe.training.hooks.validation import describe_validation
+from rlpipe.training.launcher import is_main_process
 
 log = logging.getLogger("rlpipe")
 
 
 def _job(composed: DictConfig, swept: set[str]) -> None:
+    import_torchrl()  # here, so that --help and a mistyped setting do not wait for it
+    from rlpipe.runs.context import FitArguments
+    from rlpipe.runs.fit import train
+    from rlpipe.runs.sweeps import run_job
+
     job = HydraConfig.get()
+    typed = cast(list[str], OmegaConf.to_container(job.overrides.task))  # with interpolations left as they are
     if job.mode != RunMode.MULTIRUN:
         with exit_on_mistake():  # before Hydra adds its own report
             if job.runtime.choices["hydra/launcher"] == "slurm":
                 raise RlpipeError("hydra/launcher=slurm submits sweeps. Add -m, also for a single run")
-            _report(train(compose.settings_of(composed, job.runtime.choices["algo"]), FitArguments()))
+            settings = compose.settings_of(composed, job.runtime.choices["algo"])
+            _report(train(settings, FitArguments(compose.parse(typed))))
         return
-    typed = cast(list[str], OmegaConf.to_container(job.overrides.task))  # with interpolations left as they are
     # Hydra goes on with the other jobs, and raises this one's error at the end.
     try:
         settings = compose.settings_of(composed, job.runtime.choices["algo"])
@@ -49,7 +52,7 @@ def _job(composed: DictConfig, swept: set[str]) -> None:
 
 
 def _report(result: dict[str, Any]) -> None:
-    if not Ranks.of_launcher().is_main:
+    if not is_main_process():
         return
     for summary in result.get("runs", [result]):
         _report_run(summary, f", seed {summary['seed']}" if "runs" in result else "")
@@ -58,6 +61,9 @@ def _report(result: dict[str, Any]) -> None:
 
 
 def _report_run(summary: dict[str, Any], seed: str) -> None:
+    from rlpipe.training.hooks.evaluation import describe_results
+    from rlpipe.training.hooks.validation import describe_validation
+
     score = describe_results(summary["eval"]) if summary["eval"]["episodes"] else "no score"
     if "validation" in summary:
         score += f"; {describe_validation(summary['validation'])}"
@@ -75,16 +81,21 @@ def _report_run(summary: dict[str, Any], seed: str) -> None:
 
 def main() -> None:
     sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"}.intersection(sys.argv))
-    arguments = compose.quote_paths(sys.argv[1:], sweep=sweep)
-    # A sweep's `out` holds all its runs, unless it is made to differ from job to job.
-    sys.argv[1:] = [
-        f"hydra.sweep.dir={each[4:]}" if sweep and each.startswith("out='") and "${" not in each else each
-        for each in arguments
-    ]
     with as_command():
+        arguments, search_path = compose.use_config_dir(sys.argv[1:])
+        arguments = compose.quote_paths(arguments, sweep=sweep)
+        compose.require_readable_numbers(arguments)
         if any(argument.startswith("resume=") and argument != "resume=null" for argument in arguments):
-            _report(fit(*arguments))  # its settings come from the folder, not from Hydra
+            _report(rlpipe.fit(*arguments))  # its settings come from the folder, not from Hydra
             return
+        # A sweep's `out` holds all its runs, unless it is made to differ from job to job.
+        words = [
+            f"hydra.sweep.dir={each[4:]}" if sweep and each.startswith("out='") and "${" not in each else each
+            for each in arguments
+        ]
+        # Hydra reads its overrides only where they stand together.
+        place = next((place for place, each in enumerate(words) if "=" in each and each[0] != "-"), 0)
+        sys.argv[1:] = [*words[:place], *search_path, *words[place:]]
         compose.register()
         os.environ["HYDRA_FULL_ERROR"] = "1"  # have Hydra raise its errors, not print them
         swept = compose.swept(arguments) if sweep else set()
@@ -93,4 +104,4 @@ def main() -> None:
                 lambda composed: _job(composed, swept)
             )()
         except (HydraException, OmegaConfBaseException) as error:
-            raise compose.explain(error, arguments) from error
+            raise compose.explain(error, [*search_path, *arguments]) from error

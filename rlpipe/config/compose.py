@@ -1,9 +1,12 @@
 """Compose settings from `configs/`, the table of tasks and a command line."""
 
+import argparse
 import functools
 import itertools
 import os
 import re
+import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -26,15 +29,17 @@ from rlpipe.errors import RlpipeError, import_extra, unknown_name
 from rlpipe.tasks import TASKS
 
 CUSTOM = "custom"
+_SEARCH_PATH = "hydra.searchpath="
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configs inside the package; a checkout has them beside it.
 CONFIG_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 ALGORITHMS = sorted(path.stem for path in (CONFIG_FOLDER / "algo").glob("*.yaml"))
 
-_OPEN_SECTIONS = ("env.kwargs.", "eval.env_kwargs.", "eval.policies.", "eval.mapping.")
+_COMPOSING = threading.RLock()  # Hydra's state is global
+_OPEN_SECTIONS = ("env.kwargs.", "encoder.kwargs.", "eval.env_kwargs.", "eval.policies.", "eval.mapping.")
 _PATH_OVERRIDE = re.compile(
-    r"(data\.path|algo\.pretrained|algo\.table|\+*eval\.policies\.\w+|out|resume|init|run)=(?!null$|['\"])(.+)",
+    r"(data\.path|algo\.pretrained|algo\.table|\+*encoder\.kwargs\.pretrained|\+*eval\.policies\.\w+|out|resume|init|run)=(?!null$|['\"])(.+)",
     re.DOTALL,
 )
 
@@ -116,8 +121,34 @@ def _is_list(key: str, value: str) -> bool:
     return key == "data.path" and value[0] + value[-1] == "[]" and not os.path.lexists(value)
 
 
+def use_config_dir(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Take `--config-dir DIR` out of the arguments. Return the others, and the override that makes Hydra look there.
+
+    Modules in DIR can be imported from now on, so that an algorithm's file can stand beside its yaml.
+    """
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--config-dir", "-cd", type=Path)
+    try:
+        given, others = parser.parse_known_args(list(arguments))
+    except argparse.ArgumentError as error:
+        raise RlpipeError(str(error)) from error
+    if given.config_dir is None:
+        return others, []
+    if not (folder := given.config_dir.expanduser().absolute()).is_dir():
+        raise RlpipeError(f"--config-dir {given.config_dir}: no such folder")
+    sys.path += [str(folder)] * (str(folder) not in sys.path)
+    return others, [f"{_SEARCH_PATH}[{QuotedString(f'file://{folder}', Quote.single).with_quotes()}]"]
+
+
+def require_readable_numbers(overrides: Sequence[str]) -> None:
+    for override in overrides:
+        if re.search(r"[=,\[:][-+]?\d{400}", override):  # Python refuses to read thousands of digits
+            raise RlpipeError(f"{override.partition('=')[0]} has a number that is too large")
+
+
 def parse(overrides: Sequence[str]) -> dict[str, Any]:
     """Return the value of each overridden key."""
+    require_readable_numbers(overrides)
     with _short_errors():
         return {item.key_or_group: item.value() for item in OverridesParser.create().parse_overrides(list(overrides))}
 
@@ -130,14 +161,16 @@ def swept(arguments: Sequence[str]) -> set[str]:
 
 
 def compose(overrides: Sequence[str]) -> Settings:
-    register()
-    # The caller may be a Hydra application itself.
-    outer, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
-    try:
-        with _short_errors(overrides), hydra.initialize_config_dir(str(CONFIG_FOLDER), version_base="1.3"):
-            config = hydra.compose("train", list(overrides), return_hydra_config=True)
-    finally:
-        GlobalHydra.instance().hydra = outer
+    """Return the defaults of the task and the algorithm, with `overrides` applied."""
+    with _COMPOSING:
+        register()
+        # The caller may be a Hydra application itself.
+        outer, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+        try:
+            with _short_errors(overrides), hydra.initialize_config_dir(str(CONFIG_FOLDER), version_base="1.3"):
+                config = hydra.compose("train", list(overrides), return_hydra_config=True)
+        finally:
+            GlobalHydra.instance().hydra = outer
     return settings_of(config, config.hydra.runtime.choices.algo)
 
 
@@ -155,12 +188,14 @@ def explain(error: Exception, overrides: Sequence[str]) -> RlpipeError:
             f"cannot read {error.override!r}. Write KEY=VALUE, and put odd values in quotes: \"KEY='a,b'\""
         )
     if missing := re.search(r"Could not find '(task|algo)/(.*)'", text):
-        known = ALGORITHMS if missing[1] == "algo" else [*TASKS, CUSTOM]
-        return RlpipeError(unknown_name("algorithm" if missing[1] == "algo" else "task", missing[2], known))
+        if missing[1] == "task":
+            return RlpipeError(unknown_name("task", missing[2], [*TASKS, CUSTOM]))
+        own = f". For one of your own, give --config-dir DIR, where DIR holds algo/{missing[2]}.yaml"
+        return RlpipeError(unknown_name("algorithm", missing[2], ALGORITHMS) + own)
     if "submitit_" in text:
         import_extra("hydra_plugins.hydra_submitit_launcher", "slurm")
     if missing := re.match(r"Could not override '([\w.]+)'", text):
-        others = [override for override in overrides if override.startswith(("task=", "algo="))]
+        others = [override for override in overrides if override.startswith(("task=", "algo=", _SEARCH_PATH))]
         known = list(dotted(compose(others).model_dump(exclude={"algo_name"})))
         hint = f". To add it, write +{missing[1]}=VALUE" if missing[1].startswith(_OPEN_SECTIONS) else ""
         return RlpipeError(unknown_name("setting", missing[1], known) + hint)

@@ -1,13 +1,10 @@
 """Fill in the settings that depend on other settings. A run records the result, and never changes it."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 from rlpipe.config.settings import Settings
 from rlpipe.errors import RlpipeError
-from rlpipe.hub import is_hub_id
-from rlpipe.tasks import TASKS, is_minari_id
 from rlpipe.training.compile.tracing import WORTH_COMPILING, has_compiler
 from rlpipe.training.online import UpdateSchedule
 
@@ -17,6 +14,7 @@ _LONGEST_WARMUP = 5000
 
 
 def resolve(settings: Settings, *, data_given: bool, on_gpu: bool) -> Settings:
+    """Return the settings with the online defaults and `compile` decided."""
     settings = settings.replace(_online_defaults(settings, data_given or settings.data.path is not None))
     if (online := settings.online).steps:
         if not update_schedule(settings).updates:
@@ -25,20 +23,9 @@ def resolve(settings: Settings, *, data_given: bool, on_gpu: bool) -> Settings:
             )
         if online.capacity < online.envs:
             raise RlpipeError(f"online.capacity={online.capacity} cannot hold one step of online.envs={online.envs}")
+    if total_updates(settings) >= 2**63:
+        raise RlpipeError("train.steps, online.steps and online.updates_per_step come to too many updates to count")
     return settings.replace({"compile": _should_compile(settings, capture=settings.cuda.graph and on_gpu)})
-
-
-def with_absolute_paths(settings: Settings) -> Settings:
-    """Make every path absolute, so that the run resumes from any working directory."""
-    changes: dict[str, Any] = {f"eval.policies.{name}": _absolute(run) for name, run in settings.eval.policies.items()}
-    if sources := settings.data.path:
-        found = [each if _is_name(each) else _absolute(each) for each in settings.data.sources]
-        changes["data.path"] = found[0] if isinstance(sources, str) else found
-    if settings.init is not None:
-        changes["init"] = _absolute(settings.init)
-    if isinstance(table := settings.algo.get("table"), str):
-        changes["algo.table"] = _absolute(table)
-    return settings.replace(changes)
 
 
 def update_schedule(settings: Settings) -> UpdateSchedule:
@@ -64,14 +51,6 @@ def _online_defaults(settings: Settings, has_data: bool) -> dict[str, Any]:
         if online.warmup is not None:
             log.warning("online.warmup=%d would leave none of the steps for updates, so it is %d", online.warmup, usual)
     return changes
-
-
-def _is_name(source: str) -> bool:
-    return is_hub_id(source) or is_minari_id(source) or (source in TASKS and not Path(source).exists())
-
-
-def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
 
 
 def _should_compile(settings: Settings, *, capture: bool) -> bool:

@@ -23,15 +23,20 @@ from pydantic import (
 from rlpipe.envs.make import EnvSpec
 from rlpipe.errors import RlpipeError
 
+TARGET = "_target_"
+
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Number = Annotated[int, Field(ge=0, lt=2**63)]
+Length = Annotated[int, Field(gt=0, lt=2**63)]
 Size = Annotated[int, Field(gt=0, le=10**6)]
 Side = Annotated[int, Field(gt=0, le=10**4)]
 Copies = Annotated[int, Field(gt=0, le=10**4)]
 
 # These change no score, beyond rounding. Any other setting, also a future one, keeps runs apart.
 NEUTRAL = ("device", "compile", "cuda.*", "log.*", "checkpoint.*", "eval.every", "eval.video", "eval.batch_size")
+# A run fills these in where they are left open.
+FILLED_IN = ("data.holdout", "data.window_steps", "encoder.shift", "online.ratio", "online.warmup")
 
 _TYPES = ("bool", "float", "str")
 
@@ -47,14 +52,15 @@ class Cuda(Section):
 
 class Data(Section):
     path: str | Annotated[list[str], Field(min_length=1)] | None
-    time_limit: PositiveInt | None
+    time_limit: Length | None
     cameras: list[str] | None
     image_size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None
     fps: PositiveFloat | None
-    holdout: Annotated[float, Field(ge=0, lt=1)] | None
+    holdout: Annotated[float, Field(ge=0)] | None
+    format: str | None = None
     policy: str | None = None
     skip_damaged: bool = False
-    timeout_at: PositiveInt | None = None
+    timeout_at: Length | None = None
     cut_at: list[Number] | None = None
     exclude_episodes: list[Number] | None = None
     window: PositiveInt | None = None
@@ -62,6 +68,13 @@ class Data(Section):
     qlearning_dataset: bool = False
     best_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     best_discount: Share = 0.99
+
+    @field_validator("holdout")
+    @classmethod
+    def _is_a_share(cls, holdout: float | None) -> float | None:
+        if holdout is not None and holdout >= 1:
+            raise ValueError("it is a share of the episodes and not a count, so it must be below 1, such as 0.1")
+        return holdout
 
     @property
     def sources(self) -> list[str]:
@@ -73,6 +86,8 @@ class Env(Section):
     kwargs: dict[str, Any]
     pad_observation: Annotated[int, Field(ge=0, le=10**6)]
     one_hot: bool = True
+    function: str | None = None
+    """The name of the environment that `rlpipe.fit(env=...)` was given. It is recorded, and never typed."""
 
     @field_validator("id")
     @classmethod
@@ -83,11 +98,22 @@ class Env(Section):
 
     @property
     def ids(self) -> list[str]:
-        return [self.id] if isinstance(self.id, str) else self.id or []
+        return [self.id] if isinstance(self.id, str) else self.id or ([self.function] if self.function else [])
 
     @property
     def specs(self) -> list[EnvSpec]:
         return [EnvSpec(name, self.kwargs, self.pad_observation, self.one_hot) for name in self.ids]
+
+
+class Encoder(Section):
+    name: str | None = None
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    shift: Annotated[int, Field(ge=0, le=1000)] | None = None
+
+    @property
+    def is_import(self) -> bool:
+        """Whether `name` is a class of the user's, as MODULE.CLASS."""
+        return "." in (self.name or "")
 
 
 class Action(Section):
@@ -97,15 +123,15 @@ class Action(Section):
 
 
 class Train(Section):
-    steps: NonNegativeInt
+    steps: Number
     batch_size: Size
     clip: PositiveFloat | None
     schedule: Literal["constant", "cosine", "linear"] | None
-    warmup: NonNegativeInt | None
+    warmup: Number | None
 
 
 class Online(Section):
-    steps: NonNegativeInt
+    steps: Number
     ratio: Share | None
     warmup: NonNegativeInt | None
     updates_per_step: PositiveFloat
@@ -184,6 +210,7 @@ class Settings(Section):
     init: str | None
     data: Data
     env: Env
+    encoder: Encoder = Encoder()
     action: Action
     train: Train
     online: Online
@@ -202,7 +229,7 @@ class Settings(Section):
 
     @property
     def has_simulator(self) -> bool:
-        return self.env.id is not None or self.eval.env is not None
+        return bool(self.env.ids) or self.eval.env is not None
 
     @property
     def starts_untrained(self) -> bool:
@@ -263,5 +290,7 @@ def explained(prefix: str = "") -> Iterator[None]:
             # A union adds the name of each type that it tried to the location.
             parts = [str(part) for part in problem["loc"] if str(part).isidentifier() and part not in _TYPES]
             given = "" if problem["type"].startswith("missing") else f"={problem['input']}"
-            causes.setdefault(f"{prefix}{'.'.join(parts)}{given}", []).append(problem["msg"].lower())
+            causes.setdefault(f"{prefix}{'.'.join(parts)}{given}", []).append(
+                problem["msg"].lower().removeprefix("value error, ")
+            )
         raise RlpipeError("\n".join(f"{name}: {', or '.join(cause)}" for name, cause in causes.items())) from error

@@ -10,7 +10,7 @@ from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from rlpipe.config.settings import Settings
+from rlpipe.config.settings import TARGET, Settings
 from rlpipe.errors import RlpipeError
 
 
@@ -26,8 +26,10 @@ def require_consent(settings: Settings, overrides: Mapping[str, Any], sections: 
 
 
 def _able_to_import(settings: Settings) -> Iterator[tuple[str, Any]]:
-    if settings.algo and not str(target := settings.algo.get("_target_")).startswith("rlpipe.objectives."):
-        yield "algo._target_", target
+    if TARGET in settings.algo and not str(target := settings.algo[TARGET]).startswith("rlpipe.objectives."):
+        yield f"algo.{TARGET}", target
+    if settings.encoder.is_import:
+        yield "encoder.name", settings.encoder.name
     if any(":" in name for name in settings.env.ids):  # Gymnasium imports what stands before the colon
         yield "env.id", settings.env.id
     if re.search("[:.]", settings.eval.env or ""):

@@ -1,1 +1,1 @@
-"""From a source to validated episodes. Nothing here imports PyTorch."""
+"""From a source to validated episodes. Only `statistics` imports PyTorch."""

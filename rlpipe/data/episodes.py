@@ -15,6 +15,14 @@ from rlpipe.schema import Episodes, Key, Recording
 _BLOCK = 2**17
 
 
+@dataclass(kw_only=True)
+class PartialRecording(Recording):
+    """A recording that may lack the final observations of some episodes."""
+
+    known: np.ndarray | None = None
+    """Per row, whether its entry in `next_observations` was recorded."""
+
+
 def split_episodes(
     recording: Recording, *, time_limit: int | None, cameras: Sequence[str] | None, warn: Warn
 ) -> Episodes:
@@ -50,13 +58,16 @@ def split_episodes(
     lengths = np.diff(ends, prepend=-1)
     if recording.steps is not None:
         lengths = np.maximum(lengths, np.asarray(recording.steps)[ends].astype(np.int64) + 1)
+    known = np.full(len(ends), recording.next_observations is not None)
+    if isinstance(recording, PartialRecording) and recording.known is not None:
+        known &= recording.known.reshape(-1)[ends].astype(bool)
     return Episodes(
         source=recording.source,
         observations=parts,
         columns={key: column for key, column in columns.items() if column is not None},
         ends=ends,
         final_observations=_final_observations(recording, parts, ends),
-        known=np.full(len(ends), recording.next_observations is not None),
+        known=known,
         metadata=recording.metadata,
         undecided=None if recording.dones is None else np.where(terminal[ends], lengths, 0),
         unflagged=~marked[ends],

@@ -49,6 +49,10 @@ def with_cameras(recording: Recording, cameras: Sequence[str] | None, warn: Warn
     )
 
 
+class NoState(DataError):
+    """There is nothing to observe, at least without the cameras that were left out."""
+
+
 def checked(recording: Recording, warn: Warn = lambda *_: None) -> Recording:
     """Validate a recording, and return it with the types and shapes of a row.
 
@@ -68,7 +72,7 @@ def checked(recording: Recording, warn: Warn = lambda *_: None) -> Recording:
     }
     columns = {field: _named(field, value) for field in conversions if (value := getattr(recording, field)) is not None}
     if not columns["observations"]:
-        raise DataError(f"{source}: there is neither a state nor a camera to observe")
+        raise NoState(f"{source}: there is neither a state nor a camera to observe")
     rounded = []
     first, rows = next(iter(columns["observations"].items()))
     for field, named in (*columns.items(), ("infos", _named("infos", recording.infos))):

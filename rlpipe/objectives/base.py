@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from rlpipe.networks.encoders import encoders_in
+from rlpipe.objectives.arguments import plain_arguments
 from rlpipe.objectives.stages import Descend, Stage
 from rlpipe.schema import ACTION, Key
 
@@ -37,6 +38,11 @@ class Objective(TensorDictModuleBase):
     """If true, it gets cameras when `data.cameras` names some, or when the data has no state."""
     stacks: ClassVar[bool] = False
     """Several seeds may train as one, with stacked parameters. Its noise must come from `torch.rand` or `randn`."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        objective = super().__new__(cls)
+        objective.__dict__["_arguments"] = plain_arguments(cls, args, kwargs)  # a run records them as its settings
+        return objective
 
     def stages(self) -> list[Stage]:
         """Return the steps of one update, in order."""

@@ -16,6 +16,7 @@ from rlpipe.networks.encoders import EncoderSettings, ObservationEncoder, encode
 from rlpipe.networks.registry import NETWORKS
 from rlpipe.policies.inputs import Camera
 from rlpipe.policies.policy import POLICIES, Policy
+from rlpipe.policies.private_rng import PrivateRandomNumbers
 from rlpipe.policies.profile import Profile
 from rlpipe.policies.size_limit import SizeLimit
 
@@ -65,7 +66,7 @@ def rebuild(description: dict[str, Any], weights: Mapping[str, Any], changes: Ma
     stored_bytes = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
     try:
         # Loading a policy must not shift the caller's random numbers.
-        with torch.random.fork_rng([]), SizeLimit(stored_bytes + _UNSTORED_VALUES, "the checkpoint's description"):
+        with PrivateRandomNumbers(), SizeLimit(stored_bytes + _UNSTORED_VALUES, "the checkpoint's description"):
             policy = _blank_policy(description, changes)
         policy.load_state_dict(weights)
     except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:

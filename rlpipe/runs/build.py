@@ -1,34 +1,27 @@
 """Build runs from their settings. One run, several seeds, a sweep's job and each rank of torchrun all start here."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 import torch
 
-from rlpipe import schema
-from rlpipe.buffers.samplers import Sampler
 from rlpipe.buffers.shards import ShardSampler
 from rlpipe.config.compose import CUSTOM
 from rlpipe.config.resolve import resolve
 from rlpipe.config.settings import Settings, dotted
-from rlpipe.envs.make import make_env
-from rlpipe.envs.observing import require_equal_spaces
+from rlpipe.config.unused import warn_of_unused
 from rlpipe.errors import RlpipeError
 from rlpipe.objectives import Objective
-from rlpipe.policies.profile import Profile
 from rlpipe.runs import resume
 from rlpipe.runs.context import FitArguments, RunContext
-from rlpipe.runs.dataset import Dataset, default_holdout, open_dataset, windows_for
+from rlpipe.runs.dataset import windows_for
 from rlpipe.runs.evaluate import make_evaluator, make_validation
 from rlpipe.runs.folder import RunFolder, new_folder
-from rlpipe.runs.objective import objective_class, seeded_objective
+from rlpipe.runs.inputs import make_objective_for, open_data
+from rlpipe.runs.objective import seeded_objective
 from rlpipe.runs.phases import make_phases, offline_sampler
-from rlpipe.runs.profile import profile_of_env, profile_of_tables, warn_if_out_of_bounds
-from rlpipe.runs.recorded_env import with_recorded_env
 from rlpipe.runs.run import Run
 from rlpipe.training.checkpoints import Fingerprints
 from rlpipe.training.distributed import Ranks
@@ -44,8 +37,6 @@ from rlpipe.training.precision import Precision, choose_device
 from rlpipe.training.trainer import Trainer
 from rlpipe.training.updater import OptimizerOverrides
 
-log = logging.getLogger(__name__)
-
 PER_SEED = {"seed", "out", "resume", "init"}
 
 
@@ -60,26 +51,18 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
     settings = resolve(first, data_given=given.data is not None, on_gpu=device.type == "cuda")
     _join(ranks, settings, device)
 
-    # The data
-    settings, dataset, profile = _open_data(settings, given)
-
-    # The objective
-    objective = seeded_objective(settings, profile, given.objective)
-    if given.objective:
-        settings = settings.replace({"algo_name": type(objective).__name__, "algo": {}})
-    held_out = untrained = torch.empty(0, dtype=torch.int64)
-    fingerprints = Fingerprints()
-    if dataset:
-        windows = windows_for(objective, profile, dataset.table)
-        if (share := settings.data.holdout) is None:
-            share = default_holdout(dataset, windows, has_simulator=settings.has_simulator)
-        settings, held_out = settings.replace({"data.holdout": share}), dataset.held_out(share)
-        untrained = dataset.untrained(held_out)
-        fingerprints = Fingerprints(dataset.fingerprint, dataset.info_hashes.of(windows.keys))
-    context = RunContext(precision, ranks, profile, dataset, held_out, untrained)
-    sampler: Sampler | None = offline_sampler(settings, objective, context)
+    with ExitStack() as exits:
+        # The data
+        settings, dataset, envs = open_data(settings, given, exits)
+        # The objective
+        settings, objective, profile, held_out, untrained = make_objective_for(settings, given, dataset, envs)
+    context = RunContext(precision, ranks, given, profile, dataset, held_out, untrained)
+    sampler = offline_sampler(settings, objective, context)
     if isinstance(sampler, ShardSampler):
         settings = settings.replace({"data.window_steps": sampler.every})
+    fingerprints = dataset.fingerprints(sampler.windows.keys) if dataset and sampler else Fingerprints()
+    has = {"data": bool(dataset), "cameras": bool(profile.cameras), "discrete": bool(profile.action_count)}
+    warn_of_unused(settings, given.typed, **has, on_gpu=device.type == "cuda")
 
     for number, seed in enumerate(chain([first], others)):
         settings = settings.replace(seed.model_dump(include=PER_SEED))
@@ -98,6 +81,7 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
                 objective,
                 make_phases(settings, objective, context, sampler, exits),
                 precision,
+                profile=profile,
                 seed=settings.seed,
                 overrides=OptimizerOverrides(settings.train.clip, settings.train.schedule, settings.train.warmup),
                 compile=bool(settings.compile),
@@ -115,41 +99,6 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
         yield run
 
 
-def _open_data(settings: Settings, given: FitArguments) -> tuple[Settings, Dataset | None, Profile]:
-    """Load the data and measure it. The settings gain the environment that the data names, if they have none."""
-    if given.objective is None and not settings.algo:
-        raise RlpipeError("this run's objective was made in Python: resume it with rlpipe.fit(..., objective=...)")
-    images = given.objective is not None or objective_class(settings.algo).reads_images
-    with ExitStack() as stack:
-        # Before the data: a missing simulator should not wait for frames to be decoded.
-        envs = [stack.enter_context(make_env(spec)) for spec in settings.env.specs]
-        require_equal_spaces(envs, settings.env.ids)
-        action, dataset = settings.action, None
-        if given.data is not None or settings.needs_data:
-            dataset = open_dataset(settings, given.data, images=images)
-            wanted = settings.eval.episodes or settings.online.steps
-            if wanted and settings.task == CUSTOM and not settings.has_simulator and not settings.resume:
-                settings = with_recorded_env(settings, dataset.table, images=images)
-                envs = [stack.enter_context(make_env(spec)) for spec in settings.env.specs]
-        if settings.online.steps and not envs:
-            raise RlpipeError(f"online.steps needs an environment, and task={settings.task} has none. Add env.id=NAME")
-        if dataset:
-            env = envs[0] if envs else None
-            profile = profile_of_tables(
-                dataset.scan(), env, **action.model_dump(), images=images, episodes=dataset.best
-            )
-            if profile.action_low is not None and profile.action_high is not None:
-                actions, source = dataset.table.columns[schema.ACTION], dataset.table.source
-                warn_if_out_of_bounds(actions, profile.action_low, profile.action_high, source=source)
-        else:
-            cameras, size = settings.data.cameras, settings.data.image_size
-            profile = profile_of_env(envs[0], action.low, action.high, cameras=cameras, image_size=size, images=images)
-    if schema.OBSERVATION not in profile.inputs:
-        inputs = ", ".join(f"{'/'.join(key[1:])} {shape}" for key, shape in profile.inputs.items())
-        log.info("The policy takes: %s%s", inputs, "" if images else f" ({settings.algo_name} reads no images)")
-    return settings, dataset, replace(profile, envs=settings.env.ids)
-
-
 def _hooks(
     settings: Settings,
     folder: RunFolder,
@@ -161,7 +110,7 @@ def _hooks(
 ) -> list[Hook]:
     """Return the hooks of the main rank, in the order in which they run."""
     hooks: list[Hook] = [LogMetrics(folder.metrics, every=settings.log.every)]
-    if evaluator := make_evaluator(settings):
+    if evaluator := make_evaluator(settings, context.given.env_specs(settings)):
         exits.enter_context(closing(evaluator))
         wanted = settings.eval
         if wanted.env is not None:

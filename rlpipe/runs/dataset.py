@@ -4,29 +4,36 @@ import logging
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchrl.data import TensorDictReplayBuffer
+from torchrl.data import ReplayBuffer
 
 from rlpipe import schema
 from rlpipe.buffers import holdout
-from rlpipe.buffers.buffer import table_behind
+from rlpipe.buffers.buffer import OfflineBuffer
 from rlpipe.buffers.d4rl import qlearning_recording
+from rlpipe.buffers.given import GivenBuffer, is_plain
+from rlpipe.buffers.loading import Loadable
 from rlpipe.buffers.shards import Shards
 from rlpipe.buffers.table import Table
 from rlpipe.buffers.table_layout import build_table
+from rlpipe.buffers.tensordicts import readable, recording_of, steps_in
 from rlpipe.buffers.windows import Store, Windows
 from rlpipe.config.settings import Data, Settings
 from rlpipe.data.fingerprints import InfoHashes
 from rlpipe.data.sources import LoadOptions, Sources
+from rlpipe.data.validation import NoState
 from rlpipe.errors import DataError, RlpipeError
+from rlpipe.images import target_size
 from rlpipe.objectives import Objective
 from rlpipe.policies.profile import Profile
+from rlpipe.schema import Key
 from rlpipe.tasks import TASKS, is_official
+from rlpipe.training.checkpoints import Fingerprints
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +48,13 @@ class Dataset:
     official: bool = False
     best: Tensor | None = None
     """The episodes to use, if not all."""
+    given: GivenBuffer | None = None
+    """The user's buffer, if it has a sampler or a transform of its own."""
     info_hashes: InfoHashes = field(default_factory=InfoHashes)
 
     def scan(self) -> Iterator[Table]:
         """Yield every table once, and hash its infos."""
+        self.info_hashes.hashes.clear()
         for table in self._tables():
             self.info_hashes.add(table.columns)
             yield table
@@ -53,6 +63,10 @@ class Dataset:
     @cached_property
     def fingerprint(self) -> str:
         return self.table.fingerprint()
+
+    def fingerprints(self, keys: Iterable[Key]) -> Fingerprints:
+        """Return the hashes of the rows, and of the infos among `keys`. `scan` must have run."""
+        return Fingerprints(self.fingerprint, self.info_hashes.of(keys))
 
     def held_out(self, share: float) -> Tensor:
         """Return the episodes of `table` to validate on."""
@@ -113,27 +127,19 @@ class ShardedDataset(Dataset):
         return self.shards.scan()
 
 
-def open_dataset(settings: Settings, buffer: TensorDictReplayBuffer | None, *, images: bool) -> Dataset:
-    """Load the data of a run. Without `images`, no camera is decoded."""
+def open_dataset(settings: Settings, given: Loadable | None, *, images: bool) -> Dataset:
+    """Load the data of a run, or take what `rlpipe.fit` was `given`. Without `images`, no camera is decoded."""
     task, data = TASKS.get(settings.task), settings.data
-    given = data.model_dump(include={each.name for each in fields(LoadOptions)} - {"cameras"})
-    options = LoadOptions(cameras=data.cameras if images else [], **given)
-    if buffer is not None:
-        if options.wants_repair:
-            raise RlpipeError("a buffer has its rows already. Give the repairs to rlpipe.load")
-        if len(buffer.transform):
-            raise RlpipeError("training reads the buffer's stored rows, so its transform would be ignored")
-        if data.window:
-            raise RlpipeError("a buffer is in memory already. To read some files at a time, give them as data.path")
-        if data.qlearning_dataset:
-            raise RlpipeError("a buffer has its rows already. Make it with D4RLExperienceReplay(from_env=False)")
-        return Dataset(table := table_behind(buffer), best=_best_episodes(table, data))
-    if data.cameras and not images:
-        raise RlpipeError(f"{settings.algo_name} reads no images, so data.cameras cannot be used. Try algo=act")
-    if data.path is None and not (task and task.has_data):
+    named = data.model_dump(include={each.name for each in fields(LoadOptions)} - {"cameras"})
+    options = LoadOptions(cameras=data.cameras if images else [], **named)
+    if isinstance(given, OfflineBuffer) or (isinstance(given, ReplayBuffer) and not is_plain(given)):
+        return _of_buffer(given, data, options)
+    if given is None and data.path is None and not (task and task.has_data):
+        if settings.resume:
+            raise RlpipeError("this run's data was given in Python. Resume it with rlpipe.fit(..., data=...)")
         online = ". To learn online without data, set train.steps=0 online.steps=N and leave online.ratio at 1"
         raise RlpipeError(f"task={settings.task} needs data.path=FILE{online if settings.env.id else ''}")
-    sources = Sources(settings.task if data.path is None else data.path, options, task)
+    sources = Sources(data.path or settings.task if given is None else readable(given), options, task)
     first, *others = sources.each
     as_published = not (others or options.wants_repair)
     official = bool(as_published and first.task and first.path and is_official(first.task, first.path))
@@ -155,6 +161,33 @@ def open_dataset(settings: Settings, buffer: TensorDictReplayBuffer | None, *, i
     return ShardedDataset(shards.example(), official, shards=shards)
 
 
+def _of_buffer(buffer: ReplayBuffer, data: Data, options: LoadOptions) -> Dataset:
+    """Take a buffer's rows as they are, with its sampler and its transform."""
+    if options.wants_repair:
+        raise RlpipeError("a buffer has its rows already. Give the repairs to rlpipe.load")
+    if data.window:
+        raise RlpipeError("a buffer is in memory already. To read some files at a time, give them as data.path")
+    if data.qlearning_dataset:
+        raise RlpipeError("a buffer has its rows already. Make it with D4RLExperienceReplay(from_env=False)")
+    if isinstance(buffer, OfflineBuffer):
+        table, steps = buffer._table, None
+        sizes = {tuple(frames.pixels.shape[2:]): frames.recorded_size for frames in table.cameras.values()}
+        unmet = {name: getattr(data, name) for name in ("time_limit", "policy", "skip_damaged", "format")}
+        unmet["fps"] = data.fps and data.fps != table.metadata.get("fps")
+        unmet["image_size"] = data.image_size and any(target_size(sizes[now], data.image_size) != now for now in sizes)
+        for name in filter(unmet.get, unmet):
+            log.warning("data.%s does not apply to a buffer that is loaded already. Give it to rlpipe.load", name)
+    else:
+        steps = steps_in(buffer)
+        table = build_table(Sources(recording_of(steps), replace(options, cameras=data.cameras)).episodes(), options)
+    given = None if is_plain(buffer) else GivenBuffer.of(buffer, table, steps)
+    if given and given.transformed:
+        table = given.transformed.table
+    if options.cameras == [] and all(schema.within(key, schema.IMAGES) for key in table.final_observations):
+        raise NoState(f"{table.source} has no state, and none of its cameras is in use")
+    return Dataset(table, best=_best_episodes(table, data), given=given)
+
+
 def _best_episodes(table: Table, data: Data) -> Tensor | None:
     if data.best_fraction == 1:
         return None
@@ -170,18 +203,14 @@ def windows_for(objective: Objective, profile: Profile, table: Store) -> Windows
     """Return what the objective reads of each row. Of a whole observation, that is the profile's inputs."""
     groups = {schema.OBSERVATION: profile.inputs, schema.NEXT_OBSERVATION: map(schema.next_key, profile.inputs)}
     wanted = [group for group in objective.in_keys if not schema.within(group, schema.MASK)]  # windows bring those
-    readable = [*table.keys, *table.on_request]
-    if missing := [group for group in wanted if not any(schema.within(key, group) for key in readable)]:
+    present = [*table.keys, *table.on_request]
+    if missing := [group for group in wanted if not any(schema.within(key, group) for key in present)]:
         hint = ". Without rewards, imitate: algo=act, algo=diffusion or algo=bc" if schema.REWARD in missing else ""
         hint = ". Only recorded episodes have that, so set online.steps=0" if schema.RETURN_TO_GO in missing else hint
+        infos = [key for key in present if schema.within(key, schema.INFO) and key[-1] in map(schema.name_of, missing)]
+        hint = f". It has {infos[0]!r}" if infos else hint
         raise DataError(
             f"{table.source}: the algorithm needs {', '.join(map(repr, missing))}, which the data lacks{hint}"
         )
     keys = [key for group in wanted for key in groups.get(group) or table.leaves(group)]
     return Windows(table, keys, objective.windows)
-
-
-def default_holdout(dataset: Dataset, windows: Windows[Table], *, has_simulator: bool) -> float:
-    """Return the share to hold out by default. Imitation needs it, where no simulator judges the policy."""
-    imitates = not windows.reads(schema.NEXT_OBSERVATION)
-    return DEFAULT_HOLDOUT if isinstance(dataset, ShardedDataset) or (imitates and not has_simulator) else 0

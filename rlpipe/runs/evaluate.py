@@ -1,6 +1,7 @@
 """Evaluate as a run's settings say, during training or afterwards."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -12,13 +13,14 @@ from rlpipe.buffers.windows import Windows
 from rlpipe.config import compose
 from rlpipe.config.settings import Settings
 from rlpipe.envs.evaluator import Evaluator
+from rlpipe.envs.make import EnvSpec
 from rlpipe.envs.multi_agent import MAIN, RANDOM, AgentMapping
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.policies.policy import Policy
 from rlpipe.policies.stored import acting_names
 from rlpipe.runs.dataset import open_dataset
 from rlpipe.runs.folder import RunFolder
-from rlpipe.runs.policy import load_policy, policy_of
+from rlpipe.runs.policy import OWN_CLASSES, acting_in, load_policy, open_policy
 from rlpipe.schema import NEXT_OBSERVATION
 from rlpipe.tasks import TASKS
 from rlpipe.training.hooks.checkpointing import Best
@@ -26,15 +28,17 @@ from rlpipe.training.hooks.predictions import draw_predictions
 from rlpipe.training.hooks.validation import Validate, predict
 from rlpipe.training.precision import Precision, choose_device
 
-ACTING_SETTINGS = ("env.*", "device", "amp", *(f"algo.{name}" for name in acting_names()))
+log = logging.getLogger(__name__)
+
+ACTING_SETTINGS = ("env.*", "device", "amp", *OWN_CLASSES, *(f"algo.{name}" for name in acting_names()))
 
 
-def make_evaluator(settings: Settings) -> Evaluator | None:
+def make_evaluator(settings: Settings, specs: Sequence[EnvSpec]) -> Evaluator | None:
     task = TASKS.get(settings.task)
     if not settings.has_simulator or not settings.eval.episodes:
         return None
     return Evaluator(
-        settings.env.specs if settings.eval.env is None else [_agent_mapping(settings)],
+        specs if settings.eval.env is None else [_agent_mapping(settings)],
         episodes=settings.eval.episodes,
         steps=settings.eval.steps,
         epsilon=settings.eval.epsilon,
@@ -82,18 +86,27 @@ def evaluate_run(overrides: Mapping[str, Any]) -> dict[str, Any]:
     settings = folder.read_settings({"device": "auto"} | overrides, changeable, builds=("env", "eval"))
     if not settings.eval.episodes and "eval.episodes" not in overrides:  # the run itself was not evaluated
         settings = settings.replace({"eval.episodes": compose.compose([]).eval.episodes})
+    settings = settings.replace({"env.function": None})  # only a program can give that again
     policy, step, precision = load_for_acting(folder, settings, which, overrides)
+    if not (writable := folder.is_writable()):
+        log.warning("%s cannot be written to, so the result, pictures and videos are not saved", folder.path)
 
     with precision.autocast(frozen=True):
-        if evaluator := make_evaluator(settings):
+        if evaluator := make_evaluator(settings, settings.env.specs):
             with closing(evaluator):
                 evaluator.require_fit(policy)
-                results = evaluator(policy, precision.device, folder.videos / f"eval-{step:09d}.mp4")
+                results = evaluator(
+                    policy, precision.device, folder.videos / f"eval-{step:09d}.mp4" if writable else None
+                )
         else:
-            results = _validate(policy, settings, folder, precision.device)
+            results = _validate(policy, settings, folder, precision.device, draw=writable)
     report = {"task": settings.task, "env": settings.eval.env or settings.env.id, "checkpoint": which, "step": step}
-    report |= ({"acting": acting} if (acting := _acting(overrides)) else {}) | results
-    folder.write_json(folder.path / "eval.json", report)
+    report |= ({"acting": acting} if (acting := acting_in(overrides)) else {}) | results
+    try:
+        if writable:
+            folder.write_json(folder.path / "eval.json", report)
+    except OSError as error:
+        log.warning("The result is not saved: %s", error)
     return report
 
 
@@ -102,16 +115,14 @@ def load_for_acting(
 ) -> tuple[Policy, int, Precision]:
     """Return the checkpoint's policy on its device, and its step."""
     precision = Precision(choose_device(settings.device), settings.amp)
-    checkpoint = folder.checkpoints.load(which)
-    return policy_of(checkpoint, **_acting(overrides)).to(precision.device), checkpoint["step"], precision
+    policy, step, _ = open_policy(folder.path, which, overrides)
+    return policy.to(precision.device), step, precision
 
 
-def _acting(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: overrides[f"algo.{name}"] for name in acting_names() if f"algo.{name}" in overrides}
-
-
-def _validate(policy: Policy, settings: Settings, folder: RunFolder, device: torch.device) -> dict[str, Any]:
-    """With no simulator, hold the policy's actions against those of the run's held-out episodes."""
+def _validate(
+    policy: Policy, settings: Settings, folder: RunFolder, device: torch.device, *, draw: bool
+) -> dict[str, Any]:
+    """With no simulator, compare the policy's actions with those of the run's held-out episodes."""
     if settings.data.holdout and (settings.data.path or settings.task in TASKS):
         dataset = open_dataset(settings, None, images=bool(policy.cameras))
         table = dataset.table
@@ -119,7 +130,8 @@ def _validate(policy: Policy, settings: Settings, folder: RunFolder, device: tor
             raise DataError(f"{table.source} differs from the data that the run was trained on")
         if len(episodes := dataset.held_out(settings.data.holdout)):
             predictions = predict(policy, table, episodes, device, batch_size=settings.train.batch_size)
-            draw_predictions(predictions, folder.path / "eval-predictions.png")
+            if draw:
+                draw_predictions(predictions, folder.path / "eval-predictions.png")
             return {"validation": {"episodes": len(episodes), "action_error": predictions.error}}
     remedy = "" if settings.has_simulator else ". Add env.id=NAME"
     raise RlpipeError(f"nothing to evaluate: {why_no_score(settings)}{remedy}")

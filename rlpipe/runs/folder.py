@@ -43,11 +43,23 @@ class RunFolder:
 
     def require_unused(self, *, for_seeds: bool = False) -> None:
         """New seeds may join a folder of other seeds."""
-        files = (self.config, self.metrics, self.summary, self.checkpoints.folder)
-        if any(path.exists() for path in files) or (not for_seeds and seed_folders(self.path)):
+        if self._holds_a_run() or (not for_seeds and seed_folders(self.path)):
             raise RlpipeError(
                 f"{self.path} already holds a run. Continue it with resume={self.path}, or choose another out"
             )
+        for path in (self.config, self.metrics, self.summary, self.checkpoints.folder):
+            if path.exists():
+                raise RlpipeError(f"{self.path} has a {path.name} already, but no run to resume. Choose another out")
+
+    def is_writable(self) -> bool:
+        return all(os.access(path, os.W_OK) for path in (self.path, self.videos) if path.exists())
+
+    def _holds_a_run(self) -> bool:
+        try:
+            self.recorded()
+        except (RlpipeError, OSError):
+            return False
+        return True
 
     @contextmanager
     def claimed(self, *, new: bool) -> Iterator[None]:
@@ -66,13 +78,15 @@ class RunFolder:
         overrides: Mapping[str, Any],
         changeable: tuple[str, ...],
         *,
-        builds: tuple[str, ...] = ("algo", "env", "eval"),
+        builds: tuple[str, ...] = ("algo", "encoder", "env", "eval"),
     ) -> Settings:
         """Return the recorded settings with `overrides` applied. Only keys that match `changeable` may differ.
 
         `builds` names the sections from which the caller makes an objective or an environment.
         """
         recorded = self.recorded()
+        if recorded.env.id is None and "env.*" not in changeable:  # a run without an environment may be given one
+            changeable += ("env.*",)
         changes = {"algo_name" if key == "algo" else key: value for key, value in overrides.items()}
         before = dotted(recorded.model_dump(), sections=True)
         for key, value in changes.items():
@@ -143,15 +157,23 @@ def _without_format(values: Any, path: Path) -> dict[str, Any]:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep other runs out. The lock goes when the process does, however it ends."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout as error:
-        raise RlpipeError(f"{folder} is in use by another run") from error
-    except OSError as error:
-        raise RlpipeError(f"cannot write the folder {folder}: {error.strerror}") from error
+    with writing_in(folder):
+        try:
+            lock = FileLock(folder / ".lock").acquire(blocking=False)
+        except Timeout as error:
+            raise RlpipeError(f"{folder} is in use by another run") from error
     with lock:
         yield
+
+
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    """Create a folder, and name it in the error if that or the block fails to write."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise RlpipeError(f"cannot write the folder {folder}: {error.strerror}") from error
 
 
 @contextmanager

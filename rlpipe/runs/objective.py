@@ -1,47 +1,57 @@
 """Build an objective from its settings."""
 
 import importlib
+import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
 import torch
 from pydantic import ConfigDict, Field, TypeAdapter, validate_call
-from torchrl.data import TensorDictReplayBuffer
+from torchrl.data import ReplayBuffer
 
-from rlpipe.buffers.buffer import table_behind
+from rlpipe.buffers.buffer import OfflineBuffer
+from rlpipe.buffers.loading import load
 from rlpipe.config import compose
-from rlpipe.config.settings import Settings, explained, matches
+from rlpipe.config.settings import TARGET, Encoder, Settings, explained, matches
 from rlpipe.errors import RlpipeError
+from rlpipe.networks.encoders import EncoderSettings
 from rlpipe.objectives import Objective
+from rlpipe.objectives.arguments import DESCRIBED, plain
 from rlpipe.policies.profile import Profile
 from rlpipe.policies.size_limit import SizeLimit
+from rlpipe.runs.isolation import torch_defaults
 from rlpipe.runs.profile import profile_of
 
 ObjectiveFactory = Callable[[Profile], Objective]
 
-TARGET = "_target_"
 
 _MOST_VALUES = 2 * 10**9
+_LARGEST_NUMBER = 2**63 - 1
 _LONGEST_WINDOW = 100_000
 # These size a loop or a batch, and no weight.
 _COUNTS = ("*samples", "iterations", "noise_steps", "sampling_steps")
 _COUNT: TypeAdapter[int | None] = TypeAdapter(Annotated[int, Field(le=10**6)] | None)
 
 
-def make_objective(algo: str, buffer: TensorDictReplayBuffer, **changes: Any) -> Objective:
+@torch_defaults()
+def make_objective(algo: str, buffer: ReplayBuffer, **changes: Any) -> Objective:
     """Build an algorithm for the data in `buffer`, to use in a loop of your own.
 
     Args:
         algo: The algorithm's name, as on the command line.
-        buffer: What `rlpipe.load` returned. It gives the shapes, the normaliser and the action bounds.
+        buffer: A replay buffer, such as `rlpipe.load` returns. It gives the shapes, the normaliser and the bounds.
         changes: Settings that replace the algorithm's defaults.
     """
+    if not isinstance(buffer, ReplayBuffer):
+        raise TypeError(f"expected a replay buffer, such as rlpipe.load returns, not a {type(buffer).__name__}")
     settings = compose.compose([f"task={compose.CUSTOM}", f"algo={algo}"])
-    profile = profile_of(table_behind(buffer), images=objective_class(settings.algo).reads_images)
-    objective = build_objective(settings.algo | changes, profile)
+    table = (buffer if isinstance(buffer, OfflineBuffer) else load(buffer))._table
+    profile = profile_of(table, images=objective_class(settings.algo).reads_images)
+    objective = build_objective(settings.algo | changes, profile if profile.inputs else profile_of(table))
     objective.load_pretrained()
     return objective
 
@@ -50,19 +60,65 @@ def seeded_objective(settings: Settings, profile: Profile, factory: ObjectiveFac
     random.seed(settings.seed)
     np.random.seed(settings.seed)  # noqa: NPY002
     torch.manual_seed(settings.seed)
-    return build_objective(settings.algo, profile) if factory is None else factory(profile)
+    return build_objective(settings.algo, profile) if factory is None else call_factory(factory, profile)
+
+
+def call_factory(factory: ObjectiveFactory, profile: Profile) -> Objective:
+    try:
+        inspect.signature(factory).bind(profile)
+    except TypeError as error:
+        raise RlpipeError(
+            f"objective= must be a class or a function that takes the data's Profile: {error}. "
+            "Give its other arguments as algo.NAME=VALUE, or with functools.partial"
+        ) from error
+    if not isinstance(objective := factory(profile), Objective):
+        raise RlpipeError(f"objective= made a {type(objective).__name__}, which is no rlpipe.objectives.Objective")
+    return objective
+
+
+def parameters_of(factory: ObjectiveFactory) -> dict[str, inspect.Parameter]:
+    """Return the arguments that `algo.NAME` can set: those with a name, after the profile."""
+    if not callable(factory) or isinstance(factory, Objective):
+        raise RlpipeError("objective= must be a class or a function that makes an objective from the data's Profile")
+    inner = factory.func if isinstance(factory, partial) else factory
+    found = inspect.signature(partial(inner.__init__, None) if isinstance(inner, type) else inner).parameters  # type: ignore[misc]
+    return {name: each for name, each in list(found.items())[1:] if "VAR" not in each.kind.name}
+
+
+def with_recorded_settings(factory: ObjectiveFactory, algo: Mapping[str, Any]) -> ObjectiveFactory:
+    """Give a class the settings that a run has recorded for it. A function, and a partial's own, stay as they are."""
+    inner, bound = (factory.func, factory.keywords) if isinstance(factory, partial) else (factory, {})
+    recorded = {}
+    for name, parameter in parameters_of(factory).items() if isinstance(inner, type) else ():
+        value = algo.get(name, parameter.empty)
+        if name in algo and name not in bound and value != plain(parameter.default) and DESCRIBED not in repr(value):
+            as_tuple = isinstance(parameter.default, tuple) or "tuple" in str(parameter.annotation).lower()
+            recorded[name] = tuple(value) if as_tuple and isinstance(value, list) else value
+    return partial(factory, **recorded)
+
+
+def encoder_settings(encoder: Encoder, own: type | None = None) -> EncoderSettings | None:
+    """Return what a profile tells an objective about its image encoder. `own` stands for the class that is named."""
+    if encoder.name is None and not encoder.kwargs:
+        return None
+    name = own or (_imported("encoder.name", str(encoder.name)) if encoder.is_import else encoder.name)
+    return EncoderSettings(name, encoder.kwargs)
 
 
 def objective_class(algo: Mapping[str, Any]) -> type[Objective]:
-    target = str(algo.get(TARGET))
+    found = _imported(f"algo.{TARGET}", str(algo.get(TARGET)))
+    if not (isinstance(found, type) and issubclass(found, Objective)):
+        raise RlpipeError(f"algo.{TARGET}={algo[TARGET]} is not a subclass of rlpipe.objectives.Objective")
+    return found
+
+
+def _imported(key: str, target: str) -> Any:
     module, _, name = target.rpartition(".")
     try:
-        found = getattr(importlib.import_module(module), name)
+        return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise RlpipeError(f"cannot import algo.{TARGET}={target}: {error}") from error
-    if not (isinstance(found, type) and issubclass(found, Objective)):
-        raise RlpipeError(f"algo.{TARGET}={target} is not a subclass of rlpipe.objectives.Objective")
-    return found
+        where = "Its module must be in the working directory, on PYTHONPATH, or in the folder given as --config-dir"
+        raise RlpipeError(f"cannot import {key}={target}: {error}. {where}") from error
 
 
 def build_objective(algo: Mapping[str, Any], profile: Profile) -> Objective:
@@ -73,7 +129,9 @@ def build_objective(algo: Mapping[str, Any], profile: Profile) -> Objective:
     checks = validate_call(config=ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False))
     own = kind.__module__.startswith("rlpipe.")
     with explained("algo."), _within_limits(algo, objective) if own else nullcontext():
-        checks(constructor)(objective, profile, **{key: algo[key] for key in algo if key != TARGET})
+        checks(constructor)(
+            objective, profile, **{key: algo[key] for key in algo if key != TARGET and DESCRIBED not in repr(algo[key])}
+        )
     return objective
 
 
@@ -84,6 +142,8 @@ def _within_limits(algo: Mapping[str, Any], objective: Objective) -> Iterator[No
         with explained(f"algo.{key}"):
             if matches(key, _COUNTS):
                 _COUNT.validate_python(algo[key])
+        if isinstance(algo[key], int) and abs(algo[key]) > _LARGEST_NUMBER:
+            raise RlpipeError(f"algo.{key}={algo[key]} is too large. Write a very large weight with a point, as 1.0e30")
     with SizeLimit(_MOST_VALUES, "the sizes in algo.*"):
         yield
     if any(offsets[_LONGEST_WINDOW:] for offsets in objective.windows.values()):

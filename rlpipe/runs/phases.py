@@ -10,18 +10,19 @@ from torch import Tensor
 from rlpipe import schema
 from rlpipe.buffers.batch_loader import BatchLoader
 from rlpipe.buffers.device_storage import DeviceStorage, fits
+from rlpipe.buffers.given import TorchRLSampler
 from rlpipe.buffers.prioritized import PrioritizedSampler
 from rlpipe.buffers.ring import Ring
 from rlpipe.buffers.samplers import Sampler, usable_rows
 from rlpipe.buffers.shards import ShardSampler
 from rlpipe.buffers.table import Table
+from rlpipe.buffers.transforms import RandomShift
 from rlpipe.buffers.windows import Windows
 from rlpipe.config.resolve import total_updates, update_schedule
 from rlpipe.config.settings import Settings
 from rlpipe.envs.collector import Collector
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.objectives import Objective
-from rlpipe.policies.profile import Profile
 from rlpipe.runs.context import RunContext
 from rlpipe.runs.dataset import ShardedDataset, windows_for
 from rlpipe.training.exploration import Explorer
@@ -46,6 +47,17 @@ def offline_sampler(settings: Settings, objective: Objective, context: RunContex
         every, steps = settings.data.window_steps, total_updates(settings)
         return ShardSampler(windows, dataset.shards, windows_of, every=every, steps=steps)
     rows = usable_rows(windows, context.untrained)
+    if given := dataset.given:
+        windows = windows.over(given.transformed) if given.transformed else windows
+        if given.sampler is None:
+            sampler = _sampler(settings, windows, rows)
+        else:
+            if settings.replay.prioritized:
+                log.warning("The buffer's own sampler draws the recorded rows, so replay.* does not apply to them")
+            prioritized, shared = schema.PRIORITY in objective.out_keys, context.given.several_seeds
+            sampler = TorchRLSampler(windows, rows, given, prioritized=prioritized, shared=shared)
+        sampler.uses_torch_rng = True
+        return sampler
     if _belongs_on(device, windows, settings):
         windows, rows = windows.over(DeviceStorage(dataset.table, windows.keys, device)), rows.to(device)
     return _sampler(settings, windows, rows)
@@ -58,15 +70,23 @@ def make_phases(
 
     def loader(sizes: dict[Sampler, int]) -> BatchLoader:
         made = BatchLoader(
-            sizes, seed=settings.seed, device=precision.device, rank=ranks.rank, world_size=ranks.world_size
+            sizes,
+            seed=settings.seed,
+            transforms=[RandomShift(shift)] if (shift := settings.encoder.shift) else [],
+            device=precision.device,
+            rank=ranks.rank,
+            world_size=ranks.world_size,
         )
         return exits.enter_context(closing(made))
 
     phases = [] if offline is None else [Phase(offline, loader({offline: size}), settings.train.steps)]
     if not settings.online.steps:
         return phases
+    if offline and offline.prioritized != settings.replay.prioritized:
+        wanted = str(offline.prioritized).lower()
+        raise RlpipeError(f"online rows must be drawn as the buffer's sampler draws. Set replay.prioritized={wanted}")
 
-    collector = exits.enter_context(closing(_collector(settings, profile)))
+    collector = exits.enter_context(closing(_collector(settings, context)))
     ring = _ring(settings, collector, context.dataset.table if context.dataset else None)
     online = _sampler(settings, windows_for(objective, profile, ring), None)
     if not online.windows.reads(schema.REWARD):
@@ -109,9 +129,10 @@ def _online_rows(settings: Settings) -> int:
     return rows
 
 
-def _collector(settings: Settings, profile: Profile) -> Collector:
+def _collector(settings: Settings, context: RunContext) -> Collector:
+    profile = context.profile
     return Collector(
-        settings.env.specs,
+        context.given.env_specs(settings),
         vectors=list(profile.vector_inputs),
         cameras=profile.cameras,
         seed=settings.seed,

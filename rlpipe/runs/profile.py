@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rlpipe import schema
 from rlpipe.buffers.table import Table
+from rlpipe.data.statistics import Statistics
 from rlpipe.envs.observing import offered_by, require_fit, robot_in
 from rlpipe.envs.spaces import is_frame
 from rlpipe.errors import DataError, RlpipeError
@@ -27,11 +28,14 @@ Bound = float | list[float] | None
 _RENDERED_SIDE = 84
 
 
-def profile_of_tables(tables: Iterable[Table], env: gymnasium.Env | None, **options: Any) -> Profile:
+def profile_of_tables(
+    tables: Iterable[Table], env: gymnasium.Env | None, *, first_held_out: bool = False, **options: Any
+) -> Profile:
     """Return what `profile_of` would give for all the rows, holding one table at a time."""
     profile, rows, returns = None, 0, torch.empty(0)
     for table in tables:
-        own, rows = profile_of(table, env, **options), rows + len(table)
+        own = profile_of(table, env, **options)
+        rows += 0 if first_held_out and profile is None else len(table)
         if own.return_span is not None:
             returns = torch.stack(torch.cat([returns, table.returns()]).aminmax())
         profile = own if profile is None else _merged(profile, own, len(table) / rows)
@@ -48,14 +52,15 @@ def _return_fields(returns: Tensor) -> dict[str, Any]:
 
 def _merged(old: Profile, new: Profile, share: float) -> Profile:
     """`share` is the new rows' share of all."""
-    fields: dict[str, Any] = {"action_count": old.action_count and max(old.action_count, new.action_count or 0)}
+    fields: dict[str, Any] = {}
+    if old.action_count:
+        fields["action_count"] = max(old.action_count, new.action_count or 0)
+        fields["logged_actions"] = sorted({*(old.logged_actions or ()), *(new.logged_actions or ())})
     for kind in ("observation", *["action"] * (old.action_count is None)):
-        names = [f"{kind}_{name}" for name in ("mean", "std", "low", "high")]
-        means, stds, lows, highs = (torch.stack([getattr(old, name), getattr(new, name)]) for name in names)
-        variance = stds[0].square().lerp(stds[1].square(), share) + share * (1 - share) * (means[1] - means[0]).square()
-        fields |= zip(
-            names, (means[0].lerp(means[1], share), variance.sqrt(), lows.amin(0), highs.amax(0)), strict=True
+        before, after = (
+            Statistics(*(getattr(each, f"{kind}_{name}") for name in Statistics._fields)) for each in (old, new)
         )
+        fields |= before.merged(after, share).named(kind)
     fields["info_ranges"] = {
         key: torch.stack(torch.cat([bounds, new.info_ranges[key]]).aminmax(dim=0))
         for key, bounds in old.info_ranges.items()
@@ -72,24 +77,29 @@ def profile_of(
     count: int | None = None,
     *,
     images: bool = True,
-    episodes: Tensor | None = None,
+    cameras: Sequence[str] | None = None,
+    untrained: Tensor | None = None,
 ) -> Profile:
-    """Action bounds, or the `count` of choices, are the given ones, or else the environment's, or else the data's.
+    """Describe a table for an objective, and check that it fits the environment.
 
-    With `episodes`, only those give the observations' statistics.
+    Action bounds, or the `count` of choices, are the given ones, or else the environment's, or else the data's.
+    The `untrained` episodes stay out of the statistics of observations and actions.
     """
-    cameras = {
+    chosen = choose_cameras(table.cameras, cameras if images else [], table.source)
+    seen = {
         name: Camera((frames.pixels.shape[2], frames.pixels.shape[3]), frames.recorded_size)
-        for name, frames in (table.cameras if images else {}).items()
+        for name, frames in table.cameras.items()
+        if name in chosen
     }
-    keys = _vector_keys(table.final_observations, bool(cameras))
+    keys = _vector_keys(table.final_observations, bool(seen))
     vectors = {key: tuple(table.columns[key].shape[1:]) for key in keys}
     if keys == [schema.OBSERVATION]:
         observations = table.columns[schema.OBSERVATION]
     else:
         observations = torch.cat([torch.empty(len(table), 0), *(table.columns[key].flatten(1) for key in keys)], dim=1)
-    if episodes is not None:
-        observations = observations[torch.isin(table.columns[schema.EPISODE], episodes)]
+    trained: Any = slice(None)
+    if untrained is not None and len(untrained):
+        trained = ~torch.isin(table.columns[schema.EPISODE], untrained)
 
     actions, space = table.columns[schema.ACTION], None if env is None else env.action_space
     discrete = bool(count) or not actions.is_floating_point() if space is None else isinstance(space, Discrete)
@@ -99,17 +109,17 @@ def profile_of(
         )
     if env is not None:
         action_shape = () if actions.shape[1:].numel() == 1 and discrete else actions.shape[1:]
-        sizes = {name: camera.recorded_size for name, camera in cameras.items()}
+        sizes = {name: camera.recorded_size for name, camera in seen.items()}
         require_fit(env, vectors, sizes, action_shape, table.source)
 
     fields: dict[str, Any] = {}
     if discrete:
         fields["action_count"] = _action_count(actions, Discrete(count) if count else space, table.source)
+        fields["logged_actions"] = actions.long().unique().tolist()
     else:
-        fields["action_low"], fields["action_high"] = _bounds(actions, space, low, high)
-        fields["action_std"], fields["action_mean"] = _std_mean(actions.float())
-    fields["observation_std"], fields["observation_mean"] = _std_mean(observations)
-    fields["observation_low"], fields["observation_high"] = observations.aminmax(dim=0)
+        fields |= Statistics.of(actions[trained].float()).named("action")
+        fields["action_low"], fields["action_high"] = _bounds(actions[trained], space, low, high)
+    fields |= Statistics.of(observations[trained]).named("observation")
     infos = {key: column.numpy() for key, column in table.columns.items() if schema.within(key, schema.INFO)}
     fields["info_ranges"] = {
         key: torch.tensor(np.array([info.min(0), info.max(0)], float)) for key, info in infos.items()
@@ -117,7 +127,7 @@ def profile_of(
     fields |= _return_fields(table.returns() if schema.REWARD in table.columns else torch.empty(0))
     return Profile(
         vectors=vectors,
-        cameras=cameras,
+        cameras=seen,
         fps=_rate(table.metadata.get("fps") or (env.metadata.get("render_fps") if env is not None else None)),
         **fields,
     )
@@ -126,7 +136,7 @@ def profile_of(
 def profile_of_env(
     env: gymnasium.Env, low: Bound, high: Bound, *, cameras: Sequence[str] | None, image_size: ImageSize, images: bool
 ) -> Profile:
-    """With no data to measure, observations stay as they are. Only whole numbers are scaled, by their range."""
+    """Describe an environment for an objective. Only observations of whole numbers are scaled, by their range."""
     name, offered = env.unwrapped.spec.id if env.unwrapped.spec else str(env), offered_by(env)
     if schema.OBSERVATION in offered:
         del offered[schema.STATE]
@@ -179,10 +189,6 @@ def _range(space: Box) -> Tensor:
 
 def _rate(fps: object) -> float | None:
     return float(fps) if isinstance(fps, int | float) else None
-
-
-def _std_mean(values: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.std_mean(values, dim=0, correction=0) if values.numel() else (values[0], values[0])
 
 
 def _action_count(actions: Tensor, space: gymnasium.Space | None, source: str) -> int:

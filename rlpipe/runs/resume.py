@@ -26,6 +26,9 @@ _CHANGEABLE = (
     "train.steps",
     "online.*",
     "data.path",
+    "algo.pretrained",
+    "algo.table",
+    "encoder.kwargs.pretrained",
     "device",
     "amp",
     "compile",
@@ -44,10 +47,15 @@ def resumed_folder(overrides: Mapping[str, Any]) -> Path:
     return folder
 
 
-def resumed_settings(path: Path, overrides: Mapping[str, Any]) -> Settings:
+def resumed_settings(path: Path, overrides: Mapping[str, Any], *, own_objective: bool = False) -> Settings:
+    """Return a run's settings to continue with. If Python gives its `own_objective`, the folder's is not imported."""
     folder = RunFolder(path)
     changes = {key: value for key, value in overrides.items() if key not in ("resume", "out")}
-    return folder.read_settings(changes, _CHANGEABLE).replace({"resume": str(folder.path)})
+    builds = ("encoder", "env", "eval", *["algo"] * (not own_objective))
+    settings = folder.read_settings(changes, _CHANGEABLE, builds=builds)
+    if (settings.algo.get("pretrained") is None) != (folder.recorded().algo.get("pretrained") is None):
+        raise RlpipeError("algo.pretrained may move, but with or without it the network differs. Start a new run")
+    return settings.replace({"resume": str(folder.path)})
 
 
 def restore(trainer: Trainer, settings: Settings, dataset: Dataset | None, fingerprints: Fingerprints) -> None:
@@ -65,7 +73,8 @@ def restore(trainer: Trainer, settings: Settings, dataset: Dataset | None, finge
     if changed := fingerprints.changed_since(Fingerprints.of(checkpoint)):
         raise DataError(
             f"{dataset.table.source if dataset else 'no data'} differs from the data that the run was "
-            f"trained on, in {', '.join(changed)}. To go on with other data, start a new run with init={folder.path}"
+            f"trained on, in {', '.join(changed)}. If Python gave it as data=, give that again. "
+            f"To go on with other data, start a new run with init={folder.path}"
         )
     if checkpoint["step"] > settings.train.steps and not online:
         raise RlpipeError(

@@ -102,7 +102,7 @@ class Run:
             "device": str(trainer.precision.device),
             "precision": trainer.precision.name,
             "compiled": trainer.compiled,
-            "env": settings.eval.env or settings.env.id,
+            "env": settings.eval.env or settings.env.id or settings.env.function,
             "dataset": self.dataset.summary() if self.dataset else no_data,
             "eval": dict(evaluate.results) if evaluate else {"episodes": 0},
         }

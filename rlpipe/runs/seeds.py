@@ -2,16 +2,17 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from rlpipe.config.settings import Settings
+from rlpipe.config.settings import Settings, validated
 from rlpipe.errors import RlpipeError
 from rlpipe.runs.build import PER_SEED, build_runs
 from rlpipe.runs.context import FitArguments
-from rlpipe.runs.folder import RunFolder, noticing_a_full_disk
+from rlpipe.runs.folder import RunFolder, noticing_a_full_disk, writing_in
 from rlpipe.runs.run import Run, Summary
 from rlpipe.training.distributed import Ranks
 from rlpipe.training.hook import Hook, acts_inside_the_update
@@ -44,6 +45,7 @@ def train_seeds(seeds: Sequence[Settings], group: Path, given: FitArguments) -> 
             RunFolder(str(settings.out)).require_unused()
         # A seed that was resumed alone may have other settings by now.
         alike.setdefault(settings.model_dump_json(exclude=PER_SEED), []).append(settings)
+    given = replace(given, several_seeds=len(seeds) > 1)
     outcomes: dict[int, Summary | Diverged] = {}
     with noticing_a_full_disk(group):
         for each in alike.values():
@@ -72,10 +74,11 @@ def _train(seeds: list[Settings], group: Path, given: FitArguments) -> Outcomes:
             return
         if len(seeds) > 1:
             log.info("The seeds run one after another, because %s", obstacle)
-        first.begin()
-        for each in seeds[1:]:
-            if not each.resume:
-                _reserve(first.settings.replace(each.model_dump(include=PER_SEED)))
+        waiting = [first.settings.replace(each.model_dump(include=PER_SEED)) for each in seeds[1:] if not each.resume]
+        with _starting(group, [first.settings, *waiting]):
+            first.begin()
+            for settings in waiting:
+                _reserve(settings)
         for run in chain([first], runs):
             with run.resources:
                 if run is not first:
@@ -108,8 +111,9 @@ def _stacked(built: Iterable[Run], group: Path) -> Outcomes:
             if run.trainer.precision.name == "fp16":
                 raise RlpipeError("seeds are not stacked in fp16. Use amp=bf16, or sweep them: -m seed=0,1,2")
             runs[SeedTrainer(run.trainer)] = run
-        for run in runs.values():
-            run.begin()
+        with _starting(group, [run.settings for run in runs.values()]):
+            for run in runs.values():
+                run.begin()
         run.announce(f"{len(runs)} stacked seeds of {run.settings.algo_name}", group)
         with closing(train_multi_seed(list(runs))) as ended:
             for each in ended:
@@ -120,6 +124,29 @@ def _stacked(built: Iterable[Run], group: Path) -> Outcomes:
         for each, run in runs.items():
             if each.error is None:
                 run.pass_on_signal(group)
+
+
+@contextmanager
+def _starting(group: Path, seeds: Sequence[Settings]) -> Iterator[None]:
+    """Keep a list of the new seeds in the group until each has its own folder, in case the process ends before."""
+    if len(new := [each.model_dump() for each in seeds if not each.resume]) < 2:
+        yield
+        return
+    folder = RunFolder(group)
+    with writing_in(folder.path):
+        folder.write_json(listed := folder.path / f".starting-{new[0]['seed']}.json", {"seeds": new})
+    yield
+    listed.unlink()
+
+
+def complete_group(group: Path) -> None:
+    """Give a folder to each seed that was interrupted before it had one."""
+    for listed in sorted(group.glob(".starting-*.json")):
+        for values in RunFolder(group).read_json(listed).get("seeds", ()):
+            settings = validated(values)
+            if not _recorded(settings := settings.replace({"out": str(seed_folder(group, settings.seed))})):
+                _reserve(settings)
+        listed.unlink()
 
 
 def _recorded(settings: Settings) -> bool:

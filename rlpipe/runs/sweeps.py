@@ -3,16 +3,23 @@
 import hashlib
 import json
 import logging
+import os
 import re
+from collections import deque
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from rlpipe.config.resolve import with_absolute_paths
-from rlpipe.config.settings import NEUTRAL, Settings, dotted, matches
+from rlpipe.config.paths import changed_paths, with_absolute_paths
+from rlpipe.config.settings import FILLED_IN, NEUTRAL, Settings, dotted, matches
+from rlpipe.errors import DataError
 from rlpipe.runs import resume, seeds
 from rlpipe.runs.context import FitArguments
+from rlpipe.runs.dataset import open_dataset
 from rlpipe.runs.folder import RunFolder
+from rlpipe.runs.inputs import reads_images
+from rlpipe.training.checkpoints import Fingerprints
+from rlpipe.training.seed_folders import seed_folder, seed_folders
 from rlpipe.training.signals import Interrupted, under_submitit
 
 log = logging.getLogger(__name__)
@@ -20,7 +27,9 @@ log = logging.getLogger(__name__)
 _OWN_LEVELS = ("task", "algo", "seed", "seeds", "out")
 _LONGEST_NAME = 100
 # What an existing run must have in common with the job. The others may have been filled in, or changed on resuming.
-_COMPARED = ("task", "algo.*", "train.batch_size", "data.*", "replay.*", "env.id", "eval.env")
+_COMPARED = ("task", "algo.*", "train.batch_size", "data.*", "encoder.*", "replay.*", "env.id", "eval.env")
+_fingerprints: dict[tuple[str, str, bool], Fingerprints] = {}
+"""Those of the data that this process has checked, since a sweep's jobs mostly share it."""
 
 
 def run_job(settings: Settings, overrides: Mapping[str, Any], root: Path, swept: Collection[str]) -> dict[str, Any]:
@@ -41,30 +50,84 @@ def run_job(settings: Settings, overrides: Mapping[str, Any], root: Path, swept:
 def _attempt(settings: Settings, overrides: Mapping[str, Any], root: Path, swept: Collection[str]) -> dict[str, Any]:
     settings = with_absolute_paths(settings)
     named_per_job = "${" in str(overrides.get("out"))
-    group = Path(str(settings.out)) if named_per_job else _group(root, settings, overrides, swept)
-    members = [seeds.seed_settings(settings, group.expanduser(), seed) for seed in settings.seeds or [settings.seed]]
+    group = (Path(str(settings.out)) if named_per_job else _group(root, settings, overrides, swept)).expanduser()
+    wanted = [seeds.seed_settings(settings, group, seed) for seed in settings.seeds or [settings.seed]]
     if named_per_job and not settings.seeds:
-        members = [settings]
-    finished, open_runs = [], []
-    for member in members:
-        folder = RunFolder(str(member.out))
+        wanted = [settings]
+    seeds.complete_group(group)
+    finished, unfinished = [], []
+    for run in wanted:
+        folder = RunFolder(str(run.out))
         if folder.config.exists():
-            member = resume.resumed_settings(folder.path, _carried_over(member, overrides))
+            run = resume.resumed_settings(folder.path, _carried_over(run, overrides))
         if folder.summary.exists():
+            summary = folder.read_json(folder.summary)
+            _require_same_data(folder, run, summary)
             log.info("Skipping %s, which is finished", folder.path)
-            finished.append(folder.read_json(folder.summary) | {"out": str(folder.path)})
+            finished.append(summary | {"out": str(folder.path)})
         else:
-            open_runs.append(member)
-    result = seeds.train_seeds(open_runs, group, FitArguments())
+            unfinished.append(run)
+    result = seeds.train_seeds(unfinished, group, FitArguments(overrides))
     return result | {"runs": finished + result["runs"]}
 
 
+def _require_same_data(folder: RunFolder, settings: Settings, summary: Mapping[str, Any]) -> None:
+    """A finished run stands for the job only if the data is still what it was trained on."""
+    if not (recorded := summary.get("dataset", {}).get("fingerprint")):
+        return
+    try:
+        key = settings.task, settings.data.model_dump_json(), reads_images(settings, FitArguments())[0]
+        if key not in _fingerprints:
+            dataset = open_dataset(settings, None, images=key[2])
+            deque(dataset.scan(), maxlen=0)
+            _fingerprints[key] = dataset.fingerprints(dataset.table.keys)
+    except DataError as error:
+        log.warning("The data of %s cannot be compared with what it was trained on: %s", folder.path, error)
+        return
+    now = _fingerprints[key]
+    checkpoint = folder.checkpoints.newest() if now.infos else None
+    if now.changed_since(Fingerprints.of(checkpoint) if checkpoint else Fingerprints(recorded)):
+        raise DataError(
+            f"the data has changed since {folder.path} was trained on it. To train again, choose another out, "
+            "or move that folder away"
+        )
+
+
 def _group(root: Path, settings: Settings, overrides: Mapping[str, Any], swept: Collection[str]) -> Path:
-    """A setting that changes no score names a folder only in a sweep that compares its values, or once did."""
-    parent = root / settings.task / settings.algo_name
-    if (spelled_out := parent / _name(overrides)).exists():
-        return spelled_out
-    return parent / _name({key: overrides[key] for key in overrides if key in swept or not matches(key, NEUTRAL)})
+    """Return the job's folder. A setting that changes no score names it only if a sweep compares its values."""
+    parent = root.expanduser() / settings.task / settings.algo_name
+    needed = {key: overrides[key] for key in overrides if key in swept or not matches(key, NEUTRAL)}
+    for named in (overrides, needed):
+        if (folder := parent / _name(named)).exists():
+            return folder
+    # From another working directory, the same paths are spelled differently.
+    for named in (overrides, needed):
+        for folder in sorted(parent.glob("*")):
+            runs = seed_folders(folder) if _keys_in(folder.name) == _keys_in(_name(named)) else []
+            if runs and _is_same_job(RunFolder(runs[0]).recorded(), settings, named):
+                return folder
+    return parent / _name(needed)
+
+
+def _keys_in(name: str) -> list[str]:
+    return re.findall(r"(?:^|,)([\w.]+)=", name)
+
+
+def _is_same_job(recorded: Settings, wanted: Settings, named: Collection[str]) -> bool:
+    """Compare by real paths. Unless they are `named`, pass over what a run fills in, and what changes no score."""
+    old, new = (changed_paths(dotted(each.model_dump()), os.path.realpath) for each in (recorded, wanted))
+    if wanted.init and old["init"] == os.path.realpath(seed_folder(Path(wanted.init), recorded.seed)):
+        old["init"] = new["init"]
+    filled_in = (
+        *FILLED_IN,
+        "data.cameras",
+        *["env.*", "*.max_steps", "eval.reference_returns"] * (not wanted.has_simulator),
+    )
+    return all(
+        old.get(key) == new.get(key)
+        for key in old.keys() | new.keys()
+        if not matches(key, _OWN_LEVELS) and (key in named or not matches(key, (*NEUTRAL, *filled_in)))
+    )
 
 
 def _name(overrides: Mapping[str, Any]) -> str:

@@ -86,7 +86,8 @@ class Checkpoints:
         if which == "best":
             if not self.best.exists():
                 raise RlpipeError(
-                    f"{self.folder.parent} has no best checkpoint, because the run was never evaluated or validated"
+                    f"{self.folder.parent} has no best checkpoint. One is chosen by the return in a simulator or, "
+                    "for imitation alone, by the validation loss, and this run has neither yet. Use the last one"
                 )
             return read_checkpoint(self.best)
         if not str(which).isdecimal() or int(which) not in self.steps():

@@ -1,4 +1,4 @@
-"""A group of seeds is a folder of ordinary run folders, `seed-N/`. It has no file of its own."""
+"""A group of seeds is a folder of ordinary run folders, `seed-N/`."""
 
 from pathlib import Path
 

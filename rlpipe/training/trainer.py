@@ -10,6 +10,7 @@ import torch
 from torchrl.checkpoint import GlobalRNGState
 
 from rlpipe.objectives import Objective
+from rlpipe.policies.profile import Profile
 from rlpipe.progress import progress_bar
 from rlpipe.training.compile.tracing import Untraceable, UpdateMetrics
 from rlpipe.training.distributed import Ranks
@@ -33,6 +34,7 @@ class Trainer:
         phases: Sequence[Phase],
         precision: Precision,
         *,
+        profile: Profile | None = None,
         seed: int = 0,
         overrides: OptimizerOverrides = OptimizerOverrides(),
         compile: bool = False,
@@ -41,6 +43,7 @@ class Trainer:
         ranks: Ranks = Ranks(),
     ) -> None:
         self.objective = objective
+        self.profile = profile
         self.seed = seed
         self.stacked = False
         self.phases = phases

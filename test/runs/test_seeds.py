@@ -201,3 +201,18 @@ def test_each_stacked_seed_has_its_own_wandb_run(train):
     need("wandb")
     group = train("algo=bc", "seeds=[0,1]", "log.logger=wandb")
     assert [len(list(group.glob(f"seed-{seed}/wandb/offline-run-*"))) for seed in (0, 1)] == [1, 1]
+
+
+@pytest.mark.parametrize("in_turn", [False, True])
+def test_seeds_that_were_interrupted_before_they_had_folders_are_resumed_too(train, tmp_path, in_turn):
+    options = ("algo=bc", "algo.hidden=[]", "train.steps=2", "data.holdout=0", "seeds=[0,1,2]")
+    write_settings = RunFolder.write_settings
+
+    def only_the_first(folder, settings):
+        crash(None) if settings.seed else write_settings(folder, settings)
+
+    with mock.patch.object(BC, "stacks", not in_turn):
+        with mock.patch.object(RunFolder, "write_settings", only_the_first), pytest.raises(Crash):
+            train(*options)
+        assert [run["seed"] for run in rlpipe.fit(f"resume={tmp_path / 'run'}")["runs"]] == [0, 1, 2]
+    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["seed-0", "seed-1", "seed-2"]

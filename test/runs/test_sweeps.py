@@ -45,6 +45,18 @@ def test_a_repeated_sweep_skips_finished_runs_and_resumes_broken_ones(tmp_path):
 
 
 @pytest.mark.end_to_end
+def test_a_sweep_finds_its_runs_from_another_directory_and_notices_changed_data(tmp_path):
+    write(tmp_path / "p.hdf5", point_data())
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    sweep = ("rlpipe.train", *RUN, "algo=bc", f"out={tmp_path / 'all'}")
+    assert command(*sweep, "data.path=p.hdf5", cwd=tmp_path).returncode == 0
+    assert "Skipping" in command(*sweep, "data.path=../p.hdf5", cwd=elsewhere).stderr
+    write(tmp_path / "p.hdf5", point_data() | {"rewards": -point_data()["rewards"]})
+    changed = command(*sweep, "data.path=../p.hdf5", cwd=elsewhere)
+    assert (changed.returncode, "the data has changed since" in changed.stderr, len(runs(tmp_path))) == (1, True, 1)
+
+
+@pytest.mark.end_to_end
 def test_an_out_that_differs_by_job_is_taken_as_it_is_and_never_mistaken_for_another_run(tmp_path):
     sweep = ("rlpipe.train", *RUN, "algo=bc", f"data.path={write(tmp_path / 'p.hdf5', point_data())}", "out=s${seed}")
     assert command(*sweep, "seed=4", cwd=tmp_path).returncode == 0

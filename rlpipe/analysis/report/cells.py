@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from rlpipe.analysis.report.results import Cell, Result
 from rlpipe.analysis.report.tables import as_overrides, format_value
 from rlpipe.config import compose
-from rlpipe.config.settings import NEUTRAL, explained, matches
+from rlpipe.config.settings import FILLED_IN, NEUTRAL, explained, matches
 from rlpipe.errors import RlpipeError
 from rlpipe.runs.folder import RunFolder
 
@@ -38,8 +38,6 @@ _TASK_SETTINGS = (
 )
 # A reader that gives other rows shows in the fingerprint of the data.
 _IGNORED = ("seed", "data.format", *NEUTRAL)
-# A run resolves these to a value where they are null.
-_RESOLVED = ("data.holdout", "data.window_steps", "online.ratio", "online.warmup")
 
 
 class _Dataset(BaseModel):
@@ -145,7 +143,7 @@ def _changes(result: Result) -> dict[str, Any]:
     return {
         key: value
         for key, value in _method_settings(result).items()
-        if value != usual.get(key) and not (key in _RESOLVED and usual.get(key) is None)
+        if value != usual.get(key) and not (key in FILLED_IN and usual.get(key) is None)
     }
 
 
@@ -180,7 +178,7 @@ def _column_names(results: Sequence[Result]) -> dict[Path, str]:
         changes = [_changes(run) for run in runs]
         shown: list[dict[str, Any]] = [{} for _ in runs]
         for key in _varying(methods):
-            by_default = algo in compose.ALGORITHMS and key not in _RESOLVED
+            by_default = algo in compose.ALGORITHMS and key not in FILLED_IN
             chosen = changes if by_default and _count_values(changes, key) <= _count_values(methods, key) else methods
             for label, values in zip(shown, chosen, strict=True):
                 label |= {key: values[key]} if key in values else {}

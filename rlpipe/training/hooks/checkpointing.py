@@ -16,7 +16,10 @@ log = logging.getLogger(__name__)
 
 def _policy_entries(trainer: Trainer) -> Checkpoint:
     policy = trainer.objective.policy
-    return {"step": trainer.step, "policy": {"description": describe(policy), "weights": policy.state_dict()}}
+    stored = {"description": describe(policy), "weights": policy.state_dict()}
+    # The user's own classes are built again from the profile.
+    own = {"profile": trainer.profile.to_plain()} if trainer.profile and stored["description"] is None else {}
+    return {"step": trainer.step, "policy": stored, **own}
 
 
 class Best:

@@ -1,0 +1,175 @@
+"""Open a run's data and environments, and make an objective that fits both."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+import gymnasium
+import torch
+from torch import Tensor
+
+from rlpipe import schema
+from rlpipe.config.compose import CUSTOM
+from rlpipe.config.settings import TARGET, Settings, dotted
+from rlpipe.data.validation import NoState
+from rlpipe.envs.make import check_env, make_env
+from rlpipe.envs.observing import require_equal_spaces
+from rlpipe.errors import RlpipeError
+from rlpipe.objectives import Objective
+from rlpipe.policies.profile import Profile
+from rlpipe.runs.context import FitArguments
+from rlpipe.runs.dataset import DEFAULT_HOLDOUT, Dataset, ShardedDataset, open_dataset, windows_for
+from rlpipe.runs.objective import encoder_settings, objective_class, seeded_objective
+from rlpipe.runs.profile import profile_of_env, profile_of_tables, warn_if_out_of_bounds
+from rlpipe.runs.recorded_env import with_recorded_env
+
+log = logging.getLogger(__name__)
+
+_SIDE_PER_SHIFTED_PIXEL = 21  # 4 pixels of 84, as in DrQ
+
+
+def open_data(
+    settings: Settings, given: FitArguments, exits: ExitStack
+) -> tuple[Settings, Dataset | None, Sequence[gymnasium.Env]]:
+    """Return the data and the environments. The settings gain what the data decides: cameras, and an environment."""
+    envs = _make_envs(settings, given, exits)  # first, so that a missing simulator does not wait for frames to decode
+    dataset, (images, can_read_images) = None, reads_images(settings, given)
+    if given.data is not None or settings.needs_data:
+        try:
+            dataset = open_dataset(settings, given.data, images=images)
+        except NoState:
+            if images or not can_read_images or settings.data.cameras is not None:
+                raise
+            dataset, images = open_dataset(settings, given.data, images=True), True
+            settings = settings.replace({"data.cameras": list(dataset.table.cameras)})
+        wanted = settings.eval.episodes or settings.online.steps
+        if wanted and settings.task == CUSTOM and not settings.has_simulator and not settings.resume:
+            settings = with_recorded_env(settings, dataset.table, images=images)
+            envs = _make_envs(settings, given, exits)
+    if settings.online.steps and not envs:
+        raise RlpipeError(f"online.steps needs an environment, and task={settings.task} has none. Add env.id=NAME")
+    if envs and dataset and dataset.given and dataset.given.transformed:
+        log.warning(
+            "The buffer's transform does not apply to the environment. If it changes observations or actions, "
+            "give an environment that does the same as env="
+        )
+    return settings, dataset, envs
+
+
+def reads_images(settings: Settings, given: FitArguments) -> tuple[bool, bool]:
+    """Tell whether the algorithm is to read cameras, and whether it could. A function's objective is shown them all."""
+    if given.objective is not None:
+        return True, True
+    if TARGET not in settings.algo:
+        raise RlpipeError(
+            "this run's objective was made in Python. Resume it with rlpipe.fit(..., objective=...), "
+            f"or add algo.{TARGET}=MODULE.{settings.algo_name}"
+        )
+    kind = objective_class(settings.algo)
+    if settings.data.cameras and not (kind.reads_images or kind.can_read_images):
+        raise RlpipeError(f"{settings.algo_name} reads no images, so data.cameras cannot be used")
+    return kind.reads_images or bool(settings.data.cameras), kind.can_read_images
+
+
+def make_objective_for(
+    settings: Settings, given: FitArguments, dataset: Dataset | None, envs: Sequence[gymnasium.Env]
+) -> tuple[Settings, Objective, Profile, Tensor, Tensor]:
+    """Return the objective, its profile, the held-out episodes and all untrained ones, with the settings they decide.
+
+    An objective is made from the statistics of the training rows, but by default it decides whether any are held out.
+    So imitation without a simulator is made twice.
+    """
+    share, held_out = settings.data.holdout, torch.empty(0, dtype=torch.int64)
+    untrained = held_out
+    if dataset:
+        share = DEFAULT_HOLDOUT if share is None and isinstance(dataset, ShardedDataset) else share
+        held_out = dataset.held_out(share or 0)
+        untrained = dataset.untrained(held_out)
+    profile = _profile(settings, given, dataset, envs, untrained)
+    objective = seeded_objective(settings, profile, given.objective)
+    by_request = objective.can_read_images and not objective.reads_images
+    if by_request and profile.cameras and profile.vector_inputs and not settings.data.cameras:
+        profile = replace(profile, cameras={})
+        objective = seeded_objective(settings, profile, given.objective)
+    imitates = not any(schema.within(key, schema.NEXT_OBSERVATION) for key in objective.in_keys)
+    if dataset and share is None and imitates and not settings.has_simulator:
+        return make_objective_for(settings.replace({"data.holdout": DEFAULT_HOLDOUT}), given, dataset, envs)
+
+    decided = {"data.holdout": share or 0} if dataset else {}
+    if profile.cameras and settings.encoder.shift is None:
+        side = min(min(camera.size) for camera in profile.cameras.values())
+        decided["encoder.shift"] = round(side / _SIDE_PER_SHIFTED_PIXEL) if by_request and not imitates else 0
+    if dataset:
+        windows_for(objective, profile, dataset.table)  # a missing key is a better message than any that follows
+    _describe(settings, profile, dataset, untrained)
+    settings = _with_own_settings(settings, objective) if given.objective else settings
+    return settings.replace(decided), objective, profile, held_out, untrained
+
+
+def _make_envs(settings: Settings, given: FitArguments, exits: ExitStack) -> list[gymnasium.Env]:
+    specs = given.env_specs(settings)
+    envs = [exits.enter_context(make_env(spec)) for spec in specs]
+    require_equal_spaces(envs, settings.env.ids)
+    for env, spec in zip(envs, specs, strict=True):
+        check_env(env, spec)
+    return envs
+
+
+def _profile(
+    settings: Settings, given: FitArguments, dataset: Dataset | None, envs: Sequence[gymnasium.Env], untrained: Tensor
+) -> Profile:
+    action, data, (images, can_read_images) = settings.action, settings.data, reads_images(settings, given)
+    if dataset is None:
+        of_env = partial(
+            profile_of_env, envs[0], action.low, action.high, cameras=data.cameras, image_size=data.image_size
+        )
+        profile = of_env(images=images)
+        profile = profile if profile.inputs or not can_read_images else of_env(images=True)
+    else:
+        sharded = isinstance(dataset, ShardedDataset)
+        profile = profile_of_tables(
+            dataset.scan(),
+            envs[0] if envs else None,
+            **action.model_dump(),
+            images=images,
+            cameras=data.cameras,
+            first_held_out=sharded and bool(len(untrained)),
+            untrained=None if sharded else untrained,
+        )
+    logged = profile.logged_actions
+    if settings.online.steps or len(logged or ()) == profile.action_count:
+        logged = None
+    return replace(profile, envs=settings.env.ids, logged_actions=logged, encoder=encoder_settings(settings.encoder))
+
+
+def _describe(settings: Settings, profile: Profile, dataset: Dataset | None, untrained: Tensor) -> None:
+    if schema.OBSERVATION not in profile.inputs:
+        inputs = ", ".join(f"{'/'.join(key[1:])} {shape}" for key, shape in profile.inputs.items())
+        log.info("The policy takes: %s%s", inputs, "" if profile.cameras else " (and no camera; see data.cameras)")
+    if logged := profile.logged_actions:
+        log.info("The data has %d of the %d actions, and the policy picks no other", len(logged), profile.action_count)
+    if dataset and profile.action_low is not None and profile.action_high is not None:
+        columns, source = dataset.table.columns, dataset.table.source
+        actions = columns[schema.ACTION]
+        actions = actions[~torch.isin(columns[schema.EPISODE], untrained)] if len(untrained) else actions
+        warn_if_out_of_bounds(actions, profile.action_low, profile.action_high, source=source)
+
+
+def _with_own_settings(settings: Settings, objective: Objective) -> Settings:
+    """Record the class and the arguments of an objective that was made in Python. A resumed run must keep both."""
+    name, arguments = type(objective).__name__, objective.__dict__.get("_arguments", {})
+    if settings.resume and settings.algo:
+        was = str(settings.algo.get(TARGET, settings.algo_name)).rpartition(".")[2]
+        before, now = (
+            {"objective": kind} | dotted(algo, "algo.") for kind, algo in ((was, settings.algo), (name, arguments))
+        )
+        for key in before:
+            if now.get(key, before[key]) != before[key]:
+                raise RlpipeError(
+                    f"{key} cannot change here: the run has {before[key]}, and objective= gives {now[key]}. "
+                    f"To go on with other settings, start a new run with init={settings.resume}"
+                )
+        return settings
+    return settings.replace({"algo_name": name, "algo": arguments})
