@@ -106,7 +106,7 @@ def _remove(path: Path) -> None:
 
 
 @contextmanager
-def claimed(target: Path) -> Iterator[None]:
+def new_output(target: Path) -> Iterator[None]:
     """Lock an output path that a user has named, and refuse it if it exists already."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

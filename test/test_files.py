@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from rlpipe.files import atomic, claimed, stoppable
+from rlpipe.files import atomic, new_output, stoppable
 
 
 def in_a_callback(number):
@@ -28,7 +28,7 @@ def as_another_error(number):
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_leaves_no_file_wherever_it_arrives(tmp_path, send, number, status):
     handler, target = signal.getsignal(number), tmp_path / "out"
-    with pytest.raises(SystemExit) as stop, stoppable(), claimed(target), atomic(target) as partial:
+    with pytest.raises(SystemExit) as stop, stoppable(), new_output(target), atomic(target) as partial:
         partial.write_text("whole")
         send(number)
     assert (stop.value.code, list(tmp_path.iterdir()), signal.getsignal(number)) == (status, [], handler)

@@ -11,7 +11,7 @@ from rlpipe import formats
 from rlpipe.data.sources import LoadOptions, Source, SourceLike
 from rlpipe.data.validation import ROUNDING
 from rlpipe.errors import RlpipeError
-from rlpipe.files import claimed
+from rlpipe.files import new_output
 from rlpipe.progress import progress_bar
 from rlpipe.schema import Episodes, Key
 from rlpipe.tasks import Task
@@ -32,7 +32,7 @@ def convert(given: SourceLike, target: Path, kind: str, options: LoadOptions) ->
     source, result = Source(given, options), Result()
     if source.path and source.path.resolve() in target.resolve().parents:
         raise RlpipeError(f"{target} lies inside the source, which is never changed. Choose another path")
-    with claimed(target):
+    with new_output(target):
         formats.modules()[kind].export(target, _stream(source, result), result.losses.setdefault)
     for member in source.members or [source]:
         if rounding := member.warnings.get(ROUNDING):

@@ -15,7 +15,7 @@ from rlpipe.envs.collector import Arrays, Collector
 from rlpipe.envs.evaluator import evaluating
 from rlpipe.envs.policy_runner import require_policy_fit
 from rlpipe.errors import RlpipeError
-from rlpipe.files import claimed
+from rlpipe.files import new_output
 from rlpipe.formats import d4rl
 from rlpipe.formats.writer import FORMAT, MARK
 from rlpipe.objectives.losses import Share
@@ -61,7 +61,7 @@ def record(overrides: Mapping[str, Any]) -> tuple[CollectSettings, list[tuple[fl
     with closing(collector), evaluating(policy, precision.device, request.seed):
         for env in collector.envs[0]:
             require_policy_fit(env, policy, "the policy")
-        with claimed(target):
+        with new_output(target):
             d4rl.write(target, _episodes(policy, collector, precision, request), metadata)
     return request, collector.finished
 

@@ -15,7 +15,7 @@ from rlpipe.envs.make import make_env, simulator_versions
 from rlpipe.envs.observing import robot_in
 from rlpipe.envs.robot import Robot
 from rlpipe.errors import RlpipeError
-from rlpipe.files import claimed
+from rlpipe.files import new_output
 from rlpipe.formats import aloha
 from rlpipe.progress import progress_bar
 from rlpipe.schema import Size
@@ -57,7 +57,7 @@ def demonstrate(overrides: Mapping[str, Any]) -> tuple[DemonstrationSettings, in
             robot.render_camera(camera, size)  # fail before the folder is made
         recipe = {"task": settings.task, "seed": settings.seed, "cameras": cameras, **simulator_versions(robot)}
         paths, tries = [folder / f"episode_{number}.hdf5" for number in range(settings.episodes)], 0
-        with claimed(folder / "episodes"):  # a lock that leaves no file
+        with new_output(folder / "episodes"):  # a lock that leaves no file
             kept = _kept_episodes(folder, paths, recipe)
             for partial in folder.glob(".episode_*.hdf5.part"):
                 partial.unlink()
