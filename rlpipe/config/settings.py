@@ -22,6 +22,7 @@ from pydantic import (
 
 from rlpipe.envs.make import EnvSpec
 from rlpipe.errors import RlpipeError
+from rlpipe.formats.reader import READER_VERSION
 
 TARGET = "_target_"
 
@@ -37,6 +38,7 @@ Copies = Annotated[int, Field(gt=0, le=10**4)]
 NEUTRAL = ("device", "compile", "cuda.*", "log.*", "checkpoint.*", "eval.every", "eval.video", "eval.batch_size")
 # A run fills these in where they are left open.
 FILLED_IN = ("data.holdout", "data.window_steps", "encoder.shift", "online.ratio", "online.warmup")
+RECORDED_ONLY = ("data.reader_version", "env.function")
 
 _TYPES = ("bool", "float", "str")
 
@@ -58,6 +60,8 @@ class Data(Section):
     fps: PositiveFloat | None
     holdout: Annotated[float, Field(ge=0)] | None
     format: str | None = None
+    reader_version: Annotated[int, Field(ge=1, le=READER_VERSION)] = 1
+    """It is recorded, and never typed."""
     policy: str | None = None
     skip_damaged: bool = False
     timeout_at: Length | None = None

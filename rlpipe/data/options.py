@@ -10,6 +10,7 @@ from rlpipe import formats
 from rlpipe.data.repairs import LARGEST, Repairs, shown
 from rlpipe.errors import DataError
 from rlpipe.formats.io.limits import MOST_PIXELS
+from rlpipe.formats.reader import READER_VERSION
 from rlpipe.images import ImageSize
 
 _FORMAT_OPTIONS = ("policy",)
@@ -27,6 +28,7 @@ class LoadOptions(Repairs):
     fps: float | None = None
     policy: str | None = None
     format: str | None = None
+    reader_version: int = READER_VERSION
     skip_damaged: bool = False
     non_finite: bool = False
     """Let NaN and infinite values through, for the audit."""

@@ -41,6 +41,7 @@ class Source:
         self.request = ReadOptions(
             cameras=options.cameras,
             format_options=options.format_options,
+            reader_version=options.reader_version,
             skip_damaged=options.skip_damaged,
             non_finite=options.non_finite or options.by_number,  # the repairs count them, and then refuse what is left
         )

@@ -93,7 +93,8 @@ def parse(
     columns = _take_columns(arrays, found, source, options)
     rows = len(np.atleast_1d(columns.get("actions", ())))
     others = {name: _array(value, name, source) for name, value in arrays.items() if not name.startswith("metadata/")}
-    ids, has_flags = episode_ids.find_ids(others, rows), bool(columns.keys() & {"terminals", "dones"})
+    ids = episode_ids.find_ids(others, rows) if options.reader_version > 1 else None
+    has_flags = bool(columns.keys() & {"terminals", "dones"})
     missing = [name for name in ("observations", "actions", "rewards") if name not in columns]
     if missing := missing + ["terminals"] * (needs_ends and not has_flags and ids is None):
         raise missing_keys(source, missing, found)

@@ -35,6 +35,12 @@ Result = TypeVar("Result")
 
 _MOST_WARNINGS = 20
 
+READER_VERSION = 2
+"""Goes up with each correction that changes a source's rows. A run records it, and resumes with the same rows.
+
+Version 1 ignores a column of episode ids, and takes RLlib's `1.0` for a continuous action.
+"""
+
 
 class Rank(IntEnum):
     FALLBACK = 0
@@ -68,6 +74,7 @@ class ReadOptions:
     """Yield many small recordings, so that little is in memory at a time."""
     non_finite: bool = False
     """Hand over NaN and infinite values, for the audit to find. Otherwise a reader may refuse the part that has one."""
+    reader_version: int = READER_VERSION
     skip_damaged: bool = False
     skipped: dict[str, None] = field(default_factory=dict)
     """Why each part was skipped. Copies of the options share it, so reading twice reports once."""

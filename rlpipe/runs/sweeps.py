@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.config.paths import changed_paths, with_absolute_paths
-from rlpipe.config.settings import FILLED_IN, NEUTRAL, Settings, dotted, matches
+from rlpipe.config.settings import FILLED_IN, NEUTRAL, RECORDED_ONLY, Settings, dotted, matches
 from rlpipe.errors import DataError
 from rlpipe.runs import resume, seeds
 from rlpipe.runs.context import FitArguments
@@ -120,6 +120,7 @@ def _is_same_job(recorded: Settings, wanted: Settings, named: Collection[str]) -
         old["init"] = new["init"]
     filled_in = (
         *FILLED_IN,
+        *RECORDED_ONLY,
         "data.cameras",
         *["env.*", "*.max_steps", "eval.reference_returns"] * (not wanted.has_simulator),
     )
@@ -150,5 +151,6 @@ def _carried_over(settings: Settings, overrides: Mapping[str, Any]) -> dict[str,
     return settings.env_arguments | {
         key: value
         for key, value in dotted(settings.model_dump()).items()
-        if (value is not None and matches(key, _COMPARED)) or (key in overrides and matches(key, NEUTRAL))
+        if (value is not None and matches(key, _COMPARED) and key not in RECORDED_ONLY)
+        or (key in overrides and matches(key, NEUTRAL))
     }

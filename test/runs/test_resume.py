@@ -1,5 +1,6 @@
 """Resuming a run, and starting from its weights."""
 
+import json
 import math
 import shutil
 import signal
@@ -16,8 +17,10 @@ from helpers import (
     ROOT,
     At,
     Crash,
+    arrays,
     assert_identical,
     crash,
+    fit,
     learned,
     metrics,
     point_data,
@@ -192,3 +195,20 @@ def test_newer_formats_are_refused_by_name(train):
     for attempt in (lambda: rlpipe.fit(f"resume={folder}"), lambda: rlpipe.load_policy(folder)):
         with pytest.raises(rlpipe.RlpipeError, match="format 2, which needs a newer rlpipe"):
             attempt()
+
+
+@pytest.mark.parametrize("kind", ["episode column", "rllib"])
+def test_a_run_from_before_a_readers_correction_resumes_with_its_own_rows(tmp_path, monkeypatch, kind):
+    if kind == "rllib":
+        steps = {"obs": [[0.0], [1.0]], "actions": [0.0, 1.0], "rewards": [0, 1], "dones": [False, True]}
+        (path := tmp_path / "log.json").write_text(json.dumps(steps | {"type": "SampleBatch", "eps_id": [0, 0]}))
+    else:
+        path = write(tmp_path / "log.hdf5", arrays(range(4), timeouts=None) | {"episode": [0, 0, 1, 1]})
+    options = ("algo=bc", f"data.path={path}", "data.holdout=0", "train.steps=1")
+    corrected = fit(*options, f"out={tmp_path / 'new'}")["dataset"]
+    monkeypatch.setattr("rlpipe.config.compose.READER_VERSION", 1)
+    earlier = rlpipe.fit("task=custom", *options, f"out={tmp_path / 'old'}")["dataset"]
+    monkeypatch.undo()
+    config = tmp_path / "old/config.yaml"
+    config.write_text(config.read_text().replace("  reader_version: 1\n", ""))
+    assert rlpipe.fit(f"resume={tmp_path / 'old'}", "train.steps=2")["dataset"] == earlier != corrected

@@ -16,6 +16,8 @@ def are_discrete(actions: Iterable[np.ndarray | None], options: ReadOptions) -> 
             return False
         integers, floats = integers or each.dtype.kind != "f", floats or each.dtype.kind == "f"
         has_axis, negative = has_axis or each.ndim > 1, negative or each.min() < 0
+    if options.reader_version == 1:
+        return integers
     discrete = integers or not (has_axis or negative)
     if floats and discrete:
         message = "RLlib's actions are whole numbers written as floats, such as 1.0, and are read as discrete. "
