@@ -88,13 +88,27 @@ def parameters_of(factory: ObjectiveFactory) -> dict[str, inspect.Parameter]:
 def with_recorded_settings(factory: ObjectiveFactory, algo: Mapping[str, Any]) -> ObjectiveFactory:
     """Give a class the settings that a run has recorded for it. A function, and a partial's own, stay as they are."""
     inner, bound = (factory.func, factory.keywords) if isinstance(factory, partial) else (factory, {})
-    recorded = {}
-    for name, parameter in parameters_of(factory).items() if isinstance(inner, type) else ():
-        value = algo.get(name, parameter.empty)
-        if name in algo and name not in bound and value != plain(parameter.default) and DESCRIBED not in repr(value):
-            as_tuple = isinstance(parameter.default, tuple) or "tuple" in str(parameter.annotation).lower()
-            recorded[name] = tuple(value) if as_tuple and isinstance(value, list) else value
-    return partial(factory, **recorded)
+    parameters = parameters_of(factory) if isinstance(inner, type) else {}
+    return partial(
+        factory, **_arguments({name: algo[name] for name in parameters if name in algo.keys() - bound}, factory)
+    )
+
+
+def _arguments(algo: Mapping[str, Any], factory: ObjectiveFactory) -> dict[str, Any]:
+    """Turn recorded settings back into arguments. An object that was only described keeps its default."""
+    parameters = parameters_of(factory)
+    tuples = [
+        name
+        for name, each in parameters.items()
+        if isinstance(each.default, tuple) or "tuple" in str(each.annotation).lower()
+    ]
+    return {
+        name: tuple(value) if name in tuples and isinstance(value, list) else value
+        for name, value in algo.items()
+        if name != TARGET
+        and DESCRIBED not in repr(value)
+        and not (name in parameters and value == plain(parameters[name].default))
+    }
 
 
 def encoder_settings(encoder: Encoder, own: type | None = None) -> EncoderSettings | None:
@@ -129,9 +143,7 @@ def build_objective(algo: Mapping[str, Any], profile: Profile) -> Objective:
     checks = validate_call(config=ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False))
     own = kind.__module__.startswith("rlpipe.")
     with explained("algo."), _within_limits(algo, objective) if own else nullcontext():
-        checks(constructor)(
-            objective, profile, **{key: algo[key] for key in algo if key != TARGET and DESCRIBED not in repr(algo[key])}
-        )
+        checks(constructor)(objective, profile, **_arguments(algo, kind))
     return objective
 
 

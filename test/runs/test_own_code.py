@@ -141,9 +141,9 @@ def test_a_setting_that_the_objective_does_not_take_is_named(mine, caplog):
 
 
 class Average(nn.Module):
-    def __init__(self, shape, size=2):
+    def __init__(self, size=2):
         super().__init__()
-        self.mix = nn.Linear(shape[0], size)
+        self.mix = nn.Linear(3, size)
 
     def forward(self, frames):
         return self.mix(frames.mean((-2, -1)))
