@@ -58,3 +58,13 @@ class Scaling(nn.Module):
         for module in self.actor.modules():
             if isinstance(module, Greedy):
                 module.allowed = self.nearest_logged == actions
+
+
+def replace_statistics(module: nn.Module, old: Profile, new: Profile) -> None:
+    """Give the policies in `module` the normaliser and bounds of `new`, wherever they have taken those of `old`."""
+    before, after = (Scaling(profile, nn.Identity()).state_dict() for profile in (old, new))
+    for scaling in module.modules():
+        for names in (("mean", "std"), ("action_low", "action_high")) if isinstance(scaling, Scaling) else ():
+            own = dict(scaling.named_buffers(recurse=False))
+            if all(name in own and torch.equal(own[name].cpu(), before[name]) for name in names):
+                torch._foreach_copy_([own[name] for name in names], [after[name] for name in names])

@@ -43,7 +43,7 @@ def fit(
         data: Anything that `rlpipe.load` takes, in place of the task's data. Batches are drawn through the sampler
             and the transform of a replay buffer.
         objective: A class or a function that makes an objective from the data's `Profile`, in place of `algo`.
-            It gets the overrides `algo.NAME` as keyword arguments, and may be called more than once.
+            It gets the overrides `algo.NAME` as keyword arguments.
         hooks: Your own hooks.
         env: A function that makes a Gymnasium environment, in place of `env.id`.
 

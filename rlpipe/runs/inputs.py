@@ -19,9 +19,10 @@ from rlpipe.envs.observing import require_equal_spaces
 from rlpipe.errors import RlpipeError
 from rlpipe.objectives import Objective
 from rlpipe.policies.profile import Profile
+from rlpipe.policies.scaling import replace_statistics
 from rlpipe.runs.context import FitArguments
 from rlpipe.runs.dataset import DEFAULT_HOLDOUT, Dataset, ShardedDataset, open_dataset, windows_for
-from rlpipe.runs.objective import encoder_settings, objective_class, seeded_objective
+from rlpipe.runs.objective import class_of, encoder_settings, objective_class, seeded_objective
 from rlpipe.runs.profile import profile_of_env, profile_of_tables, warn_if_out_of_bounds
 from rlpipe.runs.recorded_env import with_recorded_env
 
@@ -61,7 +62,8 @@ def open_data(
 def reads_images(settings: Settings, given: FitArguments) -> tuple[bool, bool]:
     """Tell whether the algorithm is to read cameras, and whether it could. A function's objective is shown them all."""
     if given.objective is not None:
-        return True, True
+        made = class_of(given.objective)
+        return made is None or not made.can_read_images or made.reads_images or bool(settings.data.cameras), True
     if TARGET not in settings.algo:
         raise RlpipeError(
             "this run's objective was made in Python. Resume it with rlpipe.fit(..., objective=...), "
@@ -76,26 +78,31 @@ def reads_images(settings: Settings, given: FitArguments) -> tuple[bool, bool]:
 def make_objective_for(
     settings: Settings, given: FitArguments, dataset: Dataset | None, envs: Sequence[gymnasium.Env]
 ) -> tuple[Settings, Objective, Profile, Tensor, Tensor]:
-    """Return the objective, its profile, the held-out episodes and all untrained ones, with the settings they decide.
+    """Return the settings that the objective decides, itself, its profile, and the held-out and untrained episodes."""
 
-    An objective is made from the statistics of the training rows, but by default it decides whether any are held out.
-    So imitation without a simulator is made twice.
-    """
-    share, held_out = settings.data.holdout, torch.empty(0, dtype=torch.int64)
-    untrained = held_out
-    if dataset:
-        share = DEFAULT_HOLDOUT if share is None and isinstance(dataset, ShardedDataset) else share
-        held_out = dataset.held_out(share or 0)
-        untrained = dataset.untrained(held_out)
-    profile = _profile(settings, given, dataset, envs, untrained)
+    def measure(share: float) -> tuple[Profile, Tensor, Tensor]:
+        held_out = dataset.held_out(share) if dataset else torch.empty(0, dtype=torch.int64)
+        untrained = dataset.untrained(held_out) if dataset else held_out
+        return _profile(settings, given, dataset, envs, untrained), held_out, untrained
+
+    share = settings.data.holdout
+    share = DEFAULT_HOLDOUT if share is None and isinstance(dataset, ShardedDataset) else share
+    profile, held_out, untrained = measure(share or 0)
     objective = seeded_objective(settings, profile, given.objective)
     by_request = objective.can_read_images and not objective.reads_images
     if by_request and profile.cameras and profile.vector_inputs and not settings.data.cameras:
-        profile = replace(profile, cameras={})
+        profile = replace(profile, cameras={})  # only a function's objective gets here
         objective = seeded_objective(settings, profile, given.objective)
+
+    # By default, only the finished objective tells whether to hold episodes out of the statistics that it was given.
     imitates = not any(schema.within(key, schema.NEXT_OBSERVATION) for key in objective.in_keys)
     if dataset and share is None and imitates and not settings.has_simulator:
-        return make_objective_for(settings.replace({"data.holdout": DEFAULT_HOLDOUT}), given, dataset, envs)
+        whole, (profile, held_out, untrained) = profile, measure(share := DEFAULT_HOLDOUT)
+        profile = replace(profile, cameras=whole.cameras)
+        if given.objective is None:
+            objective = seeded_objective(settings, profile, None)
+        else:  # the caller may have kept the one that it made
+            replace_statistics(objective, whole, profile)
 
     decided = {"data.holdout": share or 0} if dataset else {}
     if profile.cameras and settings.encoder.shift is None:

@@ -30,7 +30,6 @@ ObjectiveFactory = Callable[[Profile], Objective]
 
 
 _MOST_VALUES = 2 * 10**9
-_LARGEST_NUMBER = 2**63 - 1
 _LONGEST_WINDOW = 100_000
 # These size a loop or a batch, and no weight.
 _COUNTS = ("*samples", "iterations", "noise_steps", "sampling_steps")
@@ -76,6 +75,12 @@ def call_factory(factory: ObjectiveFactory, profile: Profile) -> Objective:
     return objective
 
 
+def class_of(factory: ObjectiveFactory) -> type[Objective] | None:
+    """Return the class that `factory` is, or binds arguments to. A function's is unknown."""
+    inner = factory.func if isinstance(factory, partial) else factory
+    return inner if isinstance(inner, type) and issubclass(inner, Objective) else None
+
+
 def parameters_of(factory: ObjectiveFactory) -> dict[str, inspect.Parameter]:
     """Return the arguments that `algo.NAME` can set: those with a name, after the profile."""
     if not callable(factory) or isinstance(factory, Objective):
@@ -87,8 +92,8 @@ def parameters_of(factory: ObjectiveFactory) -> dict[str, inspect.Parameter]:
 
 def with_recorded_settings(factory: ObjectiveFactory, algo: Mapping[str, Any]) -> ObjectiveFactory:
     """Give a class the settings that a run has recorded for it. A function, and a partial's own, stay as they are."""
-    inner, bound = (factory.func, factory.keywords) if isinstance(factory, partial) else (factory, {})
-    parameters = parameters_of(factory) if isinstance(inner, type) else {}
+    bound = factory.keywords if isinstance(factory, partial) else {}
+    parameters = parameters_of(factory) if class_of(factory) else {}
     return partial(
         factory, **_arguments({name: algo[name] for name in parameters if name in algo.keys() - bound}, factory)
     )
@@ -154,9 +159,10 @@ def _within_limits(algo: Mapping[str, Any], objective: Objective) -> Iterator[No
         with explained(f"algo.{key}"):
             if matches(key, _COUNTS):
                 _COUNT.validate_python(algo[key])
-        if isinstance(algo[key], int) and abs(algo[key]) > _LARGEST_NUMBER:
-            raise RlpipeError(f"algo.{key}={algo[key]} is too large. Write a very large weight with a point, as 1.0e30")
     with SizeLimit(_MOST_VALUES, "the sizes in algo.*"):
         yield
     if any(offsets[_LONGEST_WINDOW:] for offsets in objective.windows.values()):
         raise RlpipeError(f"the sizes in algo.* ask for windows of more than {_LONGEST_WINDOW:,} steps")
+    for name, parameter in parameters_of(type(objective)).items():
+        if isinstance(algo.get(name), int) and algo[name] >= 2**63 and "float" not in str(parameter.annotation):
+            raise RlpipeError(f"algo.{name}={algo[name]} is too large: a count must be below 2**63")

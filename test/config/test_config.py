@@ -12,6 +12,7 @@ import yaml
 import rlpipe
 from helpers import ALGORITHMS, ROOT, point_data, summary, write
 from rlpipe.config.compose import CONFIG_FOLDER, compose, dotted, explain
+from rlpipe.config.settings import RECORDED_ONLY
 from rlpipe.tasks import TASKS
 
 
@@ -37,7 +38,7 @@ def test_the_docs_explain_every_setting():
     page = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     for algo in ALGORITHMS:
         keys = dotted(compose(["task=custom", f"algo={algo}"]).model_dump(exclude={"algo_name"}))
-        assert [key for key in keys if f"`{key}`" not in page] == []
+        assert [key for key in keys if f"`{key}`" not in page and key not in RECORDED_ONLY] == []
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import rlpipe
-from helpers import SMALL, arrays, assert_identical, command, fit, learned, need, point_data, summary, write
+from helpers import SMALL, arrays, assert_identical, command, fit, learned, need, point_data, roll_out, summary, write
 from rlpipe import RlpipeError
 from rlpipe.objectives import Adam, Descend, Objective
 from rlpipe.runs.evaluate import evaluate_run
@@ -73,22 +73,23 @@ def test_one_file_goes_through_train_resume_eval_collect_and_export(tmp_path, mo
     (tmp_path / "mine/algo").mkdir(parents=True)
     (tmp_path / "mine/outside_regression.py").write_text(ALGORITHM)
     (tmp_path / "mine/algo/regression.yaml").write_text("{_target_: outside_regression.Regression, width: 4, lr: 0.01}")
-    write(tmp_path / "data.hdf5", point_data())
+    write(tmp_path / "data.hdf5", roll_out("Pendulum-v1", lambda _, rng: rng.uniform(-2, 2, 1), 1))
     run = partial(command, "rlpipe", cwd=tmp_path)
+    scored = ("env.id=Pendulum-v1", "eval.max_steps=10", *EVALUATED[1:])
     own = ("--config-dir", "mine", "algo._target_=outside_regression.Regression")
 
     def succeeds(*words):
         assert (done := run(*words)).returncode == 0, done.stderr
 
-    succeeds("train", *own[:2], "algo=regression", "algo.width=6", "data.path=data.hdf5", *SMALL, *EVALUATED, "out=run")
+    succeeds("train", *own[:2], "algo=regression", "algo.width=6", "data.path=data.hdf5", *SMALL, *scored, "out=run")
     assert own[2] in run("eval", "run=run").stderr
     succeeds("train", "resume=run", "train.steps=30", *own)
     succeeds("eval", "run=run", *own)
     succeeds("collect", "run=run", "out=new.hdf5", "episodes=1", *own)
     succeeds("export", "run", "policy.onnx", *own)
 
-    scored = json.loads((tmp_path / "run/eval.json").read_text())
-    assert (scored["step"], scored["return_mean"]) == (30, summary(tmp_path / "run")["eval"]["return_mean"])
+    result = json.loads((tmp_path / "run/eval.json").read_text())
+    assert (result["step"], result["return_mean"]) == (30, summary(tmp_path / "run")["eval"]["return_mean"])
     with pytest.raises(RlpipeError, match="objective="):
         rlpipe.load_policy(tmp_path / "run")
     assert "outside_regression" not in sys.modules
@@ -131,6 +132,12 @@ def test_a_command_evaluates_an_objective_from_python_once_it_is_named(mine, mon
         evaluate_run({"run": folder})
     again = evaluate_run({"run": folder, "algo._target_": "helpers.Mine"})
     assert again["return_mean"] == summary(folder)["eval"]["return_mean"]
+
+
+def test_an_objective_is_made_once_and_held_out_rows_stay_out_of_its_normaliser(tmp_path):
+    made, data = [], arrays([0, 2, 100, 102], timeouts=[1, 3])
+    rlpipe.fit(*SMALL, f"out={tmp_path}", data=data, objective=lambda profile: made.append(Mine(profile)) or made[-1])
+    assert (len(made), made[0].policy.normalize(torch.tensor([1.0]))) == (1, 0)
 
 
 def test_a_setting_that_the_objective_does_not_take_is_named(mine, caplog):

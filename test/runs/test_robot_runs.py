@@ -129,7 +129,7 @@ def test_other_layouts_train_as_they_are(tmp_path, layout, algo):
     ("overrides", "message"),
     [
         ("algo=iql", r"needs \('next', 'reward'\).*algo=act"),
-        ("algo=bc data.cameras=[top]", "bc reads no images"),
+        ("algo=bc data.cameras=[rear]", "has no camera 'rear'"),
         ("algo=act algo.execute=6", "must be from 1 to 5"),
         ("algo=act task=pusht", "does not fit the environment gym_pusht/PushT-v0"),
         ("algo=diffusion algo.widths=[8,8] algo.horizon=15", "multiple of 2"),

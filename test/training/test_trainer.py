@@ -75,7 +75,7 @@ def test_best_goes_by_return_also_across_a_resume(train):
 
 def test_missing_checkpoints_are_named(train, tmp_path):
     folder = train()
-    with pytest.raises(rlpipe.RlpipeError, match="never evaluated"):
+    with pytest.raises(rlpipe.RlpipeError, match="no best checkpoint"):
         rlpipe.load_policy(folder, "best")
     with pytest.raises(rlpipe.RlpipeError, match="It has: last, 20"):
         rlpipe.load_policy(folder, 7)
