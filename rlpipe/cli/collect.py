@@ -3,7 +3,8 @@
 usage: python -m rlpipe.collect run=FOLDER out=FILE.hdf5 [episodes=50] [seed=0] [checkpoint=last|best|STEP]
                                 [epsilon=0] [max_steps=N] [env.id=NAME] [device=auto|cpu|cuda] [amp=false|true]
 
-The file has D4RL's layout. The policy acts greedily, except for a share `epsilon` of random actions.
+The file has D4RL's layout. The policy acts greedily, except for a share `epsilon` of random actions. For an
+algorithm or an encoder of your own, repeat algo._target_=CLASS or encoder.name=CLASS.
 
 usage: python -m rlpipe.collect task=aloha_sim_transfer_cube_scripted|aloha_sim_insertion_scripted out=FOLDER
                                 [episodes=50] [seed=0] ['cameras=[top]'] ['image_size=[480,640]']

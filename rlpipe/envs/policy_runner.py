@@ -10,9 +10,10 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase
 
 from rlpipe import schema
-from rlpipe.envs.observing import observe, pick_reset_infos, require_fit
+from rlpipe.envs.observing import observe, offered_by, pick_reset_infos, require_fit, robot_in
+from rlpipe.envs.spaces import is_frame
 from rlpipe.errors import DataError
-from rlpipe.schema import Key
+from rlpipe.schema import Key, Size
 
 
 class TimeStep(NamedTuple):
@@ -23,28 +24,54 @@ class TimeStep(NamedTuple):
     """The reward for the last action."""
 
 
+class PolicyInputs(NamedTuple):
+    """What a policy needs from an environment. These are arguments of `Collector`."""
+
+    vectors: list[Key]
+    cameras: Mapping[str, tuple[Size, Size]]
+    """By camera, the size that the network sees and the size to render."""
+    reset_infos: list[Key]
+
+    @classmethod
+    def of(cls, policy: Any, env: gymnasium.Env) -> "PolicyInputs":
+        """Read them from a `Policy`. Any other module has only `in_keys`, and gets frames in the environment's size."""
+        if hasattr(policy, "vectors"):
+            return cls(list(policy.vectors), policy.cameras, policy.reset_infos)
+        keys = [key for key in policy.in_keys if schema.within(key, schema.OBSERVATION)]
+        sizes = {key: (space.shape[0], space.shape[1]) for key, space in offered_by(env).items() if is_frame(space)}
+        if robot := robot_in(env):
+            sizes = {schema.camera_key(name): robot.image_size for name in robot.cameras}
+        frames = [key for key in keys if key in sizes and schema.within(key, schema.IMAGES)]
+        cameras = {key[-1]: (sizes[key], sizes[key]) for key in frames}
+        return cls([key for key in keys if key not in frames], cameras, getattr(policy, "reset_infos", []))
+
+
+def routing_inputs(policy: Any, env: str, count: int) -> dict[Key, torch.Tensor]:
+    """Return the inputs that tell a policy with several heads which environment it is in."""
+    return policy.routing(env, count) if hasattr(policy, "routing") else {}
+
+
 class PolicyRunner:
     """Calls the policy on a batch of fixed size. Each row keeps its place, since a policy may keep state by row."""
 
     def __init__(self, policy: TensorDictModuleBase, device: torch.device, env: str, batch_size: int) -> None:
         self.policy, self.device, self.env = policy, device, env
-        self.vectors = getattr(policy, "vectors", None)
-        if self.vectors is None:  # a module of the user's
-            self.vectors = [key for key in policy.in_keys if schema.within(key, schema.OBSERVATION)]
-        self.cameras = getattr(policy, "recorded_sizes", {})
-        self.reset_infos = getattr(policy, "reset_infos", [])
-        self.routing = policy.routing(env, batch_size) if hasattr(policy, "routing") else {}
+        self.needs: PolicyInputs | None = None
+        self.routing = routing_inputs(policy, env, batch_size)
         self.latest: list[dict[Key, np.ndarray]] = [{} for _ in range(batch_size)]
 
     def act(self, steps: Mapping[int, TimeStep]) -> np.ndarray:
         """Return an action for every row. Rows that are not in `steps` repeat their last inputs."""
+        first = next(iter(steps))
+        self.needs = needs = self.needs or PolicyInputs.of(self.policy, steps[first].env)
         is_init = [not each for each in self.latest]
-        wanted = self.cameras if self.cameras and (any(is_init) or self.policy.needs_images) else {}
+        renders = needs.cameras and (any(is_init) or getattr(self.policy, "needs_images", True))
+        cameras = {name: size for name, (_, size) in needs.cameras.items()} if renders else {}
         for row, step in steps.items():
-            reset_infos = pick_reset_infos(step.info, self.reset_infos, self.env) if is_init[row] else {}
-            self.latest[row] |= observe(step.env, step.observation, self.vectors or (), wanted) | reset_infos
-        batch = [each or self.latest[next(iter(steps))] for each in self.latest]
-        keys = [*(self.vectors or ()), *map(schema.camera_key, wanted), *self.reset_infos]
+            reset_infos = pick_reset_infos(step.info, needs.reset_infos, self.env) if is_init[row] else {}
+            self.latest[row] |= observe(step.env, step.observation, needs.vectors, cameras) | reset_infos
+        batch = [each or self.latest[first] for each in self.latest]
+        keys = [*needs.vectors, *map(schema.camera_key, cameras), *needs.reset_infos]
         inputs = {key: torch.from_numpy(np.stack([each[key] for each in batch])) for key in keys}
         rewards = torch.tensor([[steps[row].reward if row in steps else 0.0] for row in range(len(batch))])
         inputs |= {schema.IS_INIT: torch.tensor(is_init)[:, None], schema.LAST_REWARD: rewards, **self.routing}

@@ -8,22 +8,25 @@ from typing import Any
 import numpy as np
 import torch
 from pydantic import PositiveInt
+from tensordict.nn import TensorDictModuleBase
 
 from rlpipe import schema
 from rlpipe.config.settings import Section, Seed, explained
 from rlpipe.envs.collector import Arrays, Collector
 from rlpipe.envs.evaluator import evaluating
-from rlpipe.envs.policy_runner import require_policy_fit
+from rlpipe.envs.make import make_env
+from rlpipe.envs.policy_runner import PolicyInputs, require_policy_fit, routing_inputs
 from rlpipe.errors import RlpipeError
 from rlpipe.files import new_output
 from rlpipe.formats import d4rl
 from rlpipe.formats.writer import FORMAT, MARK
 from rlpipe.objectives.losses import Share
-from rlpipe.policies.policy import Policy
 from rlpipe.progress import progress_bar
 from rlpipe.runs.evaluate import ACTING_SETTINGS, load_for_acting
 from rlpipe.runs.folder import RunFolder
 from rlpipe.training.precision import Precision
+
+_RUN_SETTINGS = ("env.", "algo.", "encoder.", "device", "amp")
 
 
 class CollectSettings(Section):
@@ -37,47 +40,47 @@ class CollectSettings(Section):
 
 
 def record(overrides: Mapping[str, Any]) -> tuple[CollectSettings, list[tuple[float, int]]]:
-    """Return the settings, and each episode's return and length."""
-    changes = {key: value for key, value in overrides.items() if key.startswith(("env.", "algo.", "device", "amp"))}
+    """Record the policy's episodes in one file. Return the settings, and each episode's return and length."""
+    changes = {key: value for key, value in overrides.items() if key.startswith(_RUN_SETTINGS)}
     with explained():
-        request = CollectSettings.model_validate({key: overrides[key] for key in overrides if key not in changes})
-    target, folder = Path(request.out).expanduser(), RunFolder(request.run)
+        wanted = CollectSettings.model_validate({key: overrides[key] for key in overrides if key not in changes})
+    target, folder = Path(wanted.out).expanduser(), RunFolder(wanted.run)
     if target.suffix not in (".hdf5", ".h5"):
         raise RlpipeError(f"out={target} must name a file that ends in .hdf5")
     settings = folder.read_settings({"device": "auto"} | changes, ACTING_SETTINGS, builds=("env",))
     if settings.env.id is None:
-        raise RlpipeError(f"{folder.path} was trained without an environment. Add env.id=NAME")
-    policy, step, precision = load_for_acting(folder, settings, request.checkpoint, changes)
+        raise RlpipeError(f"{folder.path} names no environment to collect in. Add env.id=NAME")
+    policy, step, precision = load_for_acting(folder, settings, wanted.checkpoint, changes)
+    for spec in settings.env.specs:
+        with make_env(spec) as env:
+            require_policy_fit(env, policy, "the policy")
+            needs = PolicyInputs.of(policy, env)
     collector = Collector(
         settings.env.specs,
-        vectors=list(policy.vectors),
-        cameras=policy.cameras,
-        reset_infos=policy.reset_infos,
-        seed=request.seed,
+        **needs._asdict(),
+        seed=wanted.seed,
         stream=Collector.RECORDING,
-        max_steps=request.max_steps or settings.eval.max_steps,
+        max_steps=wanted.max_steps or settings.eval.max_steps,
     )
     metadata = {MARK: FORMAT, "env": ",".join(settings.env.ids), "algo": settings.algo_name, "step": step}
-    with closing(collector), evaluating(policy, precision.device, request.seed):
-        for env in collector.envs[0]:
-            require_policy_fit(env, policy, "the policy")
-        with new_output(target):
-            d4rl.write(target, _episodes(policy, collector, precision, request), metadata)
-    return request, collector.finished
+    with closing(collector), evaluating(policy, precision.device, wanted.seed), new_output(target):
+        d4rl.write(target, _episodes(policy, collector, precision, wanted), metadata)
+    return wanted, collector.finished
 
 
 def _episodes(
-    policy: Policy, collector: Collector, precision: Precision, request: CollectSettings
+    policy: TensorDictModuleBase, collector: Collector, precision: Precision, settings: CollectSettings
 ) -> Iterator[dict[str, Any]]:
     space, names = collector.action_space, [spec.id for spec in collector.specs]
-    space.seed(request.seed)
-    for number in progress_bar("Collecting", iterable=range(request.episodes), unit="episode"):
+    space.seed(settings.seed)
+    for number in progress_bar("Collecting", iterable=range(settings.episodes), unit="episode"):
         rows: list[Arrays] = []
-        head = policy.routing(names[number % len(names)], 1)
+        routing = routing_inputs(policy, names[number % len(names)], 1)
         while len(collector.finished) <= number:
             with precision.autocast(frozen=True):
-                action = policy(collector.inputs().update(head).to(precision.device))[schema.ACTION].cpu()
-            if space.np_random.random() < request.epsilon:
+                action = policy(collector.inputs().update(routing).to(precision.device))[schema.ACTION].cpu()
+            action = action.float() if action.is_floating_point() else action
+            if space.np_random.random() < settings.epsilon:
                 action = torch.as_tensor(space.sample(), dtype=action.dtype)[None]
             rows.append(collector.step(action.numpy()))
         yield d4rl.named({key: np.concatenate([row[key] for row in rows]) for key in rows[0]})

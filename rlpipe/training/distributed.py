@@ -98,7 +98,7 @@ def detecting_lost_ranks(*, in_graph: bool = False) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if in_graph and not re.search("gloo|nccl|c10d", str(error), re.IGNORECASE):
+        if in_graph and not re.search("gloo|nccl|c10d|^Dist", first_line(error), re.IGNORECASE):
             raise
         raise RankLost(f"a rank has ended or failed ({first_line(error)})") from error
 

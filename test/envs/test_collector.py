@@ -7,11 +7,13 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 
 import rlpipe
-from helpers import collected, column, fit, metrics, need
+from helpers import collected, column, fit, learned, metrics, need, read
 from rlpipe.envs.collector import Collector
 from rlpipe.envs.make import EnvSpec, make_env
+from rlpipe.runs.collect import record
 from rlpipe.runs.evaluate import evaluate_run
 
 ONLINE = ("train.steps=0", "eval.episodes=1", "eval.video=false")
@@ -57,6 +59,7 @@ SPACES = [
     (Dict(pixels=FRAME, joints=Box(-1, 1, (2,))), Box(-1, 1, (1,))),
     (Box(-1, 1, (1,)), Box(-np.inf, np.inf, (1,))),
     (Box(-1, 1, (1,)), Text(3)),
+    (Dict(pixels=Box(0, 255, (3, 20, 24), np.uint8)), Box(-1, 1, (1,))),
 ]
 gymnasium.register("Counter-v0", Counter, max_episode_steps=3, disable_env_checker=True)
 gymnasium.register("Spaces-v0", Spaces, max_episode_steps=4, disable_env_checker=True)
@@ -144,3 +147,49 @@ def test_highway_multi_has_a_head_results_and_a_video_for_each_environment(tmp_p
         rlpipe.load_policy(tmp_path, "best")(TensorDict(observation=torch.zeros(5, 5)))
     with pytest.raises(rlpipe.RlpipeError, match="no head for highway-v0"):
         evaluate_run({"run": tmp_path, "env.id": "highway-v0", "eval.video": False})
+
+
+def test_recorded_frames_load_as_the_policy_saw_them(tmp_path):
+    options = ("env.id=Spaces-v0", "+env.kwargs.number=8", "algo=tdmpc", "online.steps=10")
+    fit(*options, f"out={tmp_path / 'run'}", *ONLINE)
+    record({"run": str(tmp_path / "run"), "out": str(tmp_path / "rows.hdf5"), "episodes": 1})
+    frames = rlpipe.load(tmp_path / "rows.hdf5")[:]["observation", "images", "pixels"]
+    assert (frames.shape, frames.dtype) == ((4, 3, 20, 24), torch.uint8)
+    assert frames[0].tolist() == read(tmp_path / "rows.hdf5")["observations/images/pixels"][0].tolist()
+
+
+class Gains(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(2, 1))
+
+    def forward(self, observation):
+        return observation @ self.weight
+
+
+class Linear(rlpipe.objectives.Objective):
+    """Its policy is a plain module, which declares nothing but its keys."""
+
+    in_keys = ("observation", "action")
+
+    def __init__(self, profile, **_):
+        super().__init__()
+        self.policy = TensorDictModule(Gains(), ["observation"], ["action"])
+
+    def loss(self, batch):
+        return (self.policy.module(batch["observation"]) - batch["action"]).square().mean()
+
+    def stages(self):
+        return [rlpipe.objectives.Descend(self.loss, self.policy, rlpipe.objectives.Adam(0.01))]
+
+
+def test_an_algorithm_of_the_users_own_is_recorded_once_its_class_is_named(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("helpers.Linear", Linear, raising=False)
+    run = train("algo=bc", "algo._target_=helpers.Linear", "env.id=Point-v0", "eval.episodes=0")
+    options = {"run": str(run), "out": str(tmp_path / "rows.hdf5"), "episodes": 1}
+    with pytest.raises(rlpipe.RlpipeError, match=r"algo\._target_=helpers\.Linear"):
+        record(options)
+    record(options | {"algo._target_": "helpers.Linear"})
+    rows, weight = read(tmp_path / "rows.hdf5"), learned(run)["objective"]["policy.module.weight"].numpy()
+    assert weight.all()
+    np.testing.assert_allclose(rows["actions"], rows["observations"] @ weight, atol=1e-6)

@@ -172,7 +172,6 @@ def test_a_policy_gets_uint8_frames_with_channels_first(axes, path, camera):
     collector = Collector([spec], vectors=[], cameras={camera: ((4, 5), (4, 5))}, seed=0)
     row = collector.step(np.zeros((1, 1), np.float32))
     policy = TensorDictModule(lambda frames: frames, [key], ["action"])
-    policy.vectors, policy.recorded_sizes = {}, {camera: (4, 5)}
     evaluated = PolicyRunner(policy, CPU, "mine", 1).act({0: TimeStep(env, observation, {})})
     for found in (collector.inputs()[key].numpy(), row[key], row["next", *key], evaluated):
         np.testing.assert_array_equal(found, frame[None], strict=True)

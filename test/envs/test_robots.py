@@ -97,3 +97,5 @@ def test_only_the_frames_that_a_plan_uses_are_rendered(real, tmp_path, monkeypat
     options = ("train.steps=0", "eval.episodes=1", "eval.max_steps=20", "eval.video=false", f"out={tmp_path}")
     fit(f"task={task}", f"algo={algo}", f"data.path={real(f'lerobot/v1_video/{task}')}", *options)
     assert len(taken) == frames + 1  # and one before training, to try the renderer
+    with rlpipe.make_env(task) as env:
+        assert rlpipe.load_policy(tmp_path).act(env.reset(seed=0)[0]).shape == env.action_space.shape
