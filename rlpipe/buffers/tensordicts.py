@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, pad_sequence
 from torch import Tensor
 from torchrl.data import ReplayBuffer, TensorStorage
 
@@ -36,6 +36,9 @@ class Steps(NamedTuple):
 
 def steps_of(data: TensorDictBase, positions: Tensor | None = None) -> Steps:
     """Drop padding and group the steps by episode. The last axis of `positions` is time."""
+    if -1 in data.shape:  # a lazy stack of episodes that differ in length
+        data = pad_sequence([each.exclude(schema.MASK) for each in data.unbind(0)], return_mask="masks")
+        data = data.set(schema.MASK, next(iter(data.pop("masks").values(True, True))))
     if not data.ndim or not data.numel():
         raise DataError(f"a TensorDict needs rows, but this has the batch size {list(data.batch_size)}. Set batch_size")
     positions = torch.arange(data.numel()).view(data.shape) if positions is None else positions
@@ -76,6 +79,7 @@ def steps_in(buffer: ReplayBuffer) -> Steps:
 def row_columns(data: TensorDictBase) -> Batch:
     """Return steps under rlpipe's keys. A one-hot action becomes an index, and any other entry becomes an info."""
     leaves = {key: _on_host(value) for key, value in data.items(True, True) if isinstance(value, Tensor)}
+    leaves = _outcomes_under_next(leaves)
     observed = [key for key in leaves if schema.within(key, schema.OBSERVATION) or key == "pixels"]
     if observed in ([], ["pixels"]):
         observed = [key for key in leaves if schema.next_key(key) in leaves and key not in _NOT_OBSERVED] or observed
@@ -146,6 +150,19 @@ def readable(source: Any) -> Any:
     if isinstance(source, TensorDictBase) and {"observations", "actions"} <= set(source.keys()):
         return source.detach().cpu().numpy()  # D4RL's names
     return recording_of(steps_of(source)) if isinstance(source, TensorDictBase) else source
+
+
+def _outcomes_under_next(leaves: Batch) -> Batch:
+    """Move what a flat TensorDict says of a step's outcome. Beside one under "next", it describes the step before."""
+    roots = ["reward"] * (schema.REWARD not in leaves)
+    roots += [key[-1] for key in _FLAGS] * leaves.keys().isdisjoint(_FLAGS)
+
+    def moved(key: Key) -> Key:
+        if schema.within(key, "next_observation"):
+            return (*schema.NEXT_OBSERVATION, *schema.parts(key)[1:])
+        return schema.next_key(key) if key in roots else key
+
+    return {moved(key): value for key, value in leaves.items()}
 
 
 def _per_step(data: TensorDictBase, *keys: Key) -> Tensor | None:

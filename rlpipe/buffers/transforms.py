@@ -69,7 +69,9 @@ class TransformedStorage(Storage):
             with torch.no_grad():
                 batch = self.read(rows)
         except (RuntimeError, ValueError, KeyError, NotImplementedError) as error:
-            raise RlpipeError(f"the buffer's transform failed on a batch of rows: {error}") from error
+            cause = str(error).partition(" in tensordict ")[0].strip('"')
+            hint = '. Rewards stand under "next", so give it in_keys=[("next", "reward")]' * ("'reward' not" in cause)
+            raise RlpipeError(f"the buffer's transform failed on a batch of rows: {cause}{hint}") from error
         if any(len(value) != len(rows) for value in batch.values()):
             raise RlpipeError("the buffer's transform must keep the number of rows")
         return batch

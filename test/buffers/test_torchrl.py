@@ -6,7 +6,7 @@ from multiprocessing.reduction import ForkingPickler
 import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack
 from torchrl.data import (
     LazyTensorStorage,
     ListStorage,
@@ -105,6 +105,16 @@ def test_interleaved_trajectories_are_grouped_and_padding_is_dropped():
     for data in (mixed, padded):
         rows = rlpipe.load(data)[:]
         assert (column(rows, "observation"), column(rows, "episode")) == ([0, 1, 10, 11], [0, 0, 1, 1])
+
+
+def test_a_lazy_stack_may_have_episodes_of_any_length():
+    assert column(rlpipe.load(lazy_stack([collected([0, 1]), collected([2])]))[:], "episode") == [0, 0, 1]
+
+
+def test_a_flat_tensordict_has_each_steps_outcome_at_its_root():
+    nested = collected([0, 1, 5], terminated=[1])
+    flat = nested.exclude("next").update(nested["next"].clone().rename_key_("observation", "next_observation"))
+    assert_identical(rlpipe.load(flat)[:].to_dict(), rlpipe.load(nested)[:].to_dict())
 
 
 def test_a_done_that_is_not_terminated_is_a_timeout_and_one_hot_actions_are_choices():
