@@ -6,7 +6,6 @@ import importlib
 import inspect
 import re
 import shlex
-import shutil
 import sys
 import textwrap
 from pathlib import Path
@@ -15,13 +14,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 import rlpipe
-from helpers import ROOT, command, fit, summary
+from helpers import ROOT, command, fit, need, summary
 from recordings import frame, write_aloha
 from rlpipe import formats
+from rlpipe.cli.main import COMMANDS
 from rlpipe.config import compose
 from rlpipe.objectives.td3_bc import TD3BC
 from rlpipe.runs import resume
@@ -29,6 +28,7 @@ from rlpipe.tasks import demo
 
 PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 STORED_RUN = ROOT / "test/fixtures/run-format-1/td3_bc"
+LOAD_THE_DEMO = ("episodes", "migrating", "python")
 BLOCK = re.compile(r"(?:^`(\S+)`:\n\n)?^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 """A block that follows a line with just a path and a colon is that file."""
 
@@ -42,10 +42,15 @@ def prose(path):
 
 
 def commands(page):
-    """Return the words of each shell line, and of each command in the text that has no placeholder."""
+    """Return the words of each shell line, and of each command in the text that has arguments but no placeholder.
+
+    All ways to start one of rlpipe's commands become `rlpipe COMMAND`.
+    """
     lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
-    inline = re.findall(r"`((?:python|make) [^`]+)`", prose(PAGES[page]))
-    lines += [line for line in inline if line.startswith("make") or not re.search(r"[A-Z]{3}|^python -m \S+$", line)]
+    inline = re.findall(r"`((?:python|make|rlpipe) [^`]+)`", prose(PAGES[page]))
+    incomplete = r"[A-Z]{3}|\.\.\.|^(python -m|rlpipe) \S+$"
+    lines += [line for line in inline if line.startswith("make") or not re.search(incomplete, line)]
+    lines = [re.sub(r"^((python|torchrun .*?) -m rlpipe[. ]|\.venv/bin/rlpipe )", "rlpipe ", line) for line in lines]
     return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
@@ -66,19 +71,42 @@ def new_user(tmp_path, home, monkeypatch):
     monkeypatch.setattr(demo, "ROWS_BY_POLICY", [100] * 4)
 
 
+@pytest.fixture
+def own_files(tmp_path, monkeypatch):
+    """Write the files of the page on extending, and forget their modules afterwards."""
+    for path, _, text in BLOCK.findall(PAGES["extending"].read_text()):
+        if path:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            Path(path).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path / "mine")
+    monkeypatch.setattr(formats, "modules", functools.cache(formats.modules.__wrapped__))
+    monkeypatch.setattr(formats, "__path__", [*formats.__path__, str(tmp_path / "rlpipe/formats")])
+    yield
+    for name in ("robust_bc", "patches", "rlpipe.formats.step_table"):
+        sys.modules.pop(name, None)
+
+
 def test_every_page_with_python_has_its_test():
-    here = {"README", "architecture", "audit", "extending", "formats", "migrating", "python", "robots"}
+    here = {"architecture", "audit", "extending", "formats", "pixels", "robots", *LOAD_THE_DEMO}
     assert {page for page in PAGES if blocks(page, "python")} == {*here, "export"}  # policies/test_export.py
 
 
-@pytest.mark.parametrize("page", ["README", "python", "migrating"])
+@pytest.mark.parametrize("page", LOAD_THE_DEMO)
 def test_a_pages_python_runs(page):
     assert run_python(page)["batch"]["observation"].shape == (256, 17)
 
 
+def test_the_pixels_page_learns_what_only_the_frames_show():
+    names = run_python("pixels")
+    assert names["policy"].act(names["frames"]).tolist() == names["sides"].tolist()
+
+
 def test_the_audit_page_loads_data_with_its_repairs():
+    def forked(words, **_):
+        return command(*words[2 * (words[1] == "-m") :])
+
     rows = len(rlpipe.load("walker2d-demo"))
-    with mock.patch("subprocess.run", lambda words, **_: command(*words[2:])):  # forked, to spare PyTorch's import
+    with mock.patch("subprocess.run", forked):
         assert len(run_python("audit")["buffer"]) == rows
 
 
@@ -98,30 +126,37 @@ def test_the_robots_page_leads_from_recordings_to_a_control_loop(tmp_path):
     names = {"robot": SimpleNamespace(read=lambda: (np.zeros(4), {"top": frame(0)}), send=sent.append)}
     look, act = blocks("robots", "python")
     exec(look, names)
-    fit(*next(words[3:] for words in commands("robots") if "algo=act_small" in words), "train.steps=2")
+    fit(*next(words[2:] for words in commands("robots") if "algo=act_small" in words), "train.steps=2")
     exec(act, names)
     assert (tmp_path / "top.png").exists()
     assert np.shape(sent) == (400, 4)
 
 
-def test_the_guides_algorithm_format_and_hooks_work(tmp_path, monkeypatch):
-    shutil.copytree(compose.CONFIG_FOLDER, "configs")
-    for path, _, text in BLOCK.findall(PAGES["extending"].read_text()):
-        if path:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            Path(path).write_text(text)
-    monkeypatch.setattr(compose, "CONFIG_FOLDER", tmp_path / "configs")
-    monkeypatch.setattr(formats, "modules", functools.cache(formats.modules.__wrapped__))
-    for package in (formats, rlpipe.objectives):
-        added = tmp_path.joinpath(*package.__name__.split("."))
-        monkeypatch.setattr(package, "__path__", [*package.__path__, str(added)])
-
+def test_the_guides_algorithm_encoder_hooks_and_format_work(tmp_path, own_files):
     assert 15 < run_python("extending")["summary"]["steps"] < 2000
-    overrides = commands("extending")[0][3:]
-    fit(*overrides, "task=custom", "data.path=walk.csv", "data.holdout=0", "train.steps=100", "out=run")
+    own = ("--config-dir=mine", "algo=robust_bc", "algo.lr=0.01", "train.steps=50")
+    fit(*own, "data.path=walk.csv", "data.holdout=0", "out=run")
     assert summary(tmp_path / "run")["algo"] == "robust_bc"
-    actions = rlpipe.load_policy("run")(torch.tensor([[0, 0], [7.0, 0]]))
-    assert actions.flatten().tolist() == pytest.approx([0.5, -1], abs=0.25)
+    policy = rlpipe.load_policy("run", objective=sys.modules["robust_bc"].RobustBC)
+    assert policy.act([[0, 0], [7, 0]]).flatten().tolist() == pytest.approx([0.5, -1], abs=0.25)
+
+    write_aloha(tmp_path / "my_episodes")
+    fit(*next(words[2:] for words in commands("extending") if "out=runs/patches" in words), "train.steps=1")
+    policy = rlpipe.load_policy("runs/patches", encoder=sys.modules["patches"].Patches)
+    assert [each[3].out_features for each in policy.modules() if type(each).__name__ == "Patches"] == [16]
+
+
+@pytest.mark.slow
+def test_the_guides_commands_train_resume_evaluate_and_export(tmp_path, own_files):
+    need("onnxruntime")
+    write_aloha(tmp_path / "my_episodes")
+    rlpipe.load("walker2d-demo")  # collected here, where the demo is small
+    for words in commands("extending"):
+        if words[0] == "rlpipe":
+            done = command(*words, cwd=tmp_path)
+            assert done.returncode == 0, done.stderr
+    assert summary(tmp_path / "runs/robust")["steps"] == 200
+    assert (tmp_path / "policy.onnx").exists()
 
 
 class Accepted(Exception):
@@ -129,6 +164,7 @@ class Accepted(Exception):
 
 
 def check_training(words):
+    words, search_path = compose.use_config_dir(words)
     given = compose.parse(
         overrides := compose.quote_paths([word for word in words if "=" in word], sweep="-m" in words)
     )
@@ -144,13 +180,13 @@ def check_training(words):
     jobs = max(map(len, choices))
     assert jobs == 1 or "-m" in words
     for job in range(jobs):  # each value once
-        compose.compose([values[job % len(values)] for values in choices])
+        compose.compose([*search_path, *(values[job % len(values)] for values in choices)])
 
 
 def check_another_command(name, words):
-    module = importlib.import_module(name)
+    module = importlib.import_module(f"rlpipe.cli.{name}")
     # A command with flags has parsed them when it enters `as_command`. The others check their settings inside it.
-    entered = mock.Mock(side_effect=Accepted) if hasattr(module, "argparse") else contextlib.nullcontext
+    entered = contextlib.nullcontext if name in ("eval", "collect") else mock.Mock(side_effect=Accepted)
     with (
         mock.patch.object(sys, "argv", [name, *(re.sub("^run=.*", f"run={STORED_RUN}", word) for word in words)]),
         mock.patch.object(module, "as_command", entered),
@@ -160,27 +196,29 @@ def check_another_command(name, words):
         mock.patch("rlpipe.runs.demonstrations.make_env", side_effect=Accepted),
         pytest.raises(Accepted),
     ):
-        module._main()
+        module.main()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
-def test_a_pages_commands_are_accepted(page):
+def test_a_pages_commands_are_accepted(page, own_files):
     makefile = (ROOT / "Makefile").read_text()
     for program, *words in commands(page):
         if program == "make":
             for word in words:
                 name, assigns, _ = word.partition("=")
                 assert f"$({name})" in makefile if assigns else f"\n{name}:" in makefile, word
-        elif program == "python" and words[0] != "-m":
-            assert (ROOT / words[0]).is_file()
-        elif program in ("python", "torchrun"):
-            name, *words = words[words.index("-m") + 1 :]
-            if name != "rlpipe.train":
-                check_another_command(name, words)
-            elif page != "extending":  # whose algorithm exists only in its own test
+        elif program == "python":
+            assert importlib.util.find_spec(words[1]) if words[0] == "-m" else (ROOT / words[0]).is_file()
+        elif program != "rlpipe":
+            assert program in ("source", "apt-get", "pip", "ulimit")
+        elif not {"--help", "--version"} & set(words):
+            # The stored run that stands in for the page's own has another algorithm.
+            name, *words = (word for word in words if not word.startswith("algo._target_="))
+            assert name in COMMANDS
+            if name == "train":
                 check_training(words)
-        else:
-            assert program in ("source", "apt-get", "pip")
+            else:
+                check_another_command(name, words)
 
 
 def anchors(path):

@@ -27,10 +27,10 @@ PUBLIC = {
     "best_return? logged_actions? encoder?",
     "Recording": "* source observations actions rewards? terminals? timeouts? next_observations? infos? metadata? "
     "terminal_resets? successes? episode_lengths? dones? steps?",
-    "fit": "overrides * data? objective? hooks?",
+    "fit": "overrides * data? objective? hooks? env?",
     "load": "name_or_path batch_size? use_timeout_as_done? * all_rows? time_limit? windows? cameras? image_size? fps? "
-    "policy? skip_damaged? timeout_at? cut_at? exclude_episodes? sampler? transform? prefetch? pin_memory?",
-    "load_policy": "run_folder checkpoint? * into? acting",
+    "policy? skip_damaged? timeout_at? cut_at? exclude_episodes? sampler? transform? prefetch? pin_memory? format?",
+    "load_policy": "run_folder checkpoint? * into? objective? encoder? acting",
     "make_env": "task kwargs",
     "make_objective": "algo buffer changes",
     "buffers.D4RLExperienceReplay": "name_or_path batch_size? * split_trajs? from_env? terminate_on_end? "
@@ -52,6 +52,8 @@ MEMBERS = {
     rlpipe.objectives.Objective: "out_keys windows reads_images can_read_images stacks stages() load_pretrained() "
     "explore(inputs) epsilon(env_steps) tallies(batch)",
 }
+POLICY_METHODS = "act(observation, *, reward=None) reset() normalize(observation) preprocess(observation) "
+POLICY_METHODS += "to_unit(action) from_unit(action)"
 FLAGS = {
     "audit": "source --format --time-limit --cameras --policy --action-bounds --json --html",
     "convert": "source --format --time-limit --cameras --policy target --to --fps --skip-damaged --timeout-at --cut-at "
@@ -63,9 +65,10 @@ FLAGS = {
 SETTINGS = {
     "": "seed seeds device amp compile out resume init",
     "cuda.": "graph table",
-    "data.": "path time_limit cameras image_size fps holdout policy skip_damaged timeout_at cut_at "
+    "data.": "path format time_limit cameras image_size fps holdout policy skip_damaged timeout_at cut_at "
     "exclude_episodes window window_steps qlearning_dataset best_fraction best_discount",
     "env.": "id kwargs pad_observation one_hot",
+    "encoder.": "name kwargs shift",
     "action.": "low high count",
     "train.": "steps batch_size clip schedule warmup",
     "online.": "steps ratio warmup updates_per_step envs collect capacity max_steps",
@@ -110,11 +113,16 @@ def members(kind):
     return [written(name, value) if callable(value) else name for name, value in own.items()]
 
 
+def policy_methods():
+    return [written(name, getattr(rlpipe.Policy, name)) for name in re.findall(r"(\w+)\(", POLICY_METHODS)]
+
+
 def test_the_public_names_and_arguments_are_pinned():
     assert set(EXPORTED) == {*PUBLIC, "buffers", "objectives"}
     pinned = {name: signature for name, signature in PUBLIC.items() if signature is not None}
     assert {name: arguments(EXPORTED[name]) for name in pinned} == pinned
     assert {kind: " ".join(members(kind)) for kind in MEMBERS} == MEMBERS
+    assert " ".join(policy_methods()) == POLICY_METHODS
 
 
 @pytest.mark.parametrize("command", FLAGS)
@@ -138,12 +146,14 @@ def test_the_settings_are_pinned():
     }
     assert found == {section + name for section, names in SETTINGS.items() for name in names.split()}
     assert {module: " ".join(module.model_fields) for module in COLLECT} == COLLECT
-    assert set(evaluate.ACTING_SETTINGS) == {"env.*", "device", "amp", *(f"algo.{name}" for name in ACTING.split())}
+    acting = {f"algo.{name}" for name in ACTING.split()}
+    assert set(evaluate.ACTING_SETTINGS) == {"env.*", "device", "amp", "algo._target_", "encoder.name", *acting}
 
 
 def test_the_api_page_has_every_name_default_and_flag():
     page = (ROOT / "docs/api.md").read_text()
     wanted = [*members(rlpipe.Hook), *members(rlpipe.objectives.Objective), *ACTING.split()]
+    wanted += [*policy_methods(), "inputs", "action_shape", "fps"]
     for name, pin in PUBLIC.items():
         short = name.rpartition(".")[2]
         wanted.append(short if pin is None else written(short, EXPORTED[name]))
