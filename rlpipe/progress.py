@@ -1,6 +1,7 @@
 """Progress bars."""
 
 import sys
+import threading
 import time
 from typing import Any
 
@@ -8,6 +9,8 @@ from tqdm import tqdm
 
 
 class _Bar(tqdm):
+    _lock = threading.RLock()  # the default is one of `multiprocessing`, which would fix the start method
+
     def refresh(self, *arguments: Any, **options: Any) -> None:
         """Draw the bar, but not for a log message before its delay is over: nothing would end that line."""
         if self.disable or not self.delay or time.time() >= self.start_t + self.delay:

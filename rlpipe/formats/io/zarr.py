@@ -1,6 +1,7 @@
 """Read an array of a zarr v2 store within the limits."""
 
 import math
+import multiprocessing
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -64,4 +65,9 @@ class Array:
                         header = file.read(16)
                     if [int.from_bytes(header[at : at + 4], "little") for at in (4, 12)] != [size, path.stat().st_size]:
                         raise DataError(f"{path} is cut short or damaged")
-            return self._array[rows]
+            unset = multiprocessing.get_start_method(allow_none=True) is None
+            try:
+                return self._array[rows]
+            finally:
+                if unset:  # Blosc's lock fixes the start method, which is the caller's to choose
+                    multiprocessing.set_start_method(None, force=True)
