@@ -21,7 +21,7 @@ def test_an_example_learns(name, data, tmp_path, monkeypatch):
         "eval.video=false",
     ]
     monkeypatch.setattr(
-        "sys.argv", [name, *options, "train.steps=400", "train.batch_size=64", f"out={tmp_path / 'run'}"]
+        "sys.argv", [name, *options, "train.steps=250", "train.batch_size=64", f"out={tmp_path / 'run'}"]
     )
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert summary(tmp_path / "run")["eval"]["return_mean"] > -5  # standing still gets -10

@@ -58,7 +58,7 @@ FLAGS = {
     "audit": "source --format --time-limit --cameras --policy --action-bounds --json --html",
     "convert": "source --format --time-limit --cameras --policy target --to --fps --skip-damaged --timeout-at --cut-at "
     "--exclude-episodes",
-    "export": "folder file acting --checkpoint",
+    "export": "folder file acting --checkpoint --config-dir",
     "report": "folders --markdown --csv --latex --html",
 }
 # Those of `algo` are pinned by the stored runs.

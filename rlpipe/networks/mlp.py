@@ -58,7 +58,6 @@ class TwinCritic(nn.Module):
     ) -> None:
         super().__init__()
         self.net = MLP(encoder, hidden, 1, extra_inputs=action_size, copies=2, layer_norm=layer_norm)
-        self.features = encoder.size
 
     def encode(self, observation: Observation) -> Tensor:
         return self.net.observation_encoder(observation)

@@ -22,7 +22,8 @@ from rlpipe.schema import ACTION, NEXT_OBSERVATION, OBSERVATION, PRIORITY, REWAR
 class IQL(Objective):
     """Fits V to an upper expectile of Q, and imitates the recorded actions with weights from their advantages.
 
-    All three losses use V as it was before the update, as in CORL. V shares the critics' observation encoder.
+    All three losses use V as it was before the update, as in CORL. They train one shared observation encoder, at the
+    critics' rate: where the recorded actions are poor, the actor's loss alone is too noisy to learn features from.
     """
 
     can_read_images = True
@@ -50,10 +51,11 @@ class IQL(Objective):
         losses.require_continuous_actions(profile, "iql")
         self.in_keys, self.out_keys = list(losses.TRANSITION_KEYS), [PRIORITY]
         actor_class = DeterministicActor if deterministic else GaussianActor
-        self.actor = actor_class(inputs=ObservationEncoder(profile), hidden=hidden, outputs=profile.action_size)
-        self.critic = TwinCritic(ObservationEncoder(profile), profile.action_size, hidden)
+        encoder = ObservationEncoder(profile)
+        self.actor = actor_class(inputs=encoder, hidden=hidden, outputs=profile.action_size)
+        self.critic = TwinCritic(encoder, profile.action_size, hidden)
         self.critic_target = frozen_copy(self.critic)
-        self.value = MLP(self.critic.features, hidden, 1)
+        self.value = MLP(encoder.size, hidden, 1)
         self.policy = Policy(profile, self.actor)
         self.scale_reward = losses.RewardScaling(profile, return_span=return_span, shift=reward_shift)
         self.actor_lr, self.critic_lr, self.value_lr = actor_lr, critic_lr, value_lr
@@ -86,7 +88,7 @@ class IQL(Objective):
         return {
             "loss_value": losses.replay_mean(batch, losses.expectile_errors(advantage, self.expectile)),
             "loss_critic": losses.replay_mean(batch, td_error.square().mean(0)),
-            "loss_actor": losses.replay_mean(batch, weights * self.actor.imitation_loss(state, action)),
+            "loss_actor": losses.replay_mean(batch, weights * self.actor.imitation_loss(features, action)),
             "q_mean": target_q.mean(),
             **losses.priorities(batch, td_error.abs().mean(0)),
         }

@@ -35,6 +35,10 @@ def online(algo, steps):
     return steps if case(algo).ONLINE else 0
 
 
+def updates(amp):
+    return 20 if amp == "fp16" else 8  # fp16 skips its first updates, until the loss scale has fallen
+
+
 @every_algorithm
 def test_called_on_a_batch_it_returns_losses_and_changes_nothing(algo):
     objective = rlpipe.make_objective(algo, rlpipe.load(point_data(algo)), **tiny(algo))
@@ -64,7 +68,7 @@ def test_a_policy_with_a_memory_takes_one_reset_flag_for_all_or_one_each(algo):
 
 @pytest.mark.amp
 @pytest.mark.parametrize("amp", ["false", "bf16", "fp16"])
-@every_algorithm
+@twins_are_slow
 def test_it_trains_evaluates_and_reloads(train, algo, amp, device):
     live, observations = {}, torch.tensor(point_data(algo)["observations"][:8])
 
@@ -80,22 +84,24 @@ def test_it_trains_evaluates_and_reloads(train, algo, amp, device):
         live["action"] = act(trainer.objective.policy)
 
     options = (f"algo={algo}", f"amp={amp}", f"device={device}", f"env.id={point_env(algo)}", "eval.video=false")
-    steps = (f"train.steps={20 - online(algo, 5)}", f"online.steps={online(algo, 5)}")
-    folder = train(*options, *steps, "checkpoint.every=10", hooks=[At(20, keep)])
+    steps = (f"train.steps={updates(amp) - online(algo, 3)}", f"online.steps={online(algo, 3)}", "eval.max_steps=6")
+    folder = train(*options, *steps, f"checkpoint.every={updates(amp) // 2}", hooks=[At(updates(amp), keep)])
     assert all(math.isfinite(value) for line in metrics(folder) for value in line.values())
     assert summary(folder)["eval"]["episodes"] == 10
     torch.testing.assert_close(act(rlpipe.load_policy(folder)), live["action"])
-    earlier, last = (rlpipe.load_policy(folder, which).state_dict() for which in (10, "last"))
+    earlier, last = (rlpipe.load_policy(folder, which).state_dict() for which in (updates(amp) // 2, "last"))
     assert any(not torch.equal(earlier[name], last[name]) for name in last)
 
 
 @pytest.mark.parametrize("amp", ["false", "fp16"])
 @twins_are_slow
 def test_it_resumes_bit_for_bit(train, tmp_path, algo, amp):
-    options = (f"algo={algo}", f"amp={amp}", "checkpoint.every=11", "log.every=1")
+    half = updates(amp) // 2 + 1  # odd, so that it falls between two delayed stages
+    options = (f"algo={algo}", f"amp={amp}", f"train.steps={updates(amp)}", f"checkpoint.every={half}", "log.every=1")
+    options += ("data.holdout=0.01",)
     whole = train(*options, name="whole")
     with pytest.raises(Crash):
-        train(*options, name="broken", hooks=[At(15, crash)])
+        train(*options, name="broken", hooks=[At(half + 1, crash)])
     rlpipe.fit(f"resume={tmp_path / 'broken'}")
     assert_identical(learned(tmp_path / "broken"), learned(whole))
     untimed = [[line | {"seconds_per_update": 0} for line in metrics(run)] for run in (whole, tmp_path / "broken")]
@@ -104,8 +110,9 @@ def test_it_resumes_bit_for_bit(train, tmp_path, algo, amp):
 
 @twins_are_slow
 def test_the_seed_decides_the_run_and_evaluating_does_not(train, algo):
-    options = (f"algo={algo}", f"env.id={point_env(algo)}", "eval.video=false", f"online.steps={online(algo, 10)}")
-    first = learned(train(*options, "eval.every=7", "eval.episodes=1", name="first"))
+    options = (f"algo={algo}", f"env.id={point_env(algo)}", "eval.video=false", f"online.steps={online(algo, 4)}")
+    options += ("train.steps=4", "train.batch_size=8", "eval.max_steps=3")
+    first = learned(train(*options, "eval.every=3", "eval.episodes=1", name="first"))
     assert_identical(learned(train(*options, "eval.episodes=0", name="second")), first)
     with pytest.raises(AssertionError):
-        assert_identical(learned(train(*options, "seed=1", name="third")), first)
+        assert_identical(learned(train(*options, "seed=1", "eval.episodes=0", name="third")), first)

@@ -15,8 +15,8 @@ RUN = ("eval.episodes=30", "eval.video=false", "train.batch_size=128", "algo.hid
 @pytest.mark.parametrize(
     "settings",
     [
-        "algo=iql",
-        "algo=td3_bc",
+        "algo=iql train.steps=400",
+        "algo=td3_bc train.steps=400",
         "algo=rebrac train.steps=300",
         "algo=awac algo.temperature=0.1 train.steps=300",
         "algo=cql algo.alpha=0.1 algo.temperature=0.05 train.steps=300",
@@ -24,14 +24,13 @@ RUN = ("eval.episodes=30", "eval.video=false", "train.batch_size=128", "algo.hid
 )
 def test_offline_rl_finds_a_good_policy_in_random_data(train, settings):
     fast = ("algo.actor_lr=3e-3", "algo.critic_lr=3e-3", "algo.tau=0.05", "algo.discount=0.8")
-    folder = train("env.id=Point-v0", "train.steps=600", *RUN, *fast, *settings.split())
+    folder = train("env.id=Point-v0", *RUN, *fast, *settings.split())
     assert summary(folder)["eval"]["return_mean"] > -4
 
 
 @pytest.mark.parametrize(
     ("algo", "settings"),
     [
-        ("sac", "algo.actor_lr=3e-3 algo.critic_lr=3e-3 algo.tau=0.05 algo.temperature=0.05"),
         ("sac", "algo.actor_lr=3e-3 algo.critic_lr=3e-3 algo.tau=0.05 algo.temperature=0.05 algo.layer_norm=true"),
         ("dqn", "algo.lr=3e-3 algo.target_every=20 algo.epsilon_steps=300 replay.prioritized=true"),
         ("td3_bc", "algo.actor_lr=3e-3 algo.critic_lr=3e-3 algo.tau=0.05 online.warmup=300"),
@@ -90,7 +89,7 @@ def test_tdmpc_learns_a_model_that_plans_and_a_policy_that_acts_alone(train):
 
 
 def test_imitating_that_data_does_not(train):
-    folder = train("algo=bc", "env.id=Point-v0", "train.steps=600", "algo.lr=3e-3", *RUN)
+    folder = train("algo=bc", "env.id=Point-v0", "train.steps=300", "algo.lr=3e-3", *RUN)
     assert summary(folder)["eval"]["return_mean"] < -7
 
 

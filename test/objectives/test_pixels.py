@@ -10,8 +10,8 @@ import torch
 from gymnasium.spaces import Box, Dict
 
 import rlpipe
-from algorithm_cases import RESET_INFOS
-from helpers import ONE_PER_CLASS, Point, assert_identical, point_data, tiny
+from algorithm_cases import RESET_INFOS, case
+from helpers import ONE_PER_CLASS, Point, assert_identical, fit, point_data, point_env, tiny
 from rlpipe.config.compose import compose
 from rlpipe.networks.encoders import encoders_in
 from rlpipe.objectives import Track
@@ -146,3 +146,41 @@ def test_dqn_bootstraps_from_the_last_frame_where_no_successor_was_recorded():
     dqn.critic_target.values = lambda last, head: seen.append(last) or torch.zeros(8, 2)
     updater_of(dqn).update(batch, 0)
     assert_identical(seen[0]["observation", "images", "pixels"], frames[:, 1] / 255)
+
+
+def run(algo, *overrides, out, cameras="[pixels]", state=True):
+    options = (f"algo={algo}", f"env.id=Seen{point_env(algo)}", f"data.cameras={cameras}", "eval.video=false")
+    return fit(*options, *overrides, f"out={out}", data=seen_data(algo, state))
+
+
+@pytest.mark.parametrize("algo", [pytest.param(algo, marks=[slow] * (algo not in ("sac", "dt"))) for algo in READERS])
+def test_a_run_trains_collects_validates_and_loads(algo, tmp_path):
+    steps = ("train.steps=4", f"online.steps={8 if case(algo).ONLINE else 0}", "train.batch_size=8")
+    options = (*steps, "eval.episodes=1", "data.holdout=0.01")
+    result = run(algo, *options, out=tmp_path)
+    assert np.isfinite([result["eval"]["return_mean"], *result["validation"].values()]).all()
+    inputs = {("observation", "state"): (1,), ("observation", "images", "pixels"): (3, *SIZE)}
+    assert rlpipe.load_policy(tmp_path).inputs == inputs
+
+
+def test_cameras_are_read_unasked_only_where_there_is_no_state(tmp_path):
+    for state, key in ((True, ("observation", "state")), (False, ("observation", "images", "pixels"))):
+        run("bc", "train.steps=1", "eval.episodes=0", out=tmp_path / str(state), cameras="null", state=state)
+        assert list(rlpipe.load_policy(tmp_path / str(state)).inputs) == [key]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "iql algo.actor_lr=3e-3 algo.critic_lr=3e-3 algo.value_lr=3e-3 algo.beta=10 train.steps=400",
+        "discrete_cql algo.lr=3e-3 algo.alpha=0.1 train.steps=200",
+    ],
+    ids=["iql", "discrete_cql"],
+)
+def test_offline_rl_solves_from_random_actions_what_only_the_frames_reveal(settings, tmp_path):
+    """A random policy gets about -13, standing still -10, and the best policy about -1."""
+    algo, *options = settings.split()
+    options += ["algo.tau=0.05", "algo.discount=0.8", "eval.episodes=30", "train.batch_size=64", "algo.hidden=[32,32]"]
+    seeing = run(algo, *options, out=tmp_path / "seeing")["eval"]["return_mean"]
+    blind = run(algo, *options, out=tmp_path / "blind", cameras="null")["eval"]["return_mean"]
+    assert seeing > -4 > -8 > blind

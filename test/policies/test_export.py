@@ -1,5 +1,6 @@
 """Exported files, run as a deployer runs them and held against load_policy."""
 
+import importlib
 import json
 import os
 import re
@@ -18,7 +19,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
 import rlpipe
-from helpers import ROOT, command, fit, need, write
+from helpers import ROOT, arrays, command, fit, need, write
 from recordings import frame, write_aloha, write_pickle, xarm_data
 from rlpipe.config.compose import ALGORITHMS
 from rlpipe.images import resize, resize_in_integers
@@ -48,7 +49,6 @@ def run_command(monkeypatch, capsys):
 
     def run(*arguments):
         monkeypatch.setattr("sys.argv", ["export", *map(str, arguments)])
-        monkeypatch.setattr("signal.signal", lambda *_: None)
         monkeypatch.setattr("rlpipe.cli.common.showing_messages", nullcontext)
         runpy.run_module("rlpipe.export", run_name="__main__")
         return capsys.readouterr().out
@@ -124,7 +124,7 @@ def test_every_algorithm_exports_or_says_why(algo, suffix, train, tmp_path, run_
     ("algo", "suffix"),
     [
         pytest.param(algo, suffix, marks=() if algo in quick else slow)
-        for suffix, quick in {".onnx": ["dqn"], ".pt2": ["iql", "sac", "awac", "discrete_cql", "dqn"]}.items()
+        for suffix, quick in {".onnx": ["dqn"], ".pt2": ["iql", "sac", "awac", "discrete_cql"]}.items()
         for algo in sorted(path.parent.name for path in STORED.glob("*/config.yaml"))
         if algo not in REFUSED
     ],
@@ -283,19 +283,17 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(arguments, message, t
     assert sorted(path.name for path in tmp_path.iterdir()) == ["folder.pt2", "seeds"]
 
 
-def test_a_policy_with_a_users_class_is_refused_with_advice_that_works(train, tmp_path, run_command):
-    def objective(profile):
-        cloning = BC(profile, hidden=[4], lr=0.1)
-        cloning.policy = rlpipe.Policy(profile, torch.nn.Sequential(cloning.actor))
-        built.append(cloning.policy)
-        return cloning
-
-    built = []
-    folder = train("train.steps=2", objective=objective)
-    with pytest.raises(SystemExit, match=r"not rlpipe's.*into=it.*torch\.export\.export"):
-        run_command(folder, tmp_path / "policy.pt2")
-    policy, observation = rlpipe.load_policy(folder, into=built[0]), torch.randn(3, 2)
-    torch.testing.assert_close(torch.export.export(policy, (observation,)).module()(observation), policy(observation))
+def test_the_examples_algorithm_reads_pixels_and_exports_once_it_is_named(tmp_path, monkeypatch, run_command):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    objective = importlib.import_module("own_algorithm").WeightedImitation
+    data = arrays(range(4), terminals=[3]) | {"observations": {"images/top": np.stack([frame(n) for n in range(4)])}}
+    folder, target = tmp_path / "run", tmp_path / "policy.pt2"
+    fit("train.steps=2", "train.batch_size=2", f"out={folder}", data=data, objective=objective)
+    with pytest.raises(SystemExit, match=r"not rlpipe's.*algo\._target_="):
+        run_command(folder, target)
+    run_command(folder, target, "algo._target_=own_algorithm.WeightedImitation")
+    metadata = assert_acts_alike(target, rlpipe.load_policy(folder, objective=objective))
+    assert [each["name"] for each in metadata["inputs"]] == ["observation.images.top"]
 
 
 SEEING = rlpipe.Profile(
