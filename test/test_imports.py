@@ -1,0 +1,67 @@
+"""Commands import only the libraries that their work needs. One fresh interpreter runs them, the lightest first."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from formats.layouts import LAYOUTS, random_episodes
+
+from helpers import ROOT
+from rlpipe.cli.main import COMMANDS
+from rlpipe.data.conversion import TARGETS
+
+PROGRAM = """
+import contextlib, io, json, multiprocessing, sys
+
+def record(status):
+    print(json.dumps([status, sorted(sys.modules), multiprocessing.get_start_method(allow_none=True)]))
+
+import rlpipe
+record(0)
+from rlpipe.cli.main import main
+for sys.argv[1:] in json.loads(sys.stdin.read()):
+    if sys.argv[1] == "train":  # Hydra's help copies its whole store for each group, which takes seconds
+        from hydra.core.config_store import ConfigStore
+        ConfigStore.__deepcopy__ = lambda store, _: store
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            main()
+        record(0)
+    except SystemExit as stop:
+        record(stop.code)
+rlpipe.load({"observations": [[0.0]], "actions": [[0.0]], "rewards": [0.0], "terminals": [True]})
+record(0)
+"""
+HEAVY = {"torch", "tensordict", "torchrl", "mujoco", "cv2", "scipy", "huggingface_hub", "wandb", "onnx"}
+HEAVY |= {"h5py", "pyarrow", "pandas", "av", "PIL", "gymnasium", "matplotlib", "hydra", "pydantic"}
+
+
+@pytest.mark.end_to_end
+def test_each_command_imports_what_it_needs_and_the_start_method_stays(tmp_path):
+    episodes = random_episodes(np.random.default_rng(0), [3, 5])
+    data = {name: layout(tmp_path / name, episodes) for name, layout in LAYOUTS.items()}
+    steps = [
+        *(([*words, "--help"], set()) for words in ([], ["audit"], ["convert"], ["report"])),
+        (["audit", data["d4rl"]], {"h5py", "PIL", "gymnasium"}),  # to detect the format, and the task
+        (["convert", data["d4rl"], "copy.hdf5", "--to=d4rl"], set()),
+        *(([command, "--help"], {"hydra", "pydantic"}) for command in COMMANDS),
+        (["report", ROOT / "test/fixtures/run-format-1/bc", "--csv=table.csv"], {"hydra", "pydantic"}),
+        *((["audit", path], {"pyarrow", "pandas", "av"}) for path in data.values()),
+        *((["convert", data["lerobot-v3.0"], f"to-{kind}", f"--to={kind}"], {"pandas"}) for kind in TARGETS),
+        (["audit", data["aloha-jpeg"], "--html=audit.html"], {"matplotlib"}),
+        (["report", ROOT / "test/fixtures/run-format-1/bc", "--html=new/report.html"], set()),
+    ]
+    commands = json.dumps([words for words, _ in steps], default=str)
+    done = subprocess.run([sys.executable, "-c", PROGRAM], input=commands, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    *records, after_load = map(json.loads, done.stdout.splitlines())
+
+    before = set()
+    for (words, allowed), (status, modules, method) in zip([(["import"], set()), *steps], records, strict=True):
+        new, before = HEAVY.intersection(modules) - before, set(modules)
+        finds_faults = words[0] == "audit" and status == 1
+        assert (status == 0 or finds_faults, new - allowed, method) == (True, set(), None), (words, status)
+    assert ("torchrl" in after_load[1], after_load[2]) == (True, None)
+    assert all((tmp_path / name).stat().st_size for name in ("table.csv", "audit.html", "new/report.html"))
