@@ -38,9 +38,9 @@ def write_aloha(
     folder: Path, episodes: int, size: tuple[int, int] = FRAME_SIZE, cameras: tuple[str, ...] = CAMERAS
 ) -> None:
     """Write episodes as a real ALOHA does: padded JPEG rows at quality 50. The frames pan over a photograph."""
-    render_camera = cv2.resize(imread(get_sample_data("grace_hopper.jpg")), size[::-1])
+    photograph = cv2.resize(imread(get_sample_data("grace_hopper.jpg")), size[::-1])
     jpegs = [
-        cv2.imencode(".jpg", np.roll(render_camera, step, axis=1), [cv2.IMWRITE_JPEG_QUALITY, 50])[1]
+        cv2.imencode(".jpg", np.roll(photograph, step, axis=1), [cv2.IMWRITE_JPEG_QUALITY, 50])[1]
         for step in range(ALOHA_STEPS)
     ]
     lengths = np.array([len(jpeg) for jpeg in jpegs])

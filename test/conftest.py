@@ -9,7 +9,6 @@ from unittest import mock
 
 import pytest
 import torch
-from hydra.core.config_store import ConfigStore
 from hypothesis import settings
 
 import helpers
@@ -22,8 +21,6 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 # A background job starts with Ctrl-C ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# Half of each composition is a copy of Hydra's whole store, which also copies whatever it hands out.
-ConfigStore.__deepcopy__ = lambda store, _: store
 
 
 def pytest_collection_finish():

@@ -22,9 +22,6 @@ import rlpipe
 record(0)
 from rlpipe.cli.main import main
 for sys.argv[1:] in json.loads(sys.stdin.read()):
-    if sys.argv[1] == "train":  # Hydra's help copies its whole store for each group, which takes seconds
-        from hydra.core.config_store import ConfigStore
-        ConfigStore.__deepcopy__ = lambda store, _: store
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             main()

@@ -49,6 +49,8 @@ _PATH_OVERRIDE = re.compile(
 def register() -> None:
     """Offer the named tasks and the presets to Hydra."""
     store = ConfigStore.instance()
+    # Hydra would copy its whole store for each look into it, 65 times for --help. It copies what it hands out anyway.
+    ConfigStore.__deepcopy__ = lambda itself, _: itself  # type: ignore[attr-defined]
     store.store(CUSTOM, {"task": CUSTOM}, group="task", package="_global_")
     for task in TASKS.values():
         node: dict[str, Any] = {"defaults": ["_self_", {"override /algo": task.algo}], "task": task.name}
@@ -60,7 +62,7 @@ def register() -> None:
 
 
 def _register_presets(store: ConfigStore) -> None:
-    """Hydra copies its whole store whenever it composes, so pairs of algorithm and task share equal presets."""
+    """Store each distinct preset once, however many pairs of algorithm and task have it."""
 
     def name(algo: str, task: str) -> str:
         return "-".join(["entries", *_presets_for(algo, task)])

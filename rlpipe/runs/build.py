@@ -90,7 +90,7 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
                 ranks=ranks,
             )
             if settings.resume:
-                exits.enter_context(folder.claimed(new=False) if ranks.is_main else nullcontext())
+                exits.enter_context(folder.lock(new=False) if ranks.is_main else nullcontext())
                 resume.restore(trainer, settings, dataset, fingerprints)
             else:
                 resume.initialise(objective, settings, dataset)

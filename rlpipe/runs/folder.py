@@ -62,7 +62,7 @@ class RunFolder:
         return True
 
     @contextmanager
-    def claimed(self, *, new: bool) -> Iterator[None]:
+    def lock(self, *, new: bool) -> Iterator[None]:
         """Hold the folder for a run to write in."""
         with locked(self.path):
             if new:

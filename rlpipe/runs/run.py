@@ -40,7 +40,7 @@ class Run:
         if not self.trainer.ranks.is_main:
             return
         if not self.settings.resume:
-            self.resources.enter_context(self.folder.claimed(new=True))
+            self.resources.enter_context(self.folder.lock(new=True))
         self.folder.summary.unlink(missing_ok=True)
         self.folder.failure.unlink(missing_ok=True)
         self.folder.write_settings(self.settings)

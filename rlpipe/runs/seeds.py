@@ -156,5 +156,5 @@ def _recorded(settings: Settings) -> bool:
 def _reserve(settings: Settings) -> None:
     """Record a run that has yet to start, so that resuming the group finds it."""
     folder = RunFolder(str(settings.out))
-    with folder.claimed(new=True):
+    with folder.lock(new=True):
         folder.write_settings(settings)
