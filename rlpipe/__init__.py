@@ -5,10 +5,11 @@ Names that need PyTorch are imported on first use, so that commands without it s
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from rlpipe.errors import DataError, RlpipeError
-from rlpipe.imports import import_torchrl
+from rlpipe.imports import import_torchrl, import_triton
 from rlpipe.schema import Recording
 
 if TYPE_CHECKING:
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from rlpipe.runs.policy import load_policy
     from rlpipe.tasks.environment import make_env
     from rlpipe.training.hook import Hook
+
+if os.environ.get("MUJOCO_GL") in ("egl", "osmesa"):  # the program may render before it first needs PyTorch
+    import_triton()
 
 __version__ = "0.1.0"
 

@@ -1,5 +1,6 @@
 """Import TorchRL without its side effects. Every public entry point that needs PyTorch calls this first."""
 
+import contextlib
 import importlib
 import multiprocessing
 import os
@@ -19,11 +20,17 @@ def import_torchrl() -> None:
         multiprocessing.set_start_method(method, force=True)
 
 
+def import_triton() -> None:
+    """Import triton, if it is installed. TorchRL will import it, and it crashes once a software renderer is loaded."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("triton")
+
+
 def _survive_a_missing_renderer() -> None:
     """Turn rendering off if `MUJOCO_GL` names a renderer that breaks `import mujoco`, which TorchRL's import runs."""
     if "MUJOCO_GL" not in os.environ:
         return
-    importlib.import_module("tensordict")  # it imports triton, which crashes if a software renderer is loaded first
+    import_triton()
     try:
         importlib.import_module("mujoco")
     except Exception:  # PyOpenGL reports a missing library in several ways

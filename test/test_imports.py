@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from formats.layouts import LAYOUTS, random_episodes
 
-from helpers import ROOT
+from helpers import ROOT, need, unavailable
 from rlpipe.cli.main import COMMANDS
 from rlpipe.data.conversion import TARGETS
+from rlpipe.envs.renderer import choose_renderer
 
 PROGRAM = """
 import contextlib, io, json, multiprocessing, sys
@@ -62,3 +63,11 @@ def test_each_command_imports_what_it_needs_and_the_start_method_stays(tmp_path)
         assert (status == 0 or finds_faults, new - allowed, method) == (True, set(), None), (words, status)
     assert ("torchrl" in after_load[1], after_load[2]) == (True, None)
     assert all((tmp_path / name).stat().st_size for name in ("table.csv", "audit.html", "new/report.html"))
+
+
+def test_a_program_may_render_between_importing_rlpipe_and_using_it():
+    program = "import rlpipe, mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'), 8, 8); import triton"
+    need("triton")
+    if not choose_renderer():
+        unavailable("MuJoCo has no renderer")
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0

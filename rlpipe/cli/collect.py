@@ -1,13 +1,13 @@
 """Record episodes: those of a trained policy, or scripted demonstrations.
 
-usage: python -m rlpipe.collect run=FOLDER out=FILE.hdf5 [episodes=50] [seed=0] [checkpoint=last|best|STEP]
-                                [epsilon=0] [max_steps=N] [env.id=NAME] [device=auto|cpu|cuda] [amp=false|true]
+usage: rlpipe collect run=FOLDER out=FILE.hdf5 [episodes=50] [seed=0] [checkpoint=last|best|STEP]
+                      [epsilon=0] [max_steps=N] [env.id=NAME] [device=auto|cpu|cuda] [amp=false|true]
 
 The file has D4RL's layout. The policy acts greedily, except for a share `epsilon` of random actions. For an
 algorithm or an encoder of your own, repeat algo._target_=CLASS or encoder.name=CLASS.
 
-usage: python -m rlpipe.collect task=aloha_sim_transfer_cube_scripted|aloha_sim_insertion_scripted out=FOLDER
-                                [episodes=50] [seed=0] ['cameras=[top]'] ['image_size=[480,640]']
+usage: rlpipe collect task=aloha_sim_transfer_cube_scripted|aloha_sim_insertion_scripted out=FOLDER
+                      [episodes=50] [seed=0] ['cameras=[top]'] ['image_size=[480,640]']
 
 The folder has ALOHA's layout, and only successes are kept. The objects' poses are always stored. With 'cameras=[]'
 nothing is rendered, which is much faster. To continue a collection that was stopped, repeat its command.
@@ -34,7 +34,7 @@ def main() -> None:
         from rlpipe.runs.collect import record
         from rlpipe.runs.demonstrations import demonstrate
 
-        overrides = compose.parse(compose.quote_paths(sys.argv[1:]))
+        overrides = compose.parse(compose.quote_paths(compose.use_config_dir(sys.argv[1:])[0]))
         with stoppable():
             if "run" in overrides:
                 settings, episodes = record(overrides)

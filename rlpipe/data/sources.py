@@ -55,6 +55,7 @@ class Source:
         elif is_glob(source):
             self.members = [Source(path, options, task) for path in expanded(source)]
             self.content, self.name, self.task = self.members[0].content, os.fspath(source), self.members[0].task
+            self.request = replace(self.request, in_glob=True)
             for member in self.members:
                 member.request = self.request
         else:

@@ -1,14 +1,13 @@
 """Find an OpenGL back end that MuJoCo can render with, and let several of Gymnasium's renderers coexist."""
 
-import contextlib
 import functools
-import importlib
 import os
 import subprocess
 import sys
 from typing import Any
 
 from rlpipe.errors import RlpipeError
+from rlpipe.imports import import_triton
 
 _PROBE = (
     "import mujoco; renderer = mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'), 8, 8); renderer.close()"
@@ -21,8 +20,7 @@ def choose_renderer() -> bool:
 
     Each is tried in a child process, because a missing one can abort the process that asks for it.
     """
-    with contextlib.suppress(ImportError):
-        importlib.import_module("triton")  # TorchRL imports it, and it crashes if a software renderer is loaded first
+    import_triton()
     usual = ["egl", "osmesa", "glfw"] if sys.platform == "linux" else ["glfw"]
     for backend in [named] if (named := os.environ.get("MUJOCO_GL")) else usual:
         variables = os.environ | {"MUJOCO_GL": backend}

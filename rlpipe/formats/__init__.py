@@ -80,10 +80,10 @@ class Dataset:
             if self.format is None or self._matches():
                 raise
             try:
-                advice = f". It looks like format={_detect(self.path).__name__.rpartition('.')[2]}"
+                cause = f"It looks like format={_detect(self.path).__name__.rpartition('.')[2]}"
             except DataError:
-                advice = ""
-            raise DataError(f"{self.path} cannot be read as format={self.format}{advice}. {error}") from error
+                cause = str(error)
+            raise DataError(f"{self.path} cannot be read as format={self.format}. {cause}") from error
 
     def _matches(self) -> bool:
         with suppress(DataError), reading(self.path):

@@ -40,7 +40,7 @@ def parts(path: Path, options: ReadOptions) -> list[Path]:
 
 
 def read(path: Path, options: ReadOptions) -> Iterator[Recording]:
-    if path.is_dir():
+    if path.is_dir() or options.in_glob:
         yield from options.each(options.parts or parts(path, options), partial(_file_of_folder, options=options))
         return
     with zipfile.ZipFile(path) as archive:

@@ -72,6 +72,8 @@ class ReadOptions:
     """Some of what the reader's `parts` lists, in its order. None for all."""
     streaming: bool = False
     """Yield many small recordings, so that little is in memory at a time."""
+    in_glob: bool = False
+    """The file is one of a glob's matches, so it may be a single episode, like a file in a folder."""
     non_finite: bool = False
     """Hand over NaN and infinite values, for the audit to find. Otherwise a reader may refuse the part that has one."""
     reader_version: int = READER_VERSION

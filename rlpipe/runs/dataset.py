@@ -154,7 +154,7 @@ def open_dataset(settings: Settings, given: Loadable | None, *, images: bool) ->
     if options.by_number:
         raise RlpipeError(
             "data.cut_at and data.exclude_episodes count through the whole source, so they cannot be used with "
-            "data.window. python -m rlpipe.convert takes them too, and writes a repaired copy"
+            "data.window. rlpipe convert takes them too, and writes a repaired copy"
         )
     share = DEFAULT_HOLDOUT if data.holdout is None else data.holdout
     shards = Shards(sources, size=data.window, holdout_share=share)

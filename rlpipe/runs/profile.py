@@ -150,6 +150,9 @@ def profile_of_env(
         for camera in choose_cameras(sizes, cameras if images else [], name)
     }
     keys = [key for key in _vector_keys(offered, bool(recorded)) if not (recorded and is_frame(offered[key]))]
+    if not recorded and any(is_frame(offered[key]) for key in keys):
+        advice = f"To read them with an image encoder, set data.cameras=[{','.join(sizes)}]"
+        log.warning("%s gives frames, which the policy reads as plain numbers. %s", name, advice)
     vectors = {key: offered[key].shape for key in keys}
     require_fit(env, vectors, recorded, env.action_space.shape or (), name)
 

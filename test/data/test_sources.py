@@ -225,6 +225,12 @@ def test_a_glob_is_its_matches_in_the_order_of_their_numbers(tmp_path):
         read(folder / "night*")
 
 
+def test_each_file_of_a_glob_is_an_episode_if_it_has_no_flags(tmp_path):
+    for number in range(2):
+        np.savez(tmp_path / f"{number}.npz", observations=np.arange(3.0), actions=np.zeros(3), rewards=np.ones(3))
+    assert column(rlpipe.load(tmp_path / "*.npz")[:], "episode") == [0, 0, 0, 1, 1, 1]
+
+
 def test_format_names_the_reader(tmp_path):
     path = write(tmp_path / "a.hdf5", CLEAN | {"num_episodes": 2, "columns": 1})  # d3rlpy's marks
     with pytest.raises(rlpipe.DataError, match="missing key 'observations_0'"):
