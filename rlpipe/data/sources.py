@@ -138,7 +138,11 @@ class Source:
         if self.time_limit is not None:
             cut = f"its episodes are cut at the time limit of {self.time_limit} steps"
             self.request.say(logging.INFO, f"{self.name} has no timeouts, so {cut}")
-        elif recording.dones is None and (self.task is None or not self.task.terminal_resets):
+        elif (
+            recording.dones is None
+            and not np.all(recording.terminals)
+            and not (self.task and self.task.terminal_resets)
+        ):
             self.warn(
                 f"{self.name} has neither timeouts nor successors, so no episode ends at a time limit. If there was "
                 "one, give it as time_limit (data.time_limit in training)."
