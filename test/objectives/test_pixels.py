@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from contextlib import nullcontext
 
 import gymnasium
 import numpy as np
@@ -15,6 +16,7 @@ from helpers import ONE_PER_CLASS, Point, assert_identical, fit, point_data, poi
 from rlpipe.config.compose import compose
 from rlpipe.networks.encoders import encoders_in
 from rlpipe.objectives import Track
+from rlpipe.policies.export import export
 from rlpipe.policies.stored import describe, rebuild
 from rlpipe.runs.objective import build_objective, objective_class
 from rlpipe.runs.profile import profile_of
@@ -184,3 +186,13 @@ def test_offline_rl_solves_from_random_actions_what_only_the_frames_reveal(setti
     seeing = run(algo, *options, out=tmp_path / "seeing")["eval"]["return_mean"]
     blind = run(algo, *options, out=tmp_path / "blind", cameras="null")["eval"]["return_mean"]
     assert seeing > -4 > -8 > blind
+
+
+@slow
+@pytest.mark.parametrize("algo", READERS)
+def test_a_policy_with_an_encoder_exports_unless_it_has_a_memory(algo, tmp_path):
+    policy = build(algo)[0].policy
+    with pytest.raises(rlpipe.RlpipeError, match="remembers") if policy.chunk_spec.export_obstacle else nullcontext():
+        metadata, difference = export(policy, tmp_path / "policy.pt2")
+        assert [each["name"] for each in metadata["inputs"]] == ["observation.state", "observation.images.pixels"]
+        assert difference < 1e-4

@@ -142,7 +142,7 @@ def test_a_stored_run_exports(algo, suffix, tmp_path):
 def test_act_takes_recorded_frames_and_returns_its_chunk(suffix, tmp_path, monkeypatch, run_command):
     monkeypatch.chdir(tmp_path)
     write_aloha(tmp_path / "episodes", cameras=("wrist", "top"))
-    fit("algo=act_small", "data.path=episodes", "data.image_size=[13,18]", "train.steps=2", "out=run")
+    fit("algo=act_small", "data.path=episodes", "data.image_size=[13,18]", "data.holdout=0", "train.steps=2", "out=run")
     run_command("run", target := tmp_path / f"policy{suffix}")
     policy = rlpipe.load_policy("run")
     assert assert_acts_alike(target, policy) == {
