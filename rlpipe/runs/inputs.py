@@ -120,7 +120,8 @@ def _make_envs(settings: Settings, given: FitArguments, exits: ExitStack) -> lis
     envs = [exits.enter_context(make_env(spec)) for spec in specs]
     require_equal_spaces(envs, settings.env.ids)
     for env, spec in zip(envs, specs, strict=True):
-        check_env(env, spec)
+        if spec.kwargs and not spec.factory:  # a function's may be a real robot, which must get no random action
+            check_env(env, spec)
     return envs
 
 

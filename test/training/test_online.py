@@ -140,7 +140,7 @@ def test_a_signal_during_the_warm_up_saves_what_was_collected(tmp_path, monkeypa
 
     def interrupting(env, action):
         steps.append(action)
-        if len(steps) == 1 + 7:  # the first is the trial before training
+        if len(steps) == 7:
             signal.raise_signal(signal.SIGINT)
         return step(env, action)
 
