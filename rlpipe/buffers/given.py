@@ -13,6 +13,7 @@ from torchrl.data import ReplayBuffer, replay_buffers
 
 from rlpipe import schema
 from rlpipe.buffers.buffer import OfflineBuffer
+from rlpipe.buffers.prioritized import send_priorities
 from rlpipe.buffers.samplers import Sampler
 from rlpipe.buffers.storage import Batch
 from rlpipe.buffers.table import PaddedEpisodes, Table
@@ -100,7 +101,7 @@ class TorchRLSampler(Sampler):
     def update_priorities(self, priorities: Tensor) -> None:
         if self.prioritized and (finite := priorities.isfinite()).any():
             self.priorities[self.drawn[finite]] = priorities[finite]
-            self._send_priorities(self.drawn[finite])
+            send_priorities(self.sampler, self.drawn[finite], self.priorities)
 
     def state_dict(self) -> dict[str, Any]:
         # A prioritised sampler's state holds compiled objects, which a checkpoint cannot.
@@ -115,11 +116,7 @@ class TorchRLSampler(Sampler):
             self.sampler.load_state_dict(state["sampler"])
         if self.prioritized and len(state["priorities"]):
             self.priorities = state["priorities"]
-            self._send_priorities(self.priorities.isfinite().nonzero()[:, 0])
-
-    def _send_priorities(self, places: Tensor) -> None:
-        if len(places):
-            self.sampler.update_priority(places, self.priorities[places])
+            send_priorities(self.sampler, self.priorities.isfinite().nonzero()[:, 0], self.priorities)
 
     def _sample(self, size: int) -> tuple[Tensor, Tensor]:
         storage = self.given.candidates

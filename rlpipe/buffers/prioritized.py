@@ -15,6 +15,16 @@ from rlpipe.buffers.windows import Windows
 _SMALLEST = 1e-6
 
 
+def send_priorities(sampler: replay_buffers.PrioritizedSampler, positions: Tensor, priorities: Tensor) -> None:
+    """Give TorchRL's sampler the `priorities` of `positions`, with the same rounding however many there are.
+
+    PyTorch's power rounds differently in the remainder of a vectorised loop, so each part is padded with repeats.
+    """
+    for part in positions.split(2**12) if len(positions) else ():
+        padded = torch.cat([part, part[-1:].expand(-len(part) % 64)])
+        sampler.update_priority(padded, priorities[padded])
+
+
 class PrioritizedSampler(Sampler):
     """Draws rows in proportion to priority ** alpha. The largest possible importance weight is 1.
 
@@ -70,5 +80,4 @@ class PrioritizedSampler(Sampler):
     def _set(self, positions: np.ndarray, values: np.ndarray) -> None:
         self.values[positions] = values
         self.highest = max(self.highest, float(values.max()))
-        # Read back, so that a row that was drawn twice has the same value here and there.
-        self.sampler.update_priority(torch.from_numpy(positions), torch.from_numpy(self.values[positions]))
+        send_priorities(self.sampler, torch.from_numpy(positions), torch.from_numpy(self.values))

@@ -96,3 +96,13 @@ def test_each_sampler_of_a_mixed_batch_gets_its_own_rows_priorities():
     batches = BatchLoader({samplers[0]: 60, samplers[1]: 90}, seed=0)
     batches.update_priorities(batches[0]["step"] + torch.tensor([100.0] * 60 + [200.0] * 90))
     assert [each.values.tolist() for each in samplers] == [list(range(100, 108)), list(range(200, 208))]
+
+
+def test_priorities_that_arrive_one_by_one_are_restored_to_the_last_bit():
+    windows = Windows(filled([(False,)] * 256, 256)[0], ["step"], {})
+    first, resumed = (PrioritizedSampler(windows, torch.arange(256), alpha=0.6, betas=(1, 1), steps=1) for _ in "ab")
+    for row, value in enumerate(torch.rand(256).tolist()):
+        with_priorities(first, [row], [value])
+    resumed.load_state_dict(first.state_dict())
+    drawn = [each.draw(5000, np.random.default_rng(0), 0)["priority_weight"] for each in (first, resumed)]
+    assert torch.equal(*drawn)
