@@ -17,7 +17,7 @@ check() {
     # Borrow the dependencies, which take gigabytes. A path given this way does not bring the editable install along.
     site "$tools" > "$(site "$python")/dependencies.pth"
     "$python" -m rlpipe.train train.steps=20 eval.episodes=1 eval.video=false "out=$1-run"
-    "$python" -m rlpipe.report "$1-run" --html "$1.html" > /dev/null
+    "$scratch/$1/bin/rlpipe" report "$1-run" --html "$1.html" > /dev/null
     "$python" -c "
 import rlpipe
 assert rlpipe.__file__.startswith('$(site "$python")'), rlpipe.__file__

@@ -48,7 +48,10 @@ class Run:
 
     def announce(self, subject: str, folder: Path) -> None:
         settings, precision = self.settings, self.trainer.precision
-        parts = ["on {rows:,} rows in {episodes:,} episodes".format(**self.dataset.summary())] if self.dataset else []
+        parts = []
+        if self.dataset:
+            found = self.dataset.summary()
+            parts.append(f"on {found['rows']:,} rows in {found['episodes']:,} episode{'s' * (found['episodes'] != 1)}")
         if settings.online.steps:
             parts.append(f"online for {settings.online.steps:,} steps of {', '.join(settings.env.ids)}")
         plan = ", and ".join(parts)
