@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 from formats.layouts import LAYOUTS, d4rl_arrays, hdf5, packed, random_episodes, table, text
 
+import forked
 import rlpipe
 from helpers import column
 from rlpipe.data.sources import LoadOptions, Sources
@@ -344,6 +345,28 @@ case("a hole", "xarm", "buffer.pkl", "more memory, past the limit of this proces
 case("a hole", "d4rl", "rows.hdf5", "more memory, past the limit of this process", more_than_memory)
 case("a hole", "lerobot-v2.1", "meta/info.json", "longer than the limit of 2 GB", sparse)
 case("an endless line", "rllib-steps", "1_0.json", "past the limit of this process", sparse)
+
+
+@pytest.fixture(scope="module")
+def refusals(tmp_path_factory):
+    """Load all cases in one process that may grow by 1 GB."""
+    sources = {}
+    for name, (layout, file, _, change) in CASES.items():
+        sources[name] = str(LAYOUTS[layout](folder := tmp_path_factory.mktemp("case"), EPISODES))
+        change(folder / file)
+    result = forked.run("formats.capped", 10**9, *sources.values())
+    assert result.returncode == 0, result.stderr
+    return dict(
+        zip(sources, zip(sources.values(), map(json.loads, result.stdout.splitlines()), strict=True), strict=True)
+    )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_file_past_a_limit_is_refused_under_a_memory_cap(refusals, name):
+    source, (message, growth) = refusals[name]
+    assert CASES[name][2] in message
+    assert source in message
+    assert growth < 250e6
 
 
 def test_sparse_data_loads(tmp_path):
