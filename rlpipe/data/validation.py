@@ -10,6 +10,7 @@ import numpy as np
 from rlpipe import schema
 from rlpipe.data import float32
 from rlpipe.errors import DataError
+from rlpipe.formats.columns import holds_frames
 from rlpipe.schema import Episodes, Key, LazyFrames, Recording
 
 Warn = Callable[[str, str], None]
@@ -26,7 +27,7 @@ def with_cameras(recording: Recording, cameras: Sequence[str] | None, warn: Warn
     names = {
         name: name.partition("/")[2].replace("/", "_") or "image"
         for name, part in parts.items()
-        if not name.startswith("observations/images/") and isinstance(part, np.ndarray) and _holds_frames(part)
+        if not name.startswith("observations/images/") and isinstance(part, np.ndarray) and holds_frames(part)
     }
     names = {name: camera for name, camera in names.items() if f"observations/images/{camera}" not in parts}
     if others := {name: camera for name, camera in names.items() if camera not in (cameras or ())}:
@@ -187,12 +188,8 @@ def _floats(array: np.ndarray, name: str) -> np.ndarray:
     return np.ascontiguousarray(array[:, None] if array.ndim == 1 else array, dtype=np.float32)
 
 
-def _holds_frames(array: np.ndarray) -> bool:
-    return array.dtype == np.uint8 and array.ndim == 4 and 3 in (array.shape[1], array.shape[3])
-
-
 def _frames(array: np.ndarray, name: str) -> np.ndarray:
-    if not _holds_frames(array):
+    if not holds_frames(array):
         raise DataError(f"{name} must hold RGB frames as uint8, but is {array.dtype} of shape {array.shape}")
     return np.ascontiguousarray(array if array.shape[1] == 3 else array.transpose(0, 3, 1, 2))
 

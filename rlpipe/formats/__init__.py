@@ -49,41 +49,36 @@ class Dataset:
         """Return the files or episodes that can be read alone."""
         if not hasattr(self.reader, "parts"):
             return [self.path]
-        with confined_to(self.path, self.root), self._explained():
+        with self._reading():
             return self.reader.parts(self.path, options, **self._own(options))
 
     def read(self, options: ReadOptions) -> Iterator[Recording]:
-        def recordings() -> Iterator[Recording]:
-            with self._explained():
-                found = self.reader.read(self.path, options, **self._own(options))
-                if (first := next(found := iter(found), None)) is not None:
-                    yield first
-                    del first
-                    yield from found
-                elif self.format and not options.parts and not self._matches():
-                    raise DataError(f"{self.path} holds no episode")
-
-        remaining = recordings()
-        while True:
-            with confined_to(self.path, self.root):  # for each step, since the caller may read others in between
-                if (recording := next(remaining, None)) is None:
-                    return
+        """Yield the reader's recordings. Each is confined on its own, since the caller may read others in between."""
+        with self._reading():
+            remaining = iter(self.reader.read(self.path, options, **self._own(options)))
+            recording = next(remaining, None)
+            if recording is None and self.format and not options.parts and not self._matches():
+                raise DataError(f"{self.path} holds no episode")
+        while recording is not None:
             yield recording
+            with self._reading():
+                recording = next(remaining, None)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
-        """Name the path in any error, and say so if the format that the user named does not fit the content."""
-        try:
-            with reading(self.path):
-                yield
-        except DataError as error:
-            if self.format is None or self._matches():
-                raise
+    def _reading(self) -> Iterator[None]:
+        """Keep the reader inside the data set. An error names the path, and any `format` that does not fit it."""
+        with confined_to(self.path, self.root):
             try:
-                cause = f"It looks like format={_detect(self.path).__name__.rpartition('.')[2]}"
-            except DataError:
-                cause = str(error)
-            raise DataError(f"{self.path} cannot be read as format={self.format}. {cause}") from error
+                with reading(self.path):
+                    yield
+            except DataError as error:
+                if self.format is None or self._matches():
+                    raise
+                try:
+                    cause = f"It looks like format={_detect(self.path).__name__.rpartition('.')[2]}"
+                except DataError:
+                    cause = str(error)
+                raise DataError(f"{self.path} cannot be read as format={self.format}. {cause}") from error
 
     def _matches(self) -> bool:
         with suppress(DataError), reading(self.path):

@@ -26,8 +26,15 @@ def take_group(flat: dict[str, Any], group: str) -> dict[str, Any]:
     return {name[len(group) + 1 :]: flat.pop(name) for name in names}
 
 
+def as_array(value: Any, name: str, source: object) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DataError(f"{source}: {name!r} is not an array ({error})") from error
+
+
 def as_observations(parts: Mapping[str, Any]) -> Any:
-    """Return a group's members as a recording's observations, with frames as cameras, named as for environments."""
+    """Return a group's members as a recording's observations. Frames go under `images/`, as an environment's do."""
     named = {}
     for name, part in parts.items():
         if (isinstance(part, LazyFrames) or holds_frames(part)) and not name.startswith("images/"):

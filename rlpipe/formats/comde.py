@@ -24,7 +24,6 @@ TITLE = "ComDe HDF5 (a file or a folder)"
 _PER_STEP = ("observations", "actions", "skills_idxs", "skills_order", "skills_done")
 _PER_TASK = ("target_skills", "source_skills", "sequential_requirement", "non_functionality", "parameter")
 _MOST_SKILLS = 4096
-_LONGEST_PARAMETER = 2**17
 
 
 def matches(path: Path) -> bool:
@@ -131,8 +130,6 @@ def _non_functionality(text: str, path: Path) -> np.ndarray:
 def _parameters(text: str, skills: np.ndarray, path: Path) -> np.ndarray:
     """Return the active skill's value in each row."""
     wanted = f"{path}: 'parameter' must be a literal dict from skill id to number"
-    if len(text) > _LONGEST_PARAMETER:
-        raise DataError(f"{wanted}, of at most {_LONGEST_PARAMETER:,} characters")
     try:
         # NumPy 2 prints its numbers as calls, such as np.float64(0.1). Their names are dropped, not looked up.
         literal = ast.literal_eval(re.sub(r"\bnp\.(?:float|u?int)\d+\(", "(", text))

@@ -11,7 +11,7 @@ import numpy as np
 
 from rlpipe.errors import DataError
 from rlpipe.formats import episode_ids
-from rlpipe.formats.columns import as_observations, flatten, plain, take_group
+from rlpipe.formats.columns import as_array, as_observations, flatten, plain, take_group
 from rlpipe.formats.io.errors import listing, missing_keys
 from rlpipe.formats.io.limits import loaded_bytes, require_memory
 from rlpipe.formats.reader import ReadOptions
@@ -44,7 +44,7 @@ def recordings(items: Mapping[str, Any], path: Path, options: ReadOptions) -> It
 
 
 def pieces(path: Path, ends: np.ndarray, arrays: Iterable[Any], options: ReadOptions) -> Iterator[tuple[str, slice]]:
-    """Name and yield the rows of flat arrays: all at once, or for a stream in blocks that stop at one of the `ends`."""
+    """Yield a name and a slice of rows: one for all, or when streaming one per block of whole episodes."""
     cuts = np.flatnonzero(ends[:-1]) + 1 if options.streaming else np.empty(0, int)
     rows = max(1, _BLOCK_BYTES * len(ends) // max(1, sum(array.nbytes for array in arrays)))
     for start, stop in pairwise([0, *cuts[np.diff(cuts // rows, prepend=0) > 0].tolist(), None]):
@@ -92,7 +92,7 @@ def parse(
     arrays = flatten({name: _by_member(name, value) for name, value in arrays.items()}, source)
     columns = _take_columns(arrays, found, source, options)
     rows = len(np.atleast_1d(columns.get("actions", ())))
-    others = {name: _array(value, name, source) for name, value in arrays.items() if not name.startswith("metadata/")}
+    others = {name: as_array(value, name, source) for name, value in arrays.items() if not name.startswith("metadata/")}
     ids = episode_ids.find_ids(others, rows) if options.reader_version > 1 else None
     has_flags = bool(columns.keys() & {"terminals", "dones"})
     missing = [name for name in ("observations", "actions", "rewards") if name not in columns]
@@ -145,7 +145,7 @@ def _take_columns(arrays: dict[str, Any], found: set[str], source: str, options:
         name = next((name for name in (field, *others) if name in found), None)
         if name is None or (field == "dones" and "terminals" in columns):
             continue
-        parts = {part: _array(value, name, source) for part, value in take_group(arrays, name).items()}
+        parts = {part: as_array(value, name, source) for part, value in take_group(arrays, name).items()}
         if field.endswith("observations") and parts:
             columns[field] = parts.get("", parts) if d4rl else as_observations(parts)
         elif "" in parts:
@@ -178,15 +178,11 @@ def _flagged(columns: Mapping[str, Any], rows: int) -> np.ndarray | None:
     return np.any([np.zeros(rows, bool), *(flag.reshape(rows) != 0 for flag in flags)], axis=0)
 
 
-def _reordered(arrays: Mapping[str, Any], order: Any, rows: int) -> dict[str, Any]:
-    return {
-        name: _reordered(part, order, rows)
-        if isinstance(part, dict)
-        else part[order]
-        if part.shape[:1] == (rows,)
-        else part
-        for name, part in arrays.items()
-    }
+def _reordered(arrays: Any, order: Any, rows: int) -> Any:
+    """Put the rows in `order`, in each array that has one entry per row. `arrays` may be nested dicts."""
+    if isinstance(arrays, dict):
+        return {name: _reordered(part, order, rows) for name, part in arrays.items()}
+    return arrays[order] if arrays.shape[:1] == (rows,) else arrays
 
 
 def _infos_and_metadata(arrays: Mapping[str, Any], rows: int) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -223,10 +219,3 @@ def _with_final_observations(columns: dict[str, Any], last: np.ndarray | None) -
         picked = {name: part[np.arange(len(last)) + episode + offset] for name, part in parts.items()}
         columns[field] = picked.get("", picked)
     return columns
-
-
-def _array(value: Any, name: str, source: str) -> np.ndarray:
-    try:
-        return np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise DataError(f"{source}: {name!r} is not an array ({error})") from error

@@ -12,7 +12,7 @@ It may have:
     root_of(path): Return the data set's folder, if `read` opens files beside the file that the user named.
     export(target, pieces, note): Write `Episodes` in this format.
 
-A reader that opens its files through `rlpipe.formats.io` is held to the limits, and kept inside its data set.
+Files that a reader opens through `rlpipe.formats.io` are checked against the limits, and must lie in the data set.
 """
 
 import logging

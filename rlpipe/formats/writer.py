@@ -13,10 +13,10 @@ from rlpipe.schema import Episodes, Key
 FORMAT = 1
 MARK = "rlpipe_format"
 NO_REWARDS = "rlpipe_no_rewards"
-"""The format demands rewards, so zeros stand in for them."""
+"""Marks data without rewards. The format demands them, so zeros were written."""
 
 Note = Callable[[str], None]
-"""Tells the user, once, of something that the target cannot hold."""
+"""Tells the user, once, of something that the target format cannot hold."""
 
 
 def is_ours(metadata: Mapping[str, Any], source: object) -> bool:
@@ -25,7 +25,7 @@ def is_ours(metadata: Mapping[str, Any], source: object) -> bool:
     return version is not None
 
 
-def name_of(key: Key) -> str:
+def _inner_path(key: Key) -> str:
     """Return the path of a part inside the observation or the infos."""
     return "/".join(schema.parts(key)[1:])
 
@@ -38,12 +38,14 @@ def joined(parts: Mapping[Key, Any], keys: list[Key], into: str, note: Note) -> 
     """Return the parts under `keys` as one array."""
     if len(keys) == 1:
         return parts[keys[0]]
-    note(f"an observation in parts. {into} joins them, in this order: {', '.join(map(name_of, keys))}")
+    note(f"an observation in parts. {into} joins them, in this order: {', '.join(map(_inner_path, keys))}")
     return np.concatenate([parts[key].reshape(len(parts[key]), -1) for key in keys], axis=1)
 
 
 def infos_of(piece: Episodes) -> dict[str, np.ndarray]:
-    infos = {name_of(key) or "infos": part for key, part in piece.columns.items() if schema.within(key, schema.INFO)}
+    infos = {
+        _inner_path(key) or "infos": part for key, part in piece.columns.items() if schema.within(key, schema.INFO)
+    }
     return infos | ({"success": piece.columns[schema.SUCCESS]} if schema.SUCCESS in piece.columns else {})
 
 

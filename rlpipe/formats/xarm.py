@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlpipe.errors import DataError
+from rlpipe.formats.columns import as_array
 from rlpipe.formats.io.errors import missing_keys
 from rlpipe.formats.io.paths import require_inside
 from rlpipe.formats.io.pickles import load_arrays
@@ -36,7 +37,7 @@ def read(path: Path, options: ReadOptions) -> Iterator[Recording]:
     data = {key: stored[name] for key in _KEYS for name in (key[:-1], key) if name in stored}
     if missing := [key for key in _KEYS if key not in data]:
         raise missing_keys(path, missing, stored)
-    dones, masks = (_array(data[key], key, path).reshape(-1) for key in ("dones", "masks"))
+    dones, masks = (as_array(data[key], key, path).reshape(-1) for key in ("dones", "masks"))
     if len(dones) != len(masks):
         raise DataError(f"{path}: arrays differ in length: 'masks' has {len(masks):,} rows and 'dones' {len(dones):,}")
     for key, flags in (("dones", dones), ("masks", masks)):
@@ -46,8 +47,8 @@ def read(path: Path, options: ReadOptions) -> Iterator[Recording]:
         source=str(path),
         observations=_observations(data["observations"], "observations", path),
         next_observations=_observations(data["next_observations"], "next_observations", path),
-        actions=_array(data["actions"], "actions", path),
-        rewards=_array(data["rewards"], "rewards", path),
+        actions=as_array(data["actions"], "actions", path),
+        rewards=as_array(data["rewards"], "rewards", path),
         terminals=masks == 0,
         timeouts=(dones == 1) & (masks == 1),
         metadata={"fps": FPS},
@@ -59,14 +60,7 @@ def _file(path: Path) -> Path:
 
 
 def _observations(stored: Any, key: str, path: Path) -> dict[str, np.ndarray]:
-    """The camera is named `image`, as in LeRobot's copies of these sets."""
+    """Return the observations by name. The camera is named `image`, as in LeRobot's copies of these sets."""
     if not isinstance(stored, dict):
-        stored = {"rgb" if _array(stored, key, path).ndim == 4 else "state": stored}
-    return {"images/image" if name == "rgb" else str(name): _array(stored[name], key, path) for name in stored}
-
-
-def _array(value: Any, key: str, path: Path) -> np.ndarray:
-    try:
-        return np.asarray(value)
-    except ValueError as error:
-        raise DataError(f"{path}: {key!r} is not an array ({error})") from error
+        stored = {"rgb" if as_array(stored, key, path).ndim == 4 else "state": stored}
+    return {"images/image" if name == "rgb" else str(name): as_array(stored[name], key, path) for name in stored}

@@ -87,9 +87,9 @@ def is_official(task: Task, path: Path) -> bool:
 
 
 def _minari_root() -> Path:
-    from rlpipe.formats.minari.layout import root  # the readers are slow to import
+    from rlpipe.formats.minari.catalogue import minari_root  # the readers are slow to import
 
-    return root()
+    return minari_root()
 
 
 def _d4rl_folders() -> list[Path]:

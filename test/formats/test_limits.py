@@ -199,7 +199,7 @@ case(
     MEMORY,
     in_json(obs=packed(nested(12, lambda inner: [inner] * 10))),
 )
-case("deep msgpack", "rllib-chunks", "1_0.parquet", DEEP, lambda path: table(path, {"item": [b"\x91" * 10**4]}))
+case("deep msgpack", "rllib-chunks", "1_0.parquet", "cannot be read", lambda p: table(p, {"item": [b"\x91" * 10**4]}))
 for layout, file in (("lerobot-v3.0", "meta/info.json"), ("minari-hdf5", "data/metadata.json")):
     case("episodes", layout, file, "The limit is 10,000,000", in_json(total_episodes=10**12))
 for name, template in (("padding", "{episode_index:9999999999d}"), ("attributes", "{episode_index.__class__}")):

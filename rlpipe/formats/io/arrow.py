@@ -28,13 +28,11 @@ def read_tables(paths: Sequence[str]) -> tuple[pa.Table, list[int]]:
     return pa.concat_tables(tables), [len(table) for table in tables]
 
 
-def read_table(
-    path: Path, *, only: str | None = None, without: Sequence[str] = (), row_bytes: int = ROW_BYTES
-) -> pa.Table:
-    """Read a Parquet file, or an Arrow file or stream. `row_bytes` is the least memory that the caller gives a row."""
+def read_table(path: Path, *, only: str | None = None, without: Sequence[str] = ()) -> pa.Table:
+    """Read a Parquet file, or an Arrow file or stream."""
     with reading(path):
         columns = [name for name in schema_of(path).names if name not in without and only in (None, name)]
-        return _read(str(path), _mapped(path), columns, row_bytes).select(columns)
+        return _read(str(path), _mapped(path), columns).select(columns)
 
 
 def schema_of(path: Path) -> pa.Schema:
@@ -44,7 +42,7 @@ def schema_of(path: Path) -> pa.Schema:
 
 
 def unpacked_bytes(footer: pq.FileMetaData) -> int:
-    """Return a Parquet file's size. pyarrow ends the process over a damaged column's details, so none is asked for."""
+    """Return a Parquet file's size by its row groups, since pyarrow crashes on a damaged column's metadata."""
     return sum(max(0, footer.row_group(number).total_byte_size) for number in range(footer.num_row_groups))
 
 
@@ -63,16 +61,16 @@ def _open_arrow(data: pa.Buffer) -> pa.RecordBatchReader:
     return pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False))
 
 
-def _read(path: str, data: pa.Buffer, columns: list[str] | None = None, row_bytes: int = ROW_BYTES) -> pa.Table:
+def _read(path: str, data: pa.Buffer, columns: list[str] | None = None) -> pa.Table:
     if path.endswith(".arrow"):
         table = _open_arrow(data).read_all()
-        require_memory(path, row_bytes * len(table))
+        require_memory(path, ROW_BYTES * len(table))
         table.validate(full=True)  # Arrow trusts the file's offsets, and would crash past its end
         return table
     file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
     footer = file.metadata
     is_whole = columns is None or len(columns) == len(file.schema_arrow)
-    require_memory(path, row_bytes * max(0, footer.num_rows) + (unpacked_bytes(footer) if is_whole else 0))
+    require_memory(path, ROW_BYTES * max(0, footer.num_rows) + (unpacked_bytes(footer) if is_whole else 0))
     return file.read(columns, use_threads=columns is not None)  # whole tables are many, and read side by side
 
 

@@ -10,7 +10,7 @@ from rlpipe.formats.io.limits import too_deep
 
 @contextmanager
 def reading(source: object) -> Iterator[None]:
-    """Name `source` in any error. Over damaged input, a parser can raise nearly anything."""
+    """Turn any error into a `DataError` that names `source`. On damaged input, a parser can raise nearly anything."""
     try:
         yield
     except (RlpipeError, ImportError):

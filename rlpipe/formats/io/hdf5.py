@@ -1,6 +1,6 @@
 """Read HDF5 files within the limits, and without leaving the data set.
 
-These classes stand in for h5py's, which follow any link, and take longer to make than a small array takes to read.
+`Group` and `Array` replace h5py's classes, which follow any link, and take longer to make than a small array to read.
 """
 
 import math
@@ -92,7 +92,7 @@ class Array:
             self._is_written = True
 
     def _written_share(self, chunks: tuple[int, ...] | None, grid: list[int]) -> float:
-        """Estimate it from a sample of the chunks. The library's own count crashes over a damaged index."""
+        """Estimate the share of written chunks from a sample. HDF5's own count crashes on a damaged index."""
         if chunks is None:
             return float(self.handle.get_storage_size() > 0)
         found, rng = 0, np.random.default_rng(0)
@@ -117,7 +117,7 @@ class Array:
         return array if self.shape else array[()]
 
     def require_frames(self) -> None:
-        """Hold raw frames, or rows of encoded ones, to the limits. They will be read one at a time."""
+        """Check raw frames, or rows of encoded ones, against the limits. They will be read one at a time."""
         if self.ndim > 2:
             sides = self.shape[2:] if self.ndim == 4 and self.shape[3] != 3 else self.shape[1:3]
             limits.require_frame(self.source, *sides[:2])
@@ -253,7 +253,7 @@ def root_names(path: Path) -> set[str]:
 
 
 def first_whole(files: Sequence[Path], test: Callable[[Group], bool]) -> bool:
-    """Tell a folder's format by its first HDF5 file that opens, since a damaged one may be skipped later."""
+    """Apply `test` to the first HDF5 file that opens. A damaged one must not hide the folder's format."""
     faults = []
     for path in islice(filter(h5py.is_hdf5, files), _FILES_TO_TRY):
         try:

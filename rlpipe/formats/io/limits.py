@@ -22,9 +22,8 @@ MOST_GROUPS = 10**4
 """HDF5 groups beneath one episode."""
 DEEPEST = 32
 
-# Memory that a file's sizes do not show: a row's number and flags, a row as Python objects, a library's chunk.
+# Memory that a file's sizes do not show: a row's number and flags, and a library's record of a chunk.
 ROW_BYTES = 16
-RECORD_BYTES = 512
 CHUNK_BYTES = 2**12
 
 _JSON_GROWTH = 10  # from text to Python's objects
@@ -37,7 +36,7 @@ class NoMemory(DataError):
 
 
 def require_memory(source: object, size: int) -> None:
-    """Refuse `size` bytes that this process cannot get. Looking is slow, so many small requests share one look."""
+    """Refuse `size` bytes that this process cannot get. Measuring is slow, so many small sizes are checked together."""
     global _since_look
     _since_look += size
     if _since_look > _BETWEEN_LOOKS:

@@ -73,7 +73,7 @@ class _Array(np.ndarray):
 
 
 def _from_buffer(data: bytes, kind: _Dtype, shape: Any, order: Any, axes: Any = None) -> np.ndarray:
-    """Protocol 5 keeps a transposed array in its memory's order, with the `axes` that restore it."""
+    """Rebuild an array of protocol 5, which keeps a transposed one in memory order, with the `axes` that undo that."""
     flat = np.frombuffer(data, kind.dtype)
     return flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes)
 
@@ -108,7 +108,7 @@ def _measured(code: bytes) -> Callable[["_Unpickler"], None]:
 
 
 class _Unpickler(_Base):
-    """Python's own unpickler. The one in C allocates whatever a header declares, and crashes on deep keys."""
+    """Restricts the pure Python unpickler. The C one allocates whatever a header declares, and crashes on deep keys."""
 
     def __init__(self, file: io.BufferedIOBase, source: object) -> None:
         super().__init__(file)

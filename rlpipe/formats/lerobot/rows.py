@@ -102,22 +102,15 @@ def _whole_episodes(root: Path, catalogue: Catalogue, cameras: list[str], option
     total = max(len(listed), 0 if options.parts else int(catalogue.info.get("total_episodes", 0)))
     if len(found) < total:
         missing = sorted(listed.difference(found))
-        log.warning(
-            "%s is incomplete: loading %s of its %s episodes. Missing episodes: %s%s",
-            *(
-                root,
-                f"{len(found):,}",
-                f"{total:,}",
-                listing(missing, 8) if missing else "those not listed",
-                files_note,
-            ),
-        )
+        loaded = f"{len(found):,} of its {total:,} episodes"
+        named = listing(missing, 8) if missing else "those not listed"
+        log.warning("%s is incomplete: loading %s. Missing episodes: %s%s", root, loaded, named, files_note)
 
 
 def _find(
     root: Path, files: tuple[Path, ...], episodes: list[Episode], catalogue: Catalogue, options: ReadOptions
 ) -> Iterator[_Found]:
-    """Find the episodes in the tables that they share, and hold their lengths against the metadata."""
+    """Find the episodes in the tables that they share, and check their lengths against the metadata."""
     version_1 = catalogue.info["codebase_version"] == "v1"
     # Embedded frames are left on disk. In v1, the same columns name the videos.
     without = () if version_1 and catalogue.info.get("video") else tuple(catalogue.cameras)

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 from rlpipe.errors import DataError
 from rlpipe.formats.io.arrow import read_table, schema_of
 from rlpipe.formats.io.errors import reading
-from rlpipe.formats.io.limits import RECORD_BYTES, require_episodes
+from rlpipe.formats.io.limits import require_episodes
 from rlpipe.formats.io.paths import beneath, require_inside
 from rlpipe.formats.io.text import parse_metadata, read_text
 
@@ -75,7 +75,7 @@ def read_catalogue(root: Path) -> Catalogue:
 
 
 def is_present(path: Path) -> bool:
-    """A clone made without Git LFS has small pointers in place of the files."""
+    """Tell whether a file is there. A clone made without Git LFS has small pointers in their place."""
     if not path.is_file():
         return False
     require_inside(path)
@@ -119,7 +119,7 @@ def _version_3(root: Path, info: dict[str, Any], videos: list[str]) -> tuple[lis
         if not is_present(file):
             continue
         statistics = tuple(name for name in schema_of(file).names if name.startswith("stats/"))
-        for row in read_table(file, without=statistics, row_bytes=RECORD_BYTES).to_pylist():
+        for row in read_table(file, without=statistics).to_pylist():
             files = {
                 name: (path("video_path", row, f"videos/{name}", video_key=name), row[f"videos/{name}/from_timestamp"])
                 for name in videos
@@ -129,13 +129,13 @@ def _version_3(root: Path, info: dict[str, Any], videos: list[str]) -> tuple[lis
             )
     if not is_present(root / "meta/tasks.parquet"):
         return episodes, {}
-    tasks = read_table(root / "meta/tasks.parquet", row_bytes=RECORD_BYTES).to_pydict()
+    tasks = read_table(root / "meta/tasks.parquet").to_pydict()
     texts = tasks["task"] if "task" in tasks else tasks["__index_level_0__"]  # pandas' name for an unnamed index
     return episodes, dict(zip(tasks["task_index"], texts, strict=True))
 
 
 def _json_lines(path: Path, **kinds: type) -> Iterator[Any]:
-    """Yield the values that `kinds` names."""
+    """Yield from each line the values of the keys in `kinds`, converted to those types."""
     for number, line in enumerate(read_text(path).removeprefix(BOM_UTF8).splitlines(), start=1):
         if line.strip():
             with reading(source := f"{path}, line {number}"):

@@ -196,7 +196,7 @@ class _Writer:
 
 
 def _array(column: np.ndarray) -> pa.Array:
-    """A feature of shape [1] is stored as a scalar."""
+    """Convert a column to Arrow. LeRobot stores a feature of shape [1] as a scalar."""
     values = pa.array(column.reshape(-1))
     return values if column.shape[1] == 1 else pa.FixedSizeListArray.from_arrays(values, column.shape[1])
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,11 +17,10 @@ from rlpipe.formats.io.errors import missing_keys, reading
 from rlpipe.formats.io.frames import lazy_frames
 from rlpipe.formats.io.hdf5 import Array, Group, open_hdf5, root_names
 from rlpipe.formats.io.text import read_text
-from rlpipe.formats.minari import writing
-from rlpipe.formats.minari.catalogue import Catalogue, data_folder
-from rlpipe.formats.minari.layout import MAIN_FILE, UNKNOWN_FINAL
+from rlpipe.formats.minari.catalogue import MAIN_FILE, UNKNOWN_FINAL, Catalogue, data_folder
+from rlpipe.formats.minari.writing import export as export
 from rlpipe.formats.reader import NoSteps, ReadOptions
-from rlpipe.schema import Episodes, LazyFrames, Recording
+from rlpipe.schema import LazyFrames, Recording
 
 TITLE = "Minari (HDF5, Arrow and Parquet)"
 
@@ -72,10 +71,6 @@ def read(path: Path, options: ReadOptions) -> Iterator[Recording]:
         yield from options.in_groups(ids, size, partial(_from_tables, catalogue, options))
 
 
-def export(target: Path, pieces: Iterable[Episodes], note: writer.Note) -> None:
-    writing.export(target, pieces, note)
-
-
 def _from_hdf5(catalogue: Catalogue, file: Group, options: ReadOptions, ids: Sequence[int]) -> Recording:
     source = _named(catalogue, ids)
     with reading(source):
@@ -111,7 +106,7 @@ def _named(catalogue: Catalogue, ids: Sequence[int]) -> str:
 
 
 def _path(stored: str) -> str:
-    """A tuple's members go by their numbers alone, as in the tables."""
+    """Return an array's path as the tables spell it, where a tuple's members are named by their numbers alone."""
     return stored.replace("/_index_", "/")
 
 
@@ -222,7 +217,7 @@ def _is_flag(info: np.ndarray | None, steps: int) -> bool:
 
 
 def _actions(parts: Mapping[str, np.ndarray], spaces: Mapping[str, Any], source: str) -> np.ndarray:
-    """The members of a Dict or a Tuple are joined in the order of their space."""
+    """Return the actions as one array. The members of a Dict or a Tuple are joined in the order of their space."""
     if not parts:
         raise DataError(f"{source}: its actions are not numbers")
     if "" in parts:

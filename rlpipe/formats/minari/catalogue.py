@@ -1,6 +1,7 @@
 """Read a Minari data set's metadata: where its episodes are, and what spaces they have."""
 
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,17 @@ from rlpipe.formats.io.hdf5 import open_hdf5
 from rlpipe.formats.io.limits import require_episodes, require_frame
 from rlpipe.formats.io.paths import require_inside
 from rlpipe.formats.io.text import parse_metadata, read_text
-from rlpipe.formats.minari.layout import MAIN_FILE
+
+MAIN_FILE = "main_data.hdf5"
+UNKNOWN_FINAL = "rlpipe_unknown_final"
+"""On an episode: its last observation was not recorded, and only repeats the one before."""
 
 _VALUES_AT_ONCE = 2**18
+
+
+def minari_root() -> Path:
+    """Return the folder where the minari package keeps its data sets."""
+    return Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
 
 
 def data_folder(path: Path) -> Path:
@@ -59,15 +68,8 @@ class Catalogue:
             raise DataError(f"{file} is {'not an HDF5 file' if file.exists() else 'missing'}")
         require_inside(file if in_hdf5 else folder)
         writer.is_ours(metadata, path)
-        return cls(
-            path,
-            folder,
-            file if in_hdf5 else None,
-            metadata,
-            spaces,
-            cameras,
-            int(min(max(_VALUES_AT_ONCE // values, 1), 128)),
-        )
+        episodes_at_once = int(min(max(_VALUES_AT_ONCE // values, 1), 128))
+        return cls(path, folder, file if in_hdf5 else None, metadata, spaces, cameras, episodes_at_once)
 
 
 def _leaves(space: dict[str, Any], path: str) -> dict[str, dict[str, Any]]:

@@ -13,7 +13,7 @@ import numpy as np
 from rlpipe import schema
 from rlpipe.files import atomic
 from rlpipe.formats import writer
-from rlpipe.formats.minari.layout import MAIN_FILE, UNKNOWN_FINAL, root
+from rlpipe.formats.minari.catalogue import MAIN_FILE, UNKNOWN_FINAL, minari_root
 from rlpipe.schema import Episodes, Key
 
 _VERSION = "0.5.0"  # the package opens only the versions that it knows; this one has all that is written here
@@ -114,8 +114,8 @@ def _box(low: np.ndarray, high: np.ndarray) -> dict[str, Any]:
 
 
 def _id(target: Path) -> str:
-    """Inside Minari's own folder, a data set's id is its path."""
-    folder, home = target.resolve(), root().resolve()
+    """Return the data set's id. Inside Minari's own folder, that is its path."""
+    folder, home = target.resolve(), minari_root().resolve()
     name = folder.relative_to(home).as_posix() if home in folder.parents else folder.name
     name = re.sub(r"[^\w/-]", "_", name)
     return name if re.search(r".-v\d+$", name) else f"{name}-v0"

@@ -9,7 +9,7 @@ from rlpipe.formats.reader import ReadOptions
 
 
 def are_discrete(actions: Iterable[np.ndarray | None], options: ReadOptions) -> bool:
-    """Decide for a whole log. RLlib gives a continuous action an axis of its own, even for one value."""
+    """Tell whether a whole log's actions are discrete. RLlib gives even a single continuous value an axis."""
     integers = floats = has_axis = negative = False
     for each in actions:
         if each is None or not _are_whole(each):

@@ -1,4 +1,4 @@
-"""Turn what each of RLlib's writers leaves into blocks: columns with one entry per step."""
+"""Read the lines and rows of RLlib's logs into blocks, which are columns with one entry per step."""
 
 import base64
 import io
@@ -35,7 +35,7 @@ _PIECE = 2**24
 _ROWS_AT_ONCE = 512
 
 Record = tuple[str, dict[str, Any]]
-"""A line or a table's row, after the words that name it."""
+"""A name for messages, and the content of a line or of a table's row."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def blocks(file: File, options: ReadOptions) -> Iterator[Block]:
 
 
 def without_repeats(files: Sequence[File], options: ReadOptions) -> list[File]:
-    """Drop each folder that the next repeats whole, as a worker's do without `output_max_rows_per_file`."""
+    """Drop each folder whose rows the next one repeats. RLlib does that without `output_max_rows_per_file`."""
     runs = {folder: list(group) for folder, group in groupby(files, lambda file: str(file.parent).rstrip("/"))}
     repeated = set()
     for earlier, later in pairwise(runs):
@@ -106,7 +106,7 @@ def _lines(opened: IO[bytes], file: File, options: ReadOptions) -> Iterator[Reco
 
 
 def _line(opened: IO[bytes], source: str) -> bytes:
-    """Read in pieces, so that a line with no end is refused before it fills the memory."""
+    """Read one line, in pieces, so that a line with no end is refused before it fills the memory."""
     pieces = [opened.readline(_PIECE)]
     while len(pieces[-1]) == _PIECE and not pieces[-1].endswith(b"\n"):
         limits.require_text(source, len(pieces) * _PIECE)
@@ -158,25 +158,14 @@ def _batch_blocks(record: Record, cells: Cells) -> list[Block]:
     source, batch = record
     with reading(source):
         if isinstance(batch.get("item"), bytes):
-            return _chunk_blocks(source, _state(batch["item"], source), cells)
+            state = msgpack.unpackb(batch["item"], object_hook=_array, strict_map_key=False)
+            return _chunk_blocks(source, state, cells)
         if batch.get("policy_batches") is None:
             return [_block(source, batch, cells)]
         policies = {name: columns for name, columns in batch["policy_batches"].items() if columns is not None}
         return [
             _block(f"{source}, policy {name!r}", columns, cells, module_id=name) for name, columns in policies.items()
         ]
-
-
-def _state(packed: bytes, source: str) -> Any:
-    def array(packed: dict[Any, Any]) -> Any:
-        if isinstance(value := _array(packed), np.ndarray) and not value.size:
-            limits.require_memory(source, limits.array_bytes(value.shape, value.dtype))
-        return value
-
-    try:
-        return msgpack.unpackb(packed, object_hook=array, strict_map_key=False)
-    except msgpack.StackError:
-        raise limits.too_deep(source) from None
 
 
 def _chunk_blocks(source: str, state: Mapping[str, Any], cells: Cells) -> list[Block]:
@@ -202,11 +191,8 @@ def _chunk_blocks(source: str, state: Mapping[str, Any], cells: Cells) -> list[B
         "truncateds": last & bool(state["is_truncated"]),
         "t": state.get("t_started", 0) + np.arange(steps),
     }
-    return [
-        _block(
-            source, columns, cells, eps_id=state["id_"], **{name: state.get(name) for name in ("agent_id", "module_id")}
-        )
-    ]
+    ids = {"eps_id": state["id_"], "agent_id": state.get("agent_id"), "module_id": state.get("module_id")}
+    return [_block(source, columns, cells, **ids)]
 
 
 def _sliced(values: Any, rows: slice) -> Any:
@@ -233,9 +219,7 @@ def _block(source: str, stored: Mapping[str, Any], cells: Cells, **constants: An
         except DataError as error:
             if name in (*NEEDED, *IDS) or isinstance(error, limits.NoMemory):
                 raise
-    if not any(name.partition("/")[0] == "obs" for name in columns) or not any(
-        n.startswith("actions") for n in columns
-    ):
+    if not {"obs", "actions"} <= {name.partition("/")[0] for name in columns}:
         raise DataError(f"{source}: 'obs' or 'actions' is empty")
     first, length = next((name, len(column)) for name, column in columns.items() if name.partition("/")[0] == "obs")
     for name in [name for name, column in columns.items() if len(column) != length]:

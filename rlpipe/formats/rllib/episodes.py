@@ -55,9 +55,9 @@ class Part:
     files: tuple[File, ...]
     """That file, and those in which its episodes go on."""
     inherited: frozenset[Identity]
-    """Those that go on in it, from an earlier one."""
+    """The episodes that continue in that file from an earlier one."""
     discrete: bool
-    """Whether the whole log's actions are."""
+    """Whether the actions are discrete, as decided for the whole log."""
 
 
 def parts(files: Sequence[File], options: ReadOptions, policy: str | None) -> list[Part]:
@@ -84,10 +84,8 @@ def read(path: Path, files: Sequence[File], options: ReadOptions, policy: str | 
         episodes = _Sorter(options, policy).episodes(files)
         return are_discrete((fragment.get("actions") for each in episodes for fragment in each.fragments), options)
 
-    sorter, action_type = (
-        _Sorter(options, policy),
-        ActionType(decide, options.parts[0].discrete if options.parts else None),
-    )
+    sorter = _Sorter(options, policy)
+    action_type = ActionType(decide, options.parts[0].discrete if options.parts else None)
     if options.parts:
         episodes: Iterable[_Episode] = (episode for part in options.parts for episode in sorter.of_part(part))
     else:
@@ -114,7 +112,7 @@ class _Sorter:
                 yield episode
 
     def episodes(self, files: Sequence[File]) -> Iterator[_Episode]:
-        """Yield them in the order of their first rows, each as soon as it and all before it can grow no more."""
+        """Yield the episodes in the order of their first rows, each once it and all before it are complete."""
         waiting: deque[_Episode] = deque()
         current: dict[Identity, _Episode] = {}
         last_places: dict[Identity, int] = {}

@@ -88,7 +88,7 @@ def _has_rllib_name(file: File) -> bool:
 
 
 def _may_be_log(file: File) -> bool:
-    """Err towards yes: a log that lacks a column must be named in an error, not quietly left out."""
+    """Tell whether a file may be a log. In doubt it is, so that a faulty log gets an error and is not left out."""
     if file.suffix.lower() == ".parquet" or _has_rllib_name(file):
         return True
     try:
