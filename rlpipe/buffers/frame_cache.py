@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlpipe.data.file_hashes import file_digest
+from rlpipe.data.fingerprints import file_digest
 from rlpipe.errors import DataError
 from rlpipe.files import atomic, file_lock, home
 from rlpipe.images import ImageSize, resize, target_size

@@ -82,7 +82,7 @@ def marks_time_limits(recording: Recording) -> bool:
 
 @dataclass(frozen=True)
 class DonesRule:
-    """Where a source has `dones` alone, one at the time limit is a timeout, and any earlier one a terminal."""
+    """Splits a source's `dones`: one at the time limit is a timeout, and any earlier one is a terminal."""
 
     limit: int | None
     explanation: str | None

@@ -56,7 +56,7 @@ class Repairs:
         return self.by_number or self.timeout_at is not None
 
     def repaired(self, pieces: Iterable[Episodes], source: str, *, whole: bool = True) -> Iterator[Episodes]:
-        """Repair the pieces of a `whole` source, or of a shard. Non-finite values are refused once they may be gone."""
+        """Repair the pieces of a `whole` source, or of a shard, and then refuse any non-finite values that remain."""
         if not self.wants_repair:
             yield from pieces
             return

@@ -27,18 +27,18 @@ from rlpipe.tasks import TASKS, Task, locate, locate_source, task_of_file
 
 SourceLike = str | os.PathLike[str] | Mapping[str, Any] | Recording
 Part = tuple[int, Any]
-"""A file or an episode that can be read alone, after the number of its source."""
+"""The number of a source, and a file or an episode in it that can be read alone."""
 
 
 class Source:
-    """One source. Its task is the given one, or the one that its name or its file's name tells.
+    """Reads one source. Unless a `task` is given, it is looked up by the source's name or its file's name.
 
     A glob's `members` are the sources that it matches. They can only be streamed, and `Sources` loads them.
     """
 
     def __init__(self, source: SourceLike, options: LoadOptions, task: Task | None = None) -> None:
         self.options = options
-        self.request = ReadOptions(
+        self.read_options = ReadOptions(
             cameras=options.cameras,
             format_options=options.format_options,
             reader_version=options.reader_version,
@@ -50,14 +50,14 @@ class Source:
         self.path: Path | None = None
         self.task: Task | None = task
         if isinstance(source, Recording | Mapping):
-            given = source if isinstance(source, Recording) else parse(source, "the given arrays", self.request)
+            given = source if isinstance(source, Recording) else parse(source, "the given arrays", self.read_options)
             self.content, self.name = copy.deepcopy(given), given.source  # the table must not share the caller's arrays
         elif is_glob(source):
             self.members = [Source(path, options, task) for path in expanded(source)]
             self.content, self.name, self.task = self.members[0].content, os.fspath(source), self.members[0].task
-            self.request = replace(self.request, in_glob=True)
+            self.read_options = replace(self.read_options, in_glob=True)
             for member in self.members:
-                member.request = self.request
+                member.read_options = self.read_options
         else:
             named = TASKS.get(source) if isinstance(source, str) else None
             self.path = locate(named) if named else _path_of(source)
@@ -71,7 +71,9 @@ class Source:
         """The warnings about its values so far, by topic."""
 
     def parts(self) -> list[Any]:
-        return self.content.parts(self.request) if isinstance(self.content, Dataset) and not self.members else [None]
+        if isinstance(self.content, Dataset) and not self.members:
+            return self.content.parts(self.read_options)
+        return [None]
 
     def recordings(self, **changes: Any) -> Iterator[Recording]:
         """Yield the recordings as the reader gives them. `changes` replace some of its `ReadOptions`."""
@@ -81,11 +83,11 @@ class Source:
             return iter([self.content])
         if self.task and not self.task.terminal_resets:
             changes["streaming"] = False  # a reader would cut the rows at terminals
-        return self.content.read(replace(self.request, **changes))
+        return self.content.read(replace(self.read_options, **changes))
 
     def episodes(self, parts: Sequence[Any] | None = None) -> list[Episodes]:
-        pieces = list(self._settled(self.recordings(parts=parts)))
-        return list(self._decided(pieces, whole=None if parts else pieces))
+        pieces = list(self._split(self.recordings(parts=parts)))
+        return list(self._with_dones_rule(pieces, whole=None if parts else pieces))
 
     def stream(self) -> Iterator[Episodes]:
         """Yield the repaired episodes, a few at a time."""
@@ -93,27 +95,28 @@ class Source:
         return texts.streamed(self.options.repaired(self._unrepaired(), self.name))
 
     def warn(self, message: str) -> None:
-        self.request.say(logging.WARNING, message)
+        self.read_options.say(logging.WARNING, message)
 
     def _warn_once(self, topic: str, message: str) -> None:
         self.warn(f"{self.name}: {self.warnings.setdefault(topic, message)}")
 
     def report_skipped(self) -> None:
-        if count := len(self.request.skipped):
+        if count := len(self.read_options.skipped):
             self.warn(f"{self.name}: skipped {count:,} damaged or empty {'part' if count == 1 else 'parts'}")
 
     def nothing_read(self) -> DataError:
-        skipped = f" that is whole. Skipped: {listing(list(self.request.skipped), 3)}" * bool(self.request.skipped)
+        reasons = list(self.read_options.skipped)
+        skipped = f" that is whole. Skipped: {listing(reasons, 3)}" if reasons else ""
         return DataError(f"{self.name} holds no episode{skipped}")
 
     def _unrepaired(self) -> Iterator[Episodes]:
         layout = None
         for source in self.members or [self]:
-            for piece in source._decided(source._settled(source.recordings(streaming=True)), whole=None):
+            for piece in source._with_dones_rule(source._split(source.recordings(streaming=True)), whole=None):
                 (layout := layout or Layout(piece)).require(piece)
                 yield piece
 
-    def _settled(self, recordings: Iterable[Recording]) -> Iterator[Episodes]:
+    def _split(self, recordings: Iterable[Recording]) -> Iterator[Episodes]:
         layout = None
         for recording in recordings:
             recording = replace(
@@ -121,11 +124,11 @@ class Source:
                 terminal_resets=recording.terminal_resets and (self.task is None or self.task.terminal_resets),
                 metadata=recording.metadata | {"fps": self.options.fps} if self.options.fps else recording.metadata,
             )
-            with self.request.guard():
+            with self.read_options.guard():
                 piece = split_episodes(
                     recording, time_limit=self.time_limit, cameras=self.options.cameras, warn=self._warn_once
                 )
-                if not self.request.non_finite:
+                if not self.read_options.non_finite:
                     require_finite(piece)
                 (layout := layout or Layout(piece)).require(piece)
                 texts.take_texts(piece)
@@ -137,7 +140,7 @@ class Source:
     def _tell_of_time_limits(self, recording: Recording) -> None:
         if self.time_limit is not None:
             cut = f"its episodes are cut at the time limit of {self.time_limit} steps"
-            self.request.say(logging.INFO, f"{self.name} has no timeouts, so {cut}")
+            self.read_options.say(logging.INFO, f"{self.name} has no timeouts, so {cut}")
         elif (
             recording.dones is None
             and not np.all(recording.terminals)
@@ -148,16 +151,16 @@ class Source:
                 "one, give it as time_limit (data.time_limit in training)."
             )
 
-    def _decided(self, pieces: Iterable[Episodes], whole: Iterable[Episodes] | None) -> Iterator[Episodes]:
+    def _with_dones_rule(self, pieces: Iterable[Episodes], whole: Iterable[Episodes] | None) -> Iterator[Episodes]:
         """Split `dones` into terminals and timeouts. That needs all lengths, so without `whole` it reads again."""
         for piece in pieces:
             if piece.undecided is not None:
                 if self.rule is None:
-                    self.rule = DonesRule.of(whole or self._settled(self.recordings(streaming=True)), self.time_limit)
+                    self.rule = DonesRule.of(whole or self._split(self.recordings(streaming=True)), self.time_limit)
                     if self.rule.explanation:
                         message = f"{self.name} has 'dones' alone, which may be terminals or timeouts. "
                         level = logging.INFO if self.time_limit else logging.WARNING
-                        self.request.say(level, message + self.rule.explanation)
+                        self.read_options.say(level, message + self.rule.explanation)
                 self.rule.apply(piece)
             yield piece
 
@@ -175,7 +178,7 @@ class Sources:
         self.options = options
         self.name = listing([source.name for source in self.each], 3)
         for source in self.each:
-            source.request = replace(source.request, said=self.each[0].request.said)
+            source.read_options = replace(source.read_options, said=self.each[0].read_options.said)
         _warn_of_ignored_options(self.each)
 
     def parts(self) -> list[Part]:
@@ -224,7 +227,7 @@ class Sources:
             each = [_metadata_of(episodes, number, piece) for number, piece in joined.items()]
             episodes.metadata = _shared_scalars(each) | {"sources": each}
         episodes.metadata = texts.with_texts(episodes.metadata, episodes.texts)
-        if skipped := [reason for source in self.each for reason in source.request.skipped]:
+        if skipped := [reason for source in self.each for reason in source.read_options.skipped]:
             episodes.metadata = episodes.metadata | {"skipped": skipped}
         return episodes
 

@@ -20,7 +20,7 @@ def take_texts(episodes: Episodes) -> None:
 
 
 def take_written_texts(episodes: Episodes) -> None:
-    """Do the same for a whole source that rlpipe converted, since its writers store text columns as metadata."""
+    """Find the text columns of a whole source that rlpipe converted. Its writers store them as metadata."""
     for name, value in episodes.metadata.items() if MARK in episodes.metadata else ():
         if isinstance(value, list | np.ndarray) and len(value) == len(episodes):
             episodes.texts[(name,)] = value

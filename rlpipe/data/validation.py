@@ -51,7 +51,7 @@ def with_cameras(recording: Recording, cameras: Sequence[str] | None, warn: Warn
 
 
 class NoState(DataError):
-    """There is nothing to observe, at least without the cameras that were left out."""
+    """The data has no state, and no camera among those that were chosen."""
 
 
 def checked(recording: Recording, warn: Warn = lambda *_: None) -> Recording:

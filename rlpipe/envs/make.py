@@ -5,6 +5,7 @@ import copy
 import importlib.metadata
 import pkgutil
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -15,12 +16,14 @@ from gymnasium.spaces import Discrete
 from gymnasium.wrappers import TimeLimit
 
 from rlpipe.envs import guard, sims
-from rlpipe.envs.factory import require_new_env
 from rlpipe.envs.observing import check_observation, find_wrapper
 from rlpipe.envs.spaces import with_padding, with_plain_spaces
+from rlpipe.errors import RlpipeError
 
 _ENGINES = {"mujoco": "mujoco", "dm_control": "mujoco", "pymunk": "pymunk", "Box2D": "box2d"}
 SET_A_LIMIT = "Set a time limit with eval.max_steps and online.max_steps, or in collect with max_steps"
+
+_taken: weakref.WeakValueDictionary[int, gymnasium.Env] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ def build_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = Fal
     with guard.explaining(f"cannot make {spec.description}"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*is out of date")
         if spec.factory:
-            env = require_new_env(spec.factory(**spec.kwargs), spec.id)
+            env = _require_new_env(spec.factory(**spec.kwargs), spec.id)
             env = TimeLimit(env, max_steps) if max_steps else env
         else:
             env = _maker(spec.id)(spec.id, **options)
@@ -82,6 +85,25 @@ def check_env(env: gymnasium.Env, spec: EnvSpec) -> None:
         mask = np.asarray(info.get("action_mask", mask))
         action = np.argmax(mask) if mask.shape == (actions.n,) else action
     check_observation(env, env.step(action)[0])
+
+
+def _require_new_env(made: Any, name: str) -> gymnasium.Env:
+    """Return the Gymnasium environment that the function `name` has made, unless it has been returned before."""
+    env = made
+    # A TransformedEnv or a frame skip of TorchRL's would be lost with the wrapper, so those are refused.
+    if type(made).__name__ in ("GymEnv", "GymWrapper") and getattr(made, "wrapper_frame_skip", None) == 1:
+        env = made._env
+        env.torchrl_wrapper = made  # it closes the environment when it is collected
+    if not isinstance(env, gymnasium.Env):
+        kind = f"{type(made).__module__}.{type(made).__name__}".removeprefix("builtins.")
+        raise RlpipeError(f"the function {name} must return a gymnasium.Env, but it returned a {kind}")
+    if id(env.unwrapped) in _taken:
+        raise RlpipeError(
+            f"the function {name} returned the same environment twice. Several run at once, so each call must make "
+            "a new one, as in `lambda: gymnasium.make(...)`"
+        )
+    _taken[id(env.unwrapped)] = env.unwrapped
+    return env
 
 
 def _maker(env_id: str) -> Callable[..., gymnasium.Env]:

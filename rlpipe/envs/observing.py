@@ -64,7 +64,7 @@ def with_cameras(env: gymnasium.Env, cameras: Sequence[str] | None = None, image
 
 
 def pick_reset_infos(info: Mapping[str, Any], keys: Iterable[Key], env: str) -> dict[Key, np.ndarray]:
-    """Pick out what a reset's info tells a policy about the episode's task."""
+    """Return the values in a reset's info that describe the episode's task to a policy."""
     if missing := [key[-1] for key in keys if key[-1] not in info]:
         raise RlpipeError(f"the policy needs {', '.join(map(repr, missing))} in the info that {env} gives on reset")
     return {key: np.array(info[key[-1]]) for key in keys}

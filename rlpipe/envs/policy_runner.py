@@ -34,7 +34,7 @@ class PolicyInputs(NamedTuple):
 
     @classmethod
     def of(cls, policy: Any, env: gymnasium.Env) -> "PolicyInputs":
-        """Read them from a `Policy`. Any other module has only `in_keys`, and gets frames in the environment's size."""
+        """Return a `Policy`'s inputs. Any other module gets its `in_keys`, with frames in the environment's size."""
         if hasattr(policy, "vectors"):
             return cls(list(policy.vectors), policy.cameras, policy.reset_infos)
         keys = [key for key in policy.in_keys if schema.within(key, schema.OBSERVATION)]

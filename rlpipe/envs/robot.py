@@ -15,7 +15,7 @@ from rlpipe.schema import Size
 
 
 class Robot(gymnasium.Wrapper):
-    """A subclass wraps its package's bare environment, and replaces its observations by `read_state()`."""
+    """Wraps a robot simulator's environment, and replaces its observations by the subclass's `read_state()`."""
 
     package: ClassVar[str]
     extra: ClassVar[str]

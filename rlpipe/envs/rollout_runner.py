@@ -40,7 +40,7 @@ class EpisodeStats:
 
 
 class RolloutRunner:
-    """Holds `num_envs` copies of an environment. A share `epsilon` of the actions is replaced by random ones."""
+    """Runs episodes in `num_envs` copies of an environment. A share `epsilon` of the actions is random."""
 
     def __init__(self, spec: Any, *, num_envs: int, max_steps: int | None, epsilon: float, video: bool) -> None:
         self.name = spec.id

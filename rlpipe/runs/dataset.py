@@ -119,7 +119,7 @@ class ShardedDataset(Dataset):
 
     def summary(self) -> dict[str, object]:
         shards = self.shards
-        skipped = sum(len(source.request.skipped) for source in shards.sources.each)
+        skipped = sum(len(source.read_options.skipped) for source in shards.sources.each)
         found = {"rows": shards.rows, "episodes": shards.episodes, "windows": len(shards.shards)}
         return super().summary() | found | ({"skipped": skipped} if skipped else {})
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from rlpipe.envs.make import EnvSpec, make_env
 from rlpipe.files import write_text
-from rlpipe.tasks.table import Task
 
 # Another recipe needs a new name, so that runs on the old file can still resume.
 FILE_NAME = "cartpole-demo-1.json"
@@ -17,7 +16,7 @@ _WEIGHTS, _RANDOM_SHARE = (0.1, 0.5, 10.0, 2.0), 0.2
 _COLUMNS = ("obs", "actions", "new_obs", "rewards", "terminateds", "truncateds", "eps_id", "t")
 
 
-def collect(task: Task, target: Path) -> None:
+def collect(target: Path) -> None:
     rng, lines = np.random.default_rng(0), []
     with make_env(EnvSpec("CartPole-v1"), max_steps=_STEP_LIMIT) as env:
         for episode in range(_EPISODES):

@@ -10,7 +10,7 @@ import numpy as np
 from rlpipe.envs.make import make_env
 from rlpipe.formats import d4rl
 from rlpipe.progress import progress_bar
-from rlpipe.tasks.table import Task
+from rlpipe.tasks.table import TASKS
 
 # New policies or another recipe need a new name, so that runs on the old file can still resume.
 FILE_NAME = "walker2d-demo-1.hdf5"
@@ -19,15 +19,16 @@ ROWS_BY_POLICY = (10_000, 15_000, 25_000, 50_000)
 _COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
 
 
-def collect(task: Task, target: Path) -> None:
+def collect(target: Path) -> None:
     """Record whole episodes from each policy, worst first, in D4RL's layout."""
-    assert task.env is not None
+    spec = TASKS["walker2d-demo"].env
+    assert spec is not None
     with np.load(Path(__file__).with_name("demo_policies.npz")) as file:
         policies = [{name: file[name][number] for name in file} for number in range(len(file["mean"]))]
     rng, seeds = np.random.default_rng(0), count()
     rows: list[tuple[object, ...]] = []
     total = sum(ROWS_BY_POLICY)
-    with make_env(task.env) as env, progress_bar("Collecting", total=total, unit="row") as progress:
+    with make_env(spec) as env, progress_bar("Collecting", total=total, unit="row") as progress:
         for policy, enough in zip(policies, accumulate(ROWS_BY_POLICY), strict=True):
             while len(rows) < enough:
                 rows.extend(_episode(env, policy, next(seeds), rng))

@@ -39,7 +39,7 @@ def locate(task: Task) -> Path:
                 pass
             elif recipe:
                 log.info("Collecting the demo data into %s", target)
-                recipe.collect(task, target)
+                recipe.collect(target)
             else:
                 from rlpipe.tasks.download import download  # HDF5 and HTTP are slow to import
 

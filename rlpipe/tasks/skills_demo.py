@@ -10,7 +10,6 @@ from rlpipe.envs.sims import lamps
 from rlpipe.files import atomic
 from rlpipe.formats import comde
 from rlpipe.progress import progress_bar
-from rlpipe.tasks.table import Task
 
 # Another recipe needs a new name, so that runs on the old files can still resume.
 FILE_NAME = "skills-demo-1"
@@ -21,7 +20,7 @@ _GAIN, _NOISE = 3.0, 0.15
 _LINGER = 3  # steps at a lit lamp, in which the termination model can see that the skill is done
 
 
-def collect(task: Task, target: Path) -> None:
+def collect(target: Path) -> None:
     with atomic(target) as partial:
         trajectories = successes()
         for number in progress_bar("Collecting", iterable=range(FILES), unit="file"):

@@ -18,7 +18,7 @@ from helpers import ROOT, browse, compose_once
 from rlpipe.analysis.report.cells import find_cells
 from rlpipe.analysis.report.markup import as_csv, as_latex, as_markdown, as_text
 from rlpipe.analysis.report.page import as_html, band
-from rlpipe.analysis.report.statistics import interquartile_mean, stratified_interval
+from rlpipe.analysis.report.results import interquartile_mean, stratified_interval
 from rlpipe.analysis.report.tables import document
 from rlpipe.runs.folder import RunFolder
 

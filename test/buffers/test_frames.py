@@ -11,7 +11,7 @@ import pytest
 import rlpipe
 from recordings import frame, numbers, write_aloha
 from rlpipe.buffers import frame_cache
-from rlpipe.data import file_hashes
+from rlpipe.data import fingerprints
 
 TOP = ("observation", "images", "top")
 
@@ -39,7 +39,7 @@ def test_each_frame_is_decoded_and_stored_once_wherever_the_files_move(data, cac
 @pytest.mark.parametrize("settled", [False, True])
 def test_other_content_of_the_same_size_and_date_is_noticed(data, cache, monkeypatch, settled):
     if settled:
-        monkeypatch.setattr(file_hashes, "_MIN_AGE_SECONDS", -1)
+        monkeypatch.setattr(fingerprints, "_MIN_AGE_SECONDS", -1)
     rlpipe.load(data)
     before = (file := data / "episode_1.hdf5").stat()
     with h5py.File(file, "r+") as opened:

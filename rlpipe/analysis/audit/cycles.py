@@ -52,7 +52,7 @@ def _sample(values: np.ndarray) -> np.ndarray:
 
 
 def _shortest_wrap(values: np.ndarray, sizes: np.ndarray, flagged: np.ndarray) -> float:
-    """A column is cyclic if most of its large changes go from end to end of its range, with no flag."""
+    """Return the smallest wrap, if most of a column's large changes span its range with no flag, or else infinity."""
     span = np.ptp(values)
     large, small = sizes[sizes > span / 4], sizes[(sizes > 0) & (sizes <= span / 2)]
     if not len(small):

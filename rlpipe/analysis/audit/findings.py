@@ -207,7 +207,7 @@ MISSING = Fault(
 class Finding:
     fault: Fault
     rows: np.ndarray
-    """Empty for a fault that has no place."""
+    """Empty for a fault that belongs to no particular rows."""
     episodes: np.ndarray
 
     @property
@@ -246,9 +246,8 @@ class FaultLog:
         """Record a fault that has no rows."""
         self.rows.setdefault(fault, [])
 
-    def of(self, *faults: Fault) -> np.ndarray:
-        found = [rows for fault in faults for rows in self.rows.get(fault, ())]
-        return np.unique(np.concatenate([np.empty(0, np.int64), *found]))
+    def of(self, fault: Fault) -> np.ndarray:
+        return np.unique(np.concatenate([np.empty(0, np.int64), *self.rows.get(fault, ())]))
 
     def pop(self, fault: Fault) -> np.ndarray:
         rows = self.of(fault)

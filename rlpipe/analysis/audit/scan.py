@@ -5,7 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ class Audit:
     @property
     def repair(self) -> Repair:
         """Merge the repairs of all errors. Row numbers leave out the parts that cannot be read."""
-        skips = self.source is not None and self.source.request.skipped and len(self.table.ends)
+        skips = self.source is not None and self.source.read_options.skipped and len(self.table.ends)
         merged: Repair = {"skip_damaged": True} if skips else {}
         for option, value in (item for finding in self.errors for item in finding.repair.items()):
             merged[option] = sorted({*merged.get(option, ()), *value}) if isinstance(value, list) else value
@@ -82,7 +82,7 @@ def audit(
             for block in merge_blocks(scan.blocks(source)):
                 check_boundaries(block, scan.faults)
                 check_actions(block, action_bounds or _declared_bounds(source, scan.metadata, block), scan.faults)
-            reasons = [*scan.stopped, *source.request.skipped]
+            reasons = [*scan.stopped, *source.read_options.skipped]
     faults = scan.faults
     if len(reasons) > _MOST_UNREADABLE:
         reasons[_MOST_UNREADABLE:] = [f"{len(reasons) - _MOST_UNREADABLE:,} more parts cannot be read"]
@@ -96,15 +96,13 @@ def audit(
     return Audit(source.name if source else str(given), source, table, scan.ranges, faults.findings(table.ends))
 
 
-@dataclass
 class _Scan:
-    faults: FaultLog = field(default_factory=FaultLog)
-    ranges: dict[Key, Range] = field(default_factory=dict)
-    metadata: dict[str, Any] = field(default_factory=dict)
-    stopped: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
+    def __init__(self) -> None:
+        self.faults = FaultLog()
         self.checker = EpisodeChecker(self.faults)
+        self.ranges: dict[Key, Range] = {}
+        self.metadata: dict[str, Any] = {}
+        self.stopped: list[str] = []
 
     def blocks(self, source: Source) -> Iterator[Block]:
         first = 0
@@ -120,7 +118,7 @@ class _Scan:
                     yield block
                     first += len(block)
                     bar.update(len(block))
-            if not (first or source.request.skipped):
+            if not (first or source.read_options.skipped):
                 raise source.nothing_read()
         except DataError as error:
             self.stopped.append(str(error))

@@ -1,8 +1,7 @@
 """Published normalised scores, by task and algorithm."""
 
 import csv
-import functools
-from importlib import resources
+from pathlib import Path
 from typing import NamedTuple
 
 SOURCE = "CORL"
@@ -14,12 +13,9 @@ class Published(NamedTuple):
     std: float
 
 
+_ROWS = csv.DictReader(Path(__file__).with_suffix(".tsv").read_text(encoding="utf-8").splitlines(), delimiter="\t")
+_SCORES = {(row["task"], row["algo"]): Published(float(row["mean"]), float(row["std"])) for row in _ROWS}
+
+
 def published(task: str, algo: str) -> Published | None:
-    return _scores().get((task, algo))
-
-
-@functools.cache
-def _scores() -> dict[tuple[str, str], Published]:
-    lines = (resources.files("rlpipe.analysis.report") / "published.tsv").read_text(encoding="utf-8").splitlines()
-    rows = csv.DictReader(lines, delimiter="\t")
-    return {(row["task"], row["algo"]): Published(float(row["mean"]), float(row["std"])) for row in rows}
+    return _SCORES.get((task, algo))

@@ -1,4 +1,4 @@
-"""Runs, and the cells of a results table that they fall into."""
+"""Runs, the cells of a results table that they fall into, and aggregates across tasks (Agarwal et al., 2021)."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlpipe.analysis.report.published import Published, published
-from rlpipe.analysis.report.statistics import interquartile_mean, stratified_interval
 from rlpipe.training.metrics_file import read_metrics
 
+RESAMPLES = 50_000
 NORMALIZED = "normalized score"
 # By preference: a measure's key in an evaluation, and the factor to show it with.
 MEASURES = {NORMALIZED: ("normalized_score", 1), "success, %": ("success_rate", 100), "return": ("return_mean", 1)}
@@ -143,3 +143,17 @@ def aggregates(cells: Sequence[Cell]) -> dict[str, Aggregate]:
             interval = stratified_interval(by_task) if min(map(len, by_task)) > 1 else None
             found[column] = Aggregate(own, float(interquartile_mean(np.concatenate(by_task))), interval)
     return found
+
+
+def interquartile_mean(scores: np.ndarray) -> np.ndarray:
+    """Average along the last axis, without the lowest and the highest quarter, each rounded down."""
+    count = scores.shape[-1]
+    return np.sort(scores)[..., count // 4 : count - count // 4].mean(-1)
+
+
+def stratified_interval(by_task: Sequence[Sequence[float]]) -> tuple[float, float]:
+    """Return a 95% percentile interval for the interquartile mean of all scores. Seeds are redrawn within each task."""
+    rng = np.random.default_rng(0)
+    redrawn = np.hstack([rng.choice(sorted(scores), (RESAMPLES, len(scores))) for scores in by_task])
+    low, high = np.percentile(interquartile_mean(redrawn), [2.5, 97.5])
+    return float(low), float(high)

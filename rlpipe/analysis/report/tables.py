@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlpipe.analysis.report.published import CITATION, SOURCE
-from rlpipe.analysis.report.results import NORMALIZED, Aggregate, Cell, aggregates
-from rlpipe.analysis.report.statistics import RESAMPLES
+from rlpipe.analysis.report.results import NORMALIZED, RESAMPLES, Aggregate, Cell, aggregates
 
 UNOFFICIAL, INCOMPLETE = "*", "†"
 
