@@ -28,9 +28,8 @@ from rlpipe.training.distributed import Ranks
 from rlpipe.training.distributed_trainer import DistributedTrainer
 from rlpipe.training.hook import Hook
 from rlpipe.training.hooks.checkpointing import SaveCheckpoints
-from rlpipe.training.hooks.curves import DrawCurves
+from rlpipe.training.hooks.curves import CollectGarbage, DrawCurves
 from rlpipe.training.hooks.evaluation import Evaluate
-from rlpipe.training.hooks.garbage import CollectGarbage
 from rlpipe.training.hooks.logs import ForwardMetrics, LogMetrics
 from rlpipe.training.hooks.stopping import StopAt
 from rlpipe.training.precision import Precision, choose_device

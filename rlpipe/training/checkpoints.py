@@ -42,7 +42,7 @@ class Fingerprints:
 
 
 class Checkpoints:
-    """`step-N.pt` holds all that resuming needs. `best.pt` holds a policy, and its return or its validation loss."""
+    """Saves and loads a run's checkpoints. `step-N.pt` holds all that resuming needs, and `best.pt` the best policy."""
 
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "checkpoints"
@@ -123,7 +123,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def _verify(path: Path) -> None:
-    """torch.load checks none of this."""
+    """Check the archive's sizes and checksums, which `torch.load` does not."""
     if not path.is_file():
         raise Damaged(f"{path}: not a file")
     with zipfile.ZipFile(path) as archive:

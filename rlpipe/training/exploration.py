@@ -15,7 +15,7 @@ from rlpipe.training.precision import Precision
 
 
 class Explorer:
-    """Acts as the objective explores, and uniformly at random for the first `random_steps` and by its epsilon."""
+    """Chooses actions with `objective.explore`. The first `random_steps`, and then a share epsilon, are random."""
 
     def __init__(self, objective: Objective, profile: Profile, precision: Precision, *, random_steps: int) -> None:
         self.objective = objective

@@ -14,7 +14,7 @@ INSIDE_THE_UPDATE = ("before_forward", "after_forward", "after_backward", "befor
 
 
 class Hook:
-    """Override the methods that you need.
+    """Runs your code at fixed points of training. Override the methods that you need.
 
     Between updates, a hook may do anything. It can read `trainer.step`, `trainer.steps`, `trainer.seed`,
     `trainer.rank` and `trainer.objective`, and call `trainer.stop()`.

@@ -23,7 +23,7 @@ class Meter:
         self.seconds = 0.0
 
     def add(self, metrics: list[UpdateMetrics], first_step: int) -> None:
-        """Take in consecutive updates. This is the only place where their values reach the host."""
+        """Add the metrics of consecutive updates. This is the only place where their values reach the host."""
         values = iter(torch.cat([update.values for update in metrics]).tolist())
         series = defaultdict(list)
         for step, update in enumerate(metrics, start=first_step):
@@ -45,7 +45,7 @@ class Meter:
         return means
 
     def state_dict(self) -> dict[str, Any]:
-        """A checkpoint may fall between two calls of `read`."""
+        """Return the running totals, since a checkpoint may fall between two calls of `read`."""
         return {"totals": dict(self.totals), "updates": self.updates, "seconds": self.seconds}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ from rlpipe.training.trainer import Trainer, try_compiling
 
 
 class SeedTrainer:
-    """One seed's trainer, with a random generator of its own. That starts from the present state of PyTorch's."""
+    """One seed's trainer, with its own random generator, which starts as a copy of PyTorch's global one."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, trainer.stacked = trainer, True
@@ -31,7 +31,7 @@ class SeedTrainer:
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
-        """Let its hooks find its own random numbers, and keep its divergence from the others."""
+        """Run a block with this seed's random state. If the seed diverges, record that and let the others go on."""
         self.shared.set_state(self.generator.get_state())
         try:
             yield

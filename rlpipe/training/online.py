@@ -18,7 +18,7 @@ from rlpipe.training.phases import Phase
 
 @dataclass(frozen=True, kw_only=True)
 class UpdateSchedule:
-    """How environment steps and updates take turns. No update is made for the first `warmup` of the `steps`."""
+    """Alternates environment steps and updates. No update is made for the first `warmup` of the `steps`."""
 
     steps: int
     warmup: int
@@ -41,7 +41,7 @@ class UpdateSchedule:
 
 
 class OnlinePhase(Phase):
-    """Starts after `start` updates. `sampler` draws the collected rows, and `batches` may mix in recorded ones."""
+    """Collects and trains, after `start` updates. `sampler` draws collected rows; `batches` may add recorded ones."""
 
     name = "online"
 
@@ -63,7 +63,7 @@ class OnlinePhase(Phase):
         self.start = start
         self.episodes = 0
         self.episodes_owed = 0
-        """Those that must end before the next update."""
+        """The number of episodes that must end before the next update."""
         self.reported_steps = self.rows_drawn = self.online_rows_drawn = 0
         self.reported_seconds = 0.0
 

@@ -11,7 +11,7 @@ _FLUSH_EVERY, _NEGLIGIBLE = 100, 1e-30
 
 
 def flush(moments: Sequence[Tensor], step: int) -> None:
-    """A dead unit's moments decay into subnormal numbers and stay there, and CPUs are slow at those."""
+    """Set tiny moments to zero. A dead unit's would decay into subnormal numbers, at which CPUs are slow."""
     if step % _FLUSH_EVERY == 0 and moments and moments[0].is_cpu:
         for moment in moments:
             moment.masked_fill_(moment.abs() < _NEGLIGIBLE, 0)

@@ -8,7 +8,7 @@ from rlpipe.buffers.storage import Batch
 
 
 class Phase:
-    """Updates on recorded data, until the run has made `end` of them. It saves the state of `sampler`."""
+    """Supplies batches of recorded data until the run has made `end` updates. It saves the state of `sampler`."""
 
     name = "offline"
 
@@ -17,7 +17,7 @@ class Phase:
         self.batches = batches
         self.end = end
         self.seconds = 0.0
-        """Spent in this phase, without the hooks."""
+        """The time spent in this phase, without the hooks."""
 
     @property
     def begun(self) -> bool:
@@ -29,7 +29,7 @@ class Phase:
         return True
 
     def prepare(self) -> None:
-        """Do a short piece of work towards being ready."""
+        """Do a little of the work that the next update waits for, such as one environment step."""
 
     def batch(self, step: int) -> Batch:
         return self.batches[step]

@@ -9,7 +9,7 @@ from rlpipe.errors import RlpipeError
 
 
 def choose_device(name: str, local_rank: int | None = None) -> torch.device:
-    """Each of several ranks on a machine takes the GPU of its own number."""
+    """Return the device that `name` means. In a distributed run, each rank takes the GPU of its `local_rank`."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if local_rank is not None and name.startswith("cuda:"):
@@ -35,14 +35,14 @@ class Precision:
 
     @property
     def generator(self) -> torch.Generator:
-        """The one that PyTorch draws from on this device."""
+        """PyTorch's default random generator on this device."""
         if self.device.type != "cuda":
             return torch.default_generator
         torch.cuda.init()
         return torch.cuda.default_generators[self.device.index or 0]
 
     def autocast(self, *, frozen: bool = False) -> AbstractContextManager[object]:
-        """Weights' casts are cached only if they are `frozen`: a cached cast would outlive an optimiser step."""
+        """Return the autocast context. It caches only `frozen` weights, as a cast would outlive an optimiser step."""
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None, cache_enabled=frozen)
 
 

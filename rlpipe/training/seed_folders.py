@@ -10,7 +10,7 @@ def seed_folder(group: Path, seed: int) -> Path:
 
 
 def seed_folders(group: Path) -> list[Path]:
-    """Return them by seed, or none if `group` is a run itself."""
+    """Return the seeds' run folders in order, or none if `group` is a run itself."""
     if (group / "config.yaml").exists():
         return []
     numbers = (config.parent.name.removeprefix("seed-") for config in group.glob("seed-*/config.yaml"))

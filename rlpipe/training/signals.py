@@ -32,7 +32,7 @@ class Signals(StopOnSignal):
         self.signal_name = signal.Signals(self.received[0]).name
 
     def pass_on(self) -> None:
-        """Let each take its usual course."""
+        """Send the held signals again, to the handlers that were set before training."""
         for number in dict.fromkeys(self.received):
             signal.raise_signal(number)
         raise Interrupted(f"stopped by {self.signal_name}")

@@ -26,10 +26,10 @@ _DRAWS = {
 
 
 class StackedUpdate:
-    """Works on copies of the updaters' tensors: `load` an agent before its updates, and `store` it afterwards.
+    """Updates stacked copies of the agents' tensors. `load` an agent before its updates, and `store` it afterwards.
 
     Args:
-        generators: Each agent's own. It gets from it the noise that it would get if it trained alone.
+        generators: One per agent, so that each gets the noise that it would get if it trained alone.
         batch: An example for one agent.
     """
 
@@ -55,7 +55,7 @@ class StackedUpdate:
             self.graphs[due] = traced(_mapped(graph), self.state, self._inputs(due, self.example))
 
     def compile(self, *, capture: bool = False) -> None:
-        """Raise `Untraceable` and stay as it is, if Inductor fails."""
+        """Compile the update. If Inductor fails, raise `Untraceable` and stay uncompiled."""
         compiled = {}
         for due, graph in self.graphs.items():
             update = lowered(graph, self.state, inputs := self._inputs(due, self.example))
@@ -70,7 +70,7 @@ class StackedUpdate:
 
     @torch.no_grad()
     def update(self, batches: Sequence[Batch], step: int, agents: Iterable[int]) -> dict[int, UpdateMetrics]:
-        """Make the update that follows `step` earlier ones. The places of other than `agents` compute for nothing."""
+        """Make the update that follows `step` earlier ones. Results other than those of `agents` are discarded."""
         due, agents = self.first.due(step), list(agents)
         self.done.fill_(step)
         flush(self.moments, step)

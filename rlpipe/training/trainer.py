@@ -23,7 +23,7 @@ from rlpipe.training.updater import OptimizerOverrides, Updater
 
 log = logging.getLogger(__name__)
 
-# The most updates between two looks at the losses, each of which waits for the device.
+# The most updates between two checks of the losses, each of which waits for the device.
 _LONGEST_STRETCH = 100
 
 
@@ -69,7 +69,7 @@ class Trainer:
 
     @property
     def phase(self) -> Phase:
-        """The one that the next update belongs to."""
+        """The phase that the next update belongs to."""
         return next((phase for phase in self.phases if self.step < phase.end), self.phases[-1])
 
     @property
@@ -92,7 +92,7 @@ class Trainer:
 
     @property
     def next_pause(self) -> int:
-        """The step at which a hook is due, the phase ends or the losses need a look."""
+        """The next step at which a hook is due, the phase ends or the losses are checked."""
         waits = [hook.every - self.step % hook.every for hook in self.hooks if hook.every]
         return self.step + min(_LONGEST_STRETCH, self.phase.end - self.step, *waits)
 
@@ -120,7 +120,7 @@ class Trainer:
         self._visit(self.visited)
 
     def close(self) -> None:
-        # A stop or a signal may have come while hooks were running. Those have had their turn at this step.
+        # A stop or a signal may have come while hooks were running. Those have already run at this step.
         self._visit([hook for hook in self.hooks if hook not in self.visited or isinstance(hook, ClosingHook)])
 
     def count_time(self, phase: Phase, seconds: float, *, preparing: float = 0.0) -> None:

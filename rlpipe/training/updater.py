@@ -81,7 +81,7 @@ class Updater:
         self.graphs, self.keys = graphs, list(batch)
 
     def traces(self, batch: Batch) -> dict[Due, tuple[GraphModule, tuple[str, ...]]]:
-        """Return what `trace_update` does, for each set of due stages."""
+        """Return the traced graph and its metrics' names, for each set of stages that are due together."""
         for hook in self.hooks:
             if not hook.pure:
                 raise Untraceable(f"the hook {type(hook).__name__} acts inside the update and is not marked pure")
@@ -95,7 +95,7 @@ class Updater:
         }
 
     def tensors(self) -> list[Tensor]:
-        """Return all that an update reads or changes, but for its batch. `done` comes first."""
+        """Return every tensor that an update reads or changes, except its batch. `done` comes first."""
         state = [self.done, self.total, *self.objective.parameters(), *self.objective.buffers(), *self._learned()]
         return _unique([*state, *(self.scaler.buffers() if self.scaler else ())])
 
@@ -141,7 +141,7 @@ class Updater:
     def _descend(
         self, stage: Descend, optimizers: dict[str, AdamState], batch: TensorDict, finite: Tensor
     ) -> tuple[Tensors, Tensor]:
-        """Autocast forward, scaled backward, average, unscale, clip, step. Also tell if all is still `finite`."""
+        """Take one gradient step. Return its metrics, and whether all gradients so far are `finite`."""
         parameters = {self.names[id(tensor)]: tensor for state in optimizers.values() for tensor in state.parameters}
         batch = self._hooked("before_forward", stage, batch)
         with self.precision.autocast(), losses.averaging_with(self.ranks.mean):

@@ -1,10 +1,11 @@
-"""A run's learning curves, as one picture."""
+"""Draw a run's learning curves as one picture."""
 
+import gc
 import math
 from pathlib import Path
 
 from rlpipe.files import atomic
-from rlpipe.training.hook import ClosingHook
+from rlpipe.training.hook import ClosingHook, Hook
 from rlpipe.training.metrics_file import read_metrics
 from rlpipe.training.trainer import Trainer
 
@@ -21,10 +22,20 @@ class DrawCurves(ClosingHook):
             draw_curves(self.metrics, self.picture, self.title)
 
 
+class CollectGarbage(Hook):
+    """Frees drawn figures. Each holds megabytes in cycles, which Python seldom looks for among PyTorch's objects."""
+
+    def __init__(self, *, every: int) -> None:
+        self.every = every
+
+    def after_updates(self, trainer: Trainer) -> None:
+        if not trainer.ending:
+            gc.collect()
+
+
 def draw_curves(metrics: Path, picture: Path, title: str) -> None:
     """Draw the score and each loss against updates. A dotted line marks where the run went online."""
-    # Half a second that loading data or a policy should not pay.
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure  # slow to import
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
     lines = read_metrics(metrics)
@@ -56,14 +67,8 @@ def draw_curves(metrics: Path, picture: Path, title: str) -> None:
             marker="o" if len(points) < 30 else None,
             markersize=4,
         )
-        axes.set_title(
-            name.removeprefix("eval/")
-            .removeprefix("envs/")
-            .removeprefix("policies/")
-            .replace("_", " ")
-            .replace("/", " "),
-            parse_math=False,
-        )
+        label = name.removeprefix("eval/").removeprefix("envs/").removeprefix("policies/")
+        axes.set_title(label.replace("_", " ").replace("/", " "), parse_math=False)
         if 0 < online_from < lines[-1]["step"]:
             axes.axvline(online_from, color="grey", linestyle=":")
         axes.set_xlabel("updates")

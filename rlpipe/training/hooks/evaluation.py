@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class Evaluate(ClosingHook):
-    """`video` is true for every evaluation, or "last" for the one that ends the run."""
+    """Scores the policy. `video` is true to record every evaluation, or "last" for the one that ends the run."""
 
     def __init__(
         self, evaluator: Evaluator, checkpoints: Checkpoints, videos: Path, *, every: int, video: bool | str

@@ -17,7 +17,7 @@ from rlpipe.training.trainer import Trainer
 
 
 class LogMetrics(Hook):
-    """Adds the updates' metrics to a line every `every` updates, and writes all lines."""
+    """Reports the mean training metrics every `every` updates, and writes every hook's metrics to the file."""
 
     def __init__(self, path: Path, *, every: int) -> None:
         self.path = path

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class StopAt(Hook):
-    """`metric` is a name from the metrics' lines, where a dot may stand for a slash."""
+    """Stops the run when a logged `metric` reaches a bound. In its name, a dot may stand for a slash."""
 
     def __init__(self, metric: str, at_least: float | None = None, at_most: float | None = None) -> None:
         self.metric = metric.replace("/", ".")
