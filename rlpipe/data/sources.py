@@ -36,12 +36,15 @@ class Source:
     A glob's `members` are the sources that it matches. They can only be streamed, and `Sources` loads them.
     """
 
-    def __init__(self, source: SourceLike, options: LoadOptions, task: Task | None = None) -> None:
+    def __init__(
+        self, source: SourceLike, options: LoadOptions, task: Task | None = None, *, in_glob: bool = False
+    ) -> None:
         self.options = options
         self.read_options = ReadOptions(
             cameras=options.cameras,
             format_options=options.format_options,
             reader_version=options.reader_version,
+            in_glob=in_glob or is_glob(source),
             skip_damaged=options.skip_damaged,
             non_finite=options.non_finite or options.by_number,  # the repairs count them, and then refuse what is left
         )
@@ -55,7 +58,6 @@ class Source:
         elif is_glob(source):
             self.members = [Source(path, options, task) for path in expanded(source)]
             self.content, self.name, self.task = self.members[0].content, os.fspath(source), self.members[0].task
-            self.read_options = replace(self.read_options, in_glob=True)
             for member in self.members:
                 member.read_options = self.read_options
         else:
@@ -174,7 +176,9 @@ class Sources:
         listed: Sequence[Any] = sources if isinstance(sources, list | tuple) else [sources]
         if not listed:
             raise DataError("the list of sources is empty")
-        self.each = [Source(each, options, task) for source in listed for each in expanded(source)]
+        self.each = [
+            Source(each, options, task, in_glob=is_glob(source)) for source in listed for each in expanded(source)
+        ]
         self.options = options
         self.name = listing([source.name for source in self.each], 3)
         for source in self.each:
