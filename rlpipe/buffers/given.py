@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ class GivenBuffer:
             assert isinstance(buffer, OfflineBuffer)
             candidates, row_of = buffer._candidates, buffer._drawable
             of_episodes = isinstance(buffer.storage, PaddedEpisodes)
-            read = lambda rows: dict(buffer.transform(table.take(rows)).items(True, True))  # noqa: E731
+            read = partial(_transformed_rows, buffer, table)
         else:
             candidates, count = buffer.storage, max(len(buffer), int(steps.positions.max()) + 1)
             row_of = torch.full((count,), -1).index_put_((steps.positions,), torch.arange(len(table)))
@@ -132,6 +133,15 @@ class TorchRLSampler(Sampler):
         places = _flat_places(index if isinstance(index, tuple) else (index,), storage)
         weights = torch.as_tensor(info.get("priority_weight", 1.0)).float().cpu().flatten()
         return places, weights.expand(len(places))
+
+
+def _transformed_rows(buffer: ReplayBuffer, table: Table, rows: Tensor) -> Batch:
+    batch = dict(buffer.transform(table.take(rows)).items(True, True))
+    # TorchRL's transforms change `terminated`, and objectives read `terminal`.
+    if schema.TERMINATED in batch and schema.TERMINAL in batch:
+        changed = batch[schema.TERMINATED] != table.columns[schema.TERMINATED][rows]
+        batch[schema.TERMINAL] = batch[schema.TERMINATED].where(changed, batch[schema.TERMINAL])
+    return batch
 
 
 def _flat_places(index: Iterable[Any], storage: replay_buffers.Storage) -> Tensor:

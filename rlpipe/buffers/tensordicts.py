@@ -13,6 +13,7 @@ from rlpipe import schema
 from rlpipe.buffers.storage import Batch
 from rlpipe.data.episodes import PartialRecording
 from rlpipe.errors import DataError
+from rlpipe.formats import flat
 from rlpipe.schema import Key, Recording
 
 log = logging.getLogger(__name__)
@@ -42,11 +43,11 @@ def steps_of(data: TensorDictBase, positions: Tensor | None = None) -> Steps:
     if not data.ndim or not data.numel():
         raise DataError(f"a TensorDict needs rows, but this has the batch size {list(data.batch_size)}. Set batch_size")
     positions = torch.arange(data.numel()).view(data.shape) if positions is None else positions
-    flat = data.reshape(-1)
+    steps = data.reshape(-1)
     lines = torch.arange(data.numel()) // positions.shape[-1] if data.ndim > 1 else None
-    ids, positions = _per_step(flat, *_EPISODE_KEYS), positions.flatten()
+    ids, positions = _per_step(steps, *_EPISODE_KEYS), positions.flatten()
     ids = lines if ids is None else ids[positions]
-    if data.ndim > 1 and (recorded := _per_step(flat, schema.MASK, ("collector", "mask"))) is not None:
+    if data.ndim > 1 and (recorded := _per_step(steps, schema.MASK, ("collector", "mask"))) is not None:
         ids, positions = ids[kept := recorded[positions].bool()], positions[kept]  # type: ignore[index]
     starts = None
     if ids is not None:
@@ -54,12 +55,12 @@ def steps_of(data: TensorDictBase, positions: Tensor | None = None) -> Steps:
         order = torch.from_numpy(firsts[inverse].argsort(kind="stable"))
         ids, positions = ids[order], positions[order]
         starts = ids.diff(prepend=ids[:1] - 1) != 0
-    flat = flat[positions.to(flat.device or "cpu")]
-    if (step := _per_step(flat, schema.STEP, "step_count")) is not None:
+    steps = steps[positions.to(steps.device or "cpu")]
+    if (step := _per_step(steps, schema.STEP, "step_count")) is not None:
         starts = (step.diff(prepend=step[:1]) != 1) | (False if starts is None else starts)
-    if (is_init := _per_step(flat, schema.IS_INIT)) is not None:
+    if (is_init := _per_step(steps, schema.IS_INIT)) is not None:
         starts = is_init.bool() | (False if starts is None else starts)
-    return Steps(flat, positions, starts)
+    return Steps(steps, positions, starts)
 
 
 def steps_in(buffer: ReplayBuffer) -> Steps:
@@ -147,9 +148,17 @@ def readable(source: Any) -> Any:
         if len(source.transform):
             log.warning("The replay buffer's stored rows are read without its transform")
         return recording_of(steps_in(source), getattr(source, "metadata", None))
-    if isinstance(source, TensorDictBase) and {"observations", "actions"} <= set(source.keys()):
-        return source.detach().cpu().numpy()  # D4RL's names
+    if isinstance(source, TensorDictBase) and _is_dict_of_arrays(source):
+        return source.detach().cpu().numpy()
     return recording_of(steps_of(source)) if isinstance(source, TensorDictBase) else source
+
+
+def _is_dict_of_arrays(data: TensorDictBase) -> bool:
+    """Tell whether a TensorDict has all that a plain dict of arrays needs, under the names that such a dict may use."""
+    keys = set(data.keys())
+    has = {field for field, others in flat.NAMES.items() if keys & {field, *others}}
+    complete = {"observations", "actions", "rewards"} <= has and bool(has & {"terminals", "dones"})
+    return "next" not in keys and (complete and data.ndim < 2 or {"observations", "actions"} <= keys)  # noqa: RUF021
 
 
 def _outcomes_under_next(leaves: Batch) -> Batch:

@@ -1,6 +1,5 @@
 """Compose settings from `configs/`, the table of tasks and a command line."""
 
-import argparse
 import functools
 import itertools
 import os
@@ -129,16 +128,15 @@ def use_config_dir(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
     Modules in DIR can be imported from now on, so that an algorithm's file can stand beside its yaml.
     """
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    parser.add_argument("--config-dir", "-cd", type=Path)
-    try:
-        given, others = parser.parse_known_args(list(arguments))
-    except argparse.ArgumentError as error:
-        raise RlpipeError(str(error)) from error
-    if given.config_dir is None:
+    others = [
+        part for each in arguments for part in (each.split("=", 1) if each.startswith("--config-dir=") else [each])
+    ]
+    if (place := next((place for place, each in enumerate(others) if each in ("--config-dir", "-cd")), None)) is None:
         return others, []
-    if not (folder := given.config_dir.expanduser().absolute()).is_dir():
-        raise RlpipeError(f"--config-dir {given.config_dir}: no such folder")
+    given = others[place + 1 : place + 2]
+    del others[place : place + 2]
+    if not given or not (folder := Path(given[0]).expanduser().absolute()).is_dir():
+        raise RlpipeError(f"--config-dir {''.join(given)}: no such folder")
     sys.path += [str(folder)] * (str(folder) not in sys.path)
     return others, [f"{_SEARCH_PATH}[{QuotedString(f'file://{folder}', Quote.single).with_quotes()}]"]
 

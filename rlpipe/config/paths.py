@@ -25,7 +25,9 @@ def absolute(path: str) -> str:
 
 def with_absolute_paths(settings: Settings) -> Settings:
     values = dotted(settings.model_dump())
-    if not str(settings.algo.get("_target_")).startswith("rlpipe."):  # there, such a word may be any kind of name
+    if "_target_" not in settings.algo:  # Python has made the objective, and these only record its arguments
+        values = {key: value for key, value in values.items() if key[:5] != "algo."}
+    elif not str(settings.algo.get("_target_")).startswith("rlpipe."):  # there, such a word may be any kind of name
         values = {key: value for key, value in values.items() if key[:5] != "algo." or os.path.lexists(str(value))}
     return settings.replace({key: new for key, new in changed_paths(values, absolute).items() if new != values[key]})
 

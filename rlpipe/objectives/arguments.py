@@ -4,12 +4,15 @@ import dataclasses
 import hashlib
 import inspect
 import math
+from argparse import Namespace
 from collections.abc import Mapping
 from enum import Enum
 from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel
 from torch import Tensor, nn
 
 from rlpipe.policies.profile import Profile
@@ -31,7 +34,9 @@ def plain_arguments(kind: type, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     named: dict[str, Any] = {}
     for name, value in list(bound.arguments.items())[1:]:
         named |= value if signature.parameters[name].kind == inspect.Parameter.VAR_KEYWORD else {name: value}
-    return {name: plain(value) for name, value in named.items() if not isinstance(value, Profile)}
+    found = {name: plain(value) for name, value in named.items() if not isinstance(value, Profile)}
+    large = [name for name in found if len(repr(found[name])) > 5 * _LONGEST_TEXT]
+    return found | {name: {DESCRIBED: type(named[name]).__name__, "values": _digest(found[name])} for name in large}
 
 
 def plain(value: Any, depth: int = 0) -> Any:
@@ -48,12 +53,15 @@ def plain(value: Any, depth: int = 0) -> Any:
         return described | {"layers": _digest(layers)} | plain(numbers)
     if depth == _DEEPEST:
         return described
-    if isinstance(value, list | tuple | range) and len(value) <= _LONGEST_LIST:
-        return [plain(each, depth + 1) for each in value]
+    if isinstance(value, list | tuple | range):
+        items = [plain(each, depth + 1) for each in value[: 10**5]]
+        return items if len(items) <= _LONGEST_LIST else described | {"values": _digest(items)}
     if isinstance(value, Mapping) and len(value) <= _LONGEST_LIST:
         named = {str(key): plain(each, depth + 1) for key, each in value.items()}
         return named if all(isinstance(key, str) for key in value) else described | named
     if dataclasses.is_dataclass(value) and not isinstance(value, type | Profile):
+        return described | plain(vars(value), depth + 1)
+    if isinstance(value, Namespace | SimpleNamespace | BaseModel):  # a configuration object
         return described | plain(vars(value), depth + 1)
     if isinstance(value, Tensor | np.ndarray):
         return described | {"values": _digest(value.tolist())}

@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 class PrivateRandomNumbers(TorchDispatchMode):
     """Inside it, this thread's random tensors come from a generator of their own."""
 
-    def __init__(self) -> None:
+    def __init__(self, seed: int = 0) -> None:
         super().__init__()
-        self.generator = torch.Generator()
+        self.generator = torch.Generator().manual_seed(seed)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

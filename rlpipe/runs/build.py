@@ -80,7 +80,7 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
                 objective,
                 make_phases(settings, objective, context, sampler, exits),
                 precision,
-                profile=profile,
+                profile=objective.__dict__.get("_profile", profile),
                 seed=settings.seed,
                 overrides=OptimizerOverrides(settings.train.clip, settings.train.schedule, settings.train.warmup),
                 compile=bool(settings.compile),

@@ -31,7 +31,7 @@ _MARK = "rlpipe_collect"
 class DemonstrationSettings(Section):
     task: str
     out: str
-    episodes: PositiveInt = 50
+    episodes: Annotated[int, Field(gt=0, le=10**6)] = 50
     seed: Seed = 0
     cameras: list[str] | None = None
     image_size: Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None = None

@@ -13,7 +13,7 @@ import gymnasium
 from rlpipe.buffers.loading import Loadable
 from rlpipe.config import compose
 from rlpipe.config.paths import with_absolute_paths
-from rlpipe.config.settings import Settings
+from rlpipe.config.settings import TARGET, Settings
 from rlpipe.envs.make import EnvSpec, make_env
 from rlpipe.errors import RlpipeError
 from rlpipe.runs import resume
@@ -21,7 +21,7 @@ from rlpipe.runs.build import build_runs
 from rlpipe.runs.context import FitArguments
 from rlpipe.runs.folder import RunFolder, new_folder, noticing_a_full_disk
 from rlpipe.runs.isolation import isolated
-from rlpipe.runs.objective import ObjectiveFactory, parameters_of, with_recorded_settings
+from rlpipe.runs.objective import ObjectiveFactory, named_factory, parameters_of, with_recorded_settings
 from rlpipe.runs.seeds import complete_group, seed_settings, train_seeds
 from rlpipe.training.hook import Hook
 from rlpipe.training.seed_folders import seed_folders
@@ -87,7 +87,11 @@ def train(settings: Settings, given: FitArguments) -> dict[str, Any]:
 
 def _resume(given: FitArguments) -> dict[str, Any]:
     complete_group(path := resume.resumed_folder(given.typed))
-    folders, own = seed_folders(path), given.objective is not None
+    folders, target = seed_folders(path), f"algo.{TARGET}"
+    if target in given.typed and TARGET not in RunFolder((folders or [path])[0]).recorded().algo:
+        typed = {key: value for key, value in given.typed.items() if key != target}
+        given = replace(given, typed=typed, objective=given.objective or named_factory(given.typed[target]))
+    own = given.objective is not None
     runs = [resume.resumed_settings(each, given.typed, own_objective=own) for each in folders or [path]]
     runs = [with_absolute_paths(_with_env_function(settings, given)) for settings in runs]
     if given.objective is not None:
@@ -117,7 +121,7 @@ def _with_typed_arguments(
 
 def _with_env_function(settings: Settings, given: FitArguments) -> Settings:
     """Replace the task's environment by the name of the one that `env=` makes."""
-    if given.env is None or (settings.env.function and not settings.env.id):
+    if given.env is None:
         return settings
     if not callable(given.env) or hasattr(given.env, "step") and not isinstance(given.env, type):  # noqa: RUF021
         raise RlpipeError("env= must be a function that makes an environment, such as lambda: gymnasium.make(NAME)")
@@ -126,11 +130,13 @@ def _with_env_function(settings: Settings, given: FitArguments) -> Settings:
     kwargs = {
         name: value
         for name, value in settings.env.kwargs.items()
-        if {f"env.kwargs.{name}", "env.kwargs"} & set(given.typed)
+        if settings.env.function or {f"env.kwargs.{name}", "env.kwargs"} & set(given.typed)
     }
     with make_env(EnvSpec("env=", kwargs, factory=given.env)) as env:
         name = env.unwrapped.spec.id if env.unwrapped.spec else type(env.unwrapped).__name__
-    padding = given.typed.get("env.pad_observation", 0)
+    if settings.resume and settings.env.ids not in ([], [name]):
+        log.warning("The run has trained in %s, and goes on in %s", ", ".join(settings.env.ids), name)
+    padding = settings.env.pad_observation if settings.env.function else given.typed.get("env.pad_observation", 0)
     return settings.replace(
         {"env.id": None, "env.function": name, "env.kwargs": kwargs, "env.pad_observation": padding}
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rlpipe import schema
 from rlpipe.config.compose import CUSTOM
-from rlpipe.config.settings import TARGET, Settings, dotted
+from rlpipe.config.settings import TARGET, Settings
 from rlpipe.data.validation import NoState
 from rlpipe.envs.make import check_env, make_env
 from rlpipe.envs.observing import require_equal_spaces
@@ -22,7 +22,15 @@ from rlpipe.policies.profile import Profile
 from rlpipe.policies.scaling import replace_statistics
 from rlpipe.runs.context import FitArguments
 from rlpipe.runs.dataset import DEFAULT_HOLDOUT, Dataset, ShardedDataset, open_dataset, windows_for
-from rlpipe.runs.objective import class_of, encoder_settings, objective_class, seeded_objective
+from rlpipe.runs.objective import (
+    ObjectiveFactory,
+    arguments_of,
+    class_of,
+    encoder_settings,
+    objective_class,
+    require_same_arguments,
+    seeded_objective,
+)
 from rlpipe.runs.profile import profile_of_env, profile_of_tables, warn_if_out_of_bounds
 from rlpipe.runs.recorded_env import with_recorded_env
 
@@ -67,7 +75,7 @@ def reads_images(settings: Settings, given: FitArguments) -> tuple[bool, bool]:
     if TARGET not in settings.algo:
         raise RlpipeError(
             "this run's objective was made in Python. Resume it with rlpipe.fit(..., objective=...), "
-            f"or add algo.{TARGET}=MODULE.{settings.algo_name}"
+            f"or name its class or function with algo.{TARGET}=MODULE.NAME"
         )
     kind = objective_class(settings.algo)
     if settings.data.cameras and not (kind.reads_images or kind.can_read_images):
@@ -99,9 +107,9 @@ def make_objective_for(
     if dataset and share is None and imitates and not settings.has_simulator:
         whole, (profile, held_out, untrained) = profile, measure(share := DEFAULT_HOLDOUT)
         profile = replace(profile, cameras=whole.cameras)
-        if given.objective is None:
-            objective = seeded_objective(settings, profile, None)
-        else:  # the caller may have kept the one that it made
+        if given.objective is None or class_of(given.objective):
+            objective = seeded_objective(settings, profile, given.objective)
+        else:  # a function's caller may have kept the one that it made
             replace_statistics(objective, whole, profile)
 
     decided = {"data.holdout": share or 0} if dataset else {}
@@ -111,7 +119,7 @@ def make_objective_for(
     if dataset:
         windows_for(objective, profile, dataset.table)  # a missing key is a better message than any that follows
     _describe(settings, profile, dataset, untrained)
-    settings = _with_own_settings(settings, objective) if given.objective else settings
+    settings = _with_own_settings(settings, objective, given.objective) if given.objective else settings
     return settings.replace(decided), objective, profile, held_out, untrained
 
 
@@ -165,19 +173,9 @@ def _describe(settings: Settings, profile: Profile, dataset: Dataset | None, unt
         warn_if_out_of_bounds(actions, profile.action_low, profile.action_high, source=source)
 
 
-def _with_own_settings(settings: Settings, objective: Objective) -> Settings:
+def _with_own_settings(settings: Settings, objective: Objective, factory: ObjectiveFactory) -> Settings:
     """Record the class and the arguments of an objective that was made in Python. A resumed run must keep both."""
-    name, arguments = type(objective).__name__, objective.__dict__.get("_arguments", {})
     if settings.resume and settings.algo:
-        was = str(settings.algo.get(TARGET, settings.algo_name)).rpartition(".")[2]
-        before, now = (
-            {"objective": kind} | dotted(algo, "algo.") for kind, algo in ((was, settings.algo), (name, arguments))
-        )
-        for key in before:
-            if now.get(key, before[key]) != before[key]:
-                raise RlpipeError(
-                    f"{key} cannot change here: the run has {before[key]}, and objective= gives {now[key]}. "
-                    f"To go on with other settings, start a new run with init={settings.resume}"
-                )
+        require_same_arguments(objective, factory, settings)
         return settings
-    return settings.replace({"algo_name": name, "algo": arguments})
+    return settings.replace({"algo_name": type(objective).__name__, "algo": arguments_of(objective, factory)})

@@ -16,7 +16,7 @@ from torchrl.data import ReplayBuffer
 from rlpipe.buffers.buffer import OfflineBuffer
 from rlpipe.buffers.loading import load
 from rlpipe.config import compose
-from rlpipe.config.settings import TARGET, Encoder, Settings, explained, matches
+from rlpipe.config.settings import TARGET, Encoder, Settings, dotted, explained, matches
 from rlpipe.errors import RlpipeError
 from rlpipe.networks.encoders import EncoderSettings
 from rlpipe.objectives import Objective
@@ -28,6 +28,9 @@ from rlpipe.runs.profile import profile_of
 
 ObjectiveFactory = Callable[[Profile], Objective]
 
+
+FUNCTION = "_function_"
+"""Among a run's `algo` settings, the arguments of the function that made its objective."""
 
 _MOST_VALUES = 2 * 10**9
 _LONGEST_WINDOW = 100_000
@@ -72,6 +75,7 @@ def call_factory(factory: ObjectiveFactory, profile: Profile) -> Objective:
         ) from error
     if not isinstance(objective := factory(profile), Objective):
         raise RlpipeError(f"objective= made a {type(objective).__name__}, which is no rlpipe.objectives.Objective")
+    objective.__dict__["_profile"] = profile  # checkpoints keep it, to make the same objective again
     return objective
 
 
@@ -83,37 +87,54 @@ def class_of(factory: ObjectiveFactory) -> type[Objective] | None:
 
 def parameters_of(factory: ObjectiveFactory) -> dict[str, inspect.Parameter]:
     """Return the arguments that `algo.NAME` can set: those with a name, after the profile."""
+    return {name: each for name, each in list(_all_parameters(factory).items())[1:] if "VAR" not in each.kind.name}
+
+
+def _all_parameters(factory: ObjectiveFactory) -> Mapping[str, inspect.Parameter]:
     if not callable(factory) or isinstance(factory, Objective):
         raise RlpipeError("objective= must be a class or a function that makes an objective from the data's Profile")
-    inner = factory.func if isinstance(factory, partial) else factory
-    found = inspect.signature(partial(inner.__init__, None) if isinstance(inner, type) else inner).parameters  # type: ignore[misc]
-    return {name: each for name, each in list(found.items())[1:] if "VAR" not in each.kind.name}
+    inner: Any = factory.func if isinstance(factory, partial) else factory
+    return inspect.signature(partial(kind.__init__, None) if (kind := class_of(factory)) else inner).parameters
 
 
 def with_recorded_settings(factory: ObjectiveFactory, algo: Mapping[str, Any]) -> ObjectiveFactory:
-    """Give a class the settings that a run has recorded for it. A function, and a partial's own, stay as they are."""
-    bound = factory.keywords if isinstance(factory, partial) else {}
-    parameters = parameters_of(factory) if class_of(factory) else {}
-    return partial(
-        factory, **_arguments({name: algo[name] for name in parameters if name in algo.keys() - bound}, factory)
-    )
+    """Give a class or a function the arguments that a run has recorded for it. A partial's own stay as they are."""
+    parameters, bound = parameters_of(factory), factory.keywords if isinstance(factory, partial) else {}
+    recorded = algo if class_of(factory) else algo.get(FUNCTION, {})
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in _all_parameters(factory).values())
+    arguments = {}
+    for name in recorded.keys() - {TARGET, FUNCTION, *bound}:
+        value, parameter = recorded[name], parameters.get(name)
+        # An object that was only described cannot be made again. `require_same_arguments` notices another one.
+        if DESCRIBED in repr(value) or not (takes_any if parameter is None else value != plain(parameter.default)):
+            continue
+        is_tuple = parameter and (isinstance(parameter.default, tuple) or "tuple" in str(parameter.annotation).lower())
+        arguments[name] = tuple(value) if is_tuple and isinstance(value, list) else value
+    return partial(factory, **arguments)
 
 
-def _arguments(algo: Mapping[str, Any], factory: ObjectiveFactory) -> dict[str, Any]:
-    """Turn recorded settings back into arguments. An object that was only described keeps its default."""
-    parameters = parameters_of(factory)
-    tuples = [
-        name
-        for name, each in parameters.items()
-        if isinstance(each.default, tuple) or "tuple" in str(each.annotation).lower()
-    ]
-    return {
-        name: tuple(value) if name in tuples and isinstance(value, list) else value
-        for name, value in algo.items()
-        if name != TARGET
-        and DESCRIBED not in repr(value)
-        and not (name in parameters and value == plain(parameters[name].default))
-    }
+def arguments_of(objective: Objective, factory: ObjectiveFactory) -> dict[str, Any]:
+    """Return the settings to record: the constructor's arguments, and those that were bound to a function."""
+    bound = factory.keywords if isinstance(factory, partial) and not class_of(factory) else {}
+    return objective.__dict__.get("_arguments", {}) | ({FUNCTION: plain(bound)} if bound else {})
+
+
+def require_same_arguments(objective: Objective, factory: ObjectiveFactory, settings: Settings) -> None:
+    """Refuse an objective whose class or arguments differ from a run's. Older runs have recorded neither."""
+    was = str(settings.algo.get(TARGET, settings.algo_name)).rpartition(".")[2]
+    before = {"objective": was} | dotted(settings.algo, "algo.") if settings.algo else {}
+    now = {"objective": type(objective).__name__} | dotted(arguments_of(objective, factory), "algo.")
+    for key in before:
+        if now.get(key, before[key]) != before[key]:
+            raise RlpipeError(
+                f"{key} cannot change here: the run has {before[key]}, and this objective has {now[key]}. Give the "
+                f"run's own, as with functools.partial, or start a new run with init={settings.out}"
+            )
+
+
+def named_factory(target: Any) -> ObjectiveFactory:
+    """Import the class or the function that a command names for an objective that was made in Python."""
+    return _imported(f"algo.{TARGET}", str(target))
 
 
 def encoder_settings(encoder: Encoder, own: type | None = None) -> EncoderSettings | None:
@@ -148,7 +169,7 @@ def build_objective(algo: Mapping[str, Any], profile: Profile) -> Objective:
     checks = validate_call(config=ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False))
     own = kind.__module__.startswith("rlpipe.")
     with explained("algo."), _within_limits(algo, objective) if own else nullcontext():
-        checks(constructor)(objective, profile, **_arguments(algo, kind))
+        checks(constructor)(objective, profile, **{key: algo[key] for key in algo if key != TARGET})
     return objective
 
 

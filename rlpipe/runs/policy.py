@@ -22,6 +22,8 @@ from rlpipe.runs.objective import (
     build_objective,
     call_factory,
     encoder_settings,
+    named_factory,
+    require_same_arguments,
     with_recorded_settings,
 )
 from rlpipe.training.checkpoints import Checkpoint
@@ -92,6 +94,11 @@ def _rebuilt(
     settings = folder.recorded()
     if unknown := [name for name in acting if name not in settings.algo or name not in acting_names()]:
         raise RlpipeError(f"{unknown[0]} cannot change in this policy")
+    if factory is None and TARGET not in settings.algo and f"algo.{TARGET}" in named:
+        factory, named = (
+            named_factory(named[f"algo.{TARGET}"]),
+            {key: named[key] for key in named if key[:5] != "algo."},
+        )
     settings = settings.replace({**named, **{f"algo.{name}": value for name, value in acting.items()}})
     advice = (
         "In Python, give them to rlpipe.load_policy as objective= or encoder=, or build the policy and give it as into="
@@ -99,18 +106,19 @@ def _rebuilt(
     if factory is None and TARGET not in settings.algo:
         raise RlpipeError(
             f"this policy has classes that are not rlpipe's, from the objective {settings.algo_name}. "
-            f"To a command, add algo.{TARGET}=MODULE.{settings.algo_name}. {advice}"
+            f"To a command, add algo.{TARGET}=MODULE.NAME, the class or the function that made it. {advice}"
         )
     try:
         require_consent(settings, named, ("algo",) * (factory is None) + ("encoder",) * (encoder is None))
     except RlpipeError as error:
         raise RlpipeError(f"this policy has classes that are not rlpipe's. {advice}. For a command: {error}") from error
     profile = replace(_profile(stored), encoder=encoder_settings(settings.encoder, encoder))
-    with PrivateRandomNumbers():
+    with PrivateRandomNumbers(settings.seed):  # random constants outside the weights come out as in training
         if factory is None:
             objective = build_objective(settings.algo, profile)
         else:
-            objective = call_factory(with_recorded_settings(factory, settings.algo), profile)
+            objective = call_factory(factory := with_recorded_settings(factory, settings.algo), profile)
+            require_same_arguments(objective, factory, settings)
     try:
         objective.policy.load_state_dict(weights)
         if "training" in stored:  # a policy may call modules that it does not own

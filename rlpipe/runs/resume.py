@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from rlpipe import schema
-from rlpipe.config.settings import Settings, dotted
+from rlpipe.config.settings import TARGET, Settings, dotted, matches
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.objectives import Objective, Track
 from rlpipe.policies.policy import Policy
@@ -52,8 +52,14 @@ def resumed_settings(path: Path, overrides: Mapping[str, Any], *, own_objective:
     folder = RunFolder(path)
     changes = {key: value for key, value in overrides.items() if key not in ("resume", "out")}
     builds = ("encoder", "env", "eval", *["algo"] * (not own_objective))
-    settings = folder.read_settings(changes, _CHANGEABLE, builds=builds)
-    if (settings.algo.get("pretrained") is None) != (folder.recorded().algo.get("pretrained") is None):
+    settings, recorded = folder.read_settings(changes, _CHANGEABLE, builds=builds), folder.recorded()
+    # A setting that is not recorded was left to a constructor's default, so giving it now changes the run.
+    fixed = ["encoder.kwargs.*", *["env.kwargs.*"] * bool(recorded.env.ids)]
+    fixed += ["algo.*"] * (not own_objective and not str(recorded.algo.get(TARGET)).startswith("rlpipe."))
+    for key in changes.keys() - dotted(recorded.model_dump(), sections=True).keys():
+        if matches(key, fixed):
+            raise RlpipeError(f"{key} cannot change here: the run has left it to its default")
+    if (settings.algo.get("pretrained") is None) != (recorded.algo.get("pretrained") is None):
         raise RlpipeError("algo.pretrained may move, but with or without it the network differs. Start a new run")
     return settings.replace({"resume": str(folder.path)})
 
@@ -73,7 +79,8 @@ def restore(trainer: Trainer, settings: Settings, dataset: Dataset | None, finge
     if changed := fingerprints.changed_since(Fingerprints.of(checkpoint)):
         raise DataError(
             f"{dataset.table.source if dataset else 'no data'} differs from the data that the run was "
-            f"trained on, in {', '.join(changed)}. If Python gave it as data=, give that again. "
+            f"trained on, in {', '.join(changed)}. "
+            "If Python gave it as data=, give that again, or its source in place of a loaded buffer. "
             f"To go on with other data, start a new run with init={folder.path}"
         )
     if checkpoint["step"] > settings.train.steps and not online:

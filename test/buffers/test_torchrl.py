@@ -112,9 +112,21 @@ def test_a_lazy_stack_may_have_episodes_of_any_length():
 
 
 def test_a_flat_tensordict_has_each_steps_outcome_at_its_root():
-    nested = collected([0, 1, 5], terminated=[1])
+    nested = collected([[0, 1], [5, 6]], terminated=[1])
     flat = nested.exclude("next").update(nested["next"].clone().rename_key_("observation", "next_observation"))
     assert_identical(rlpipe.load(flat)[:].to_dict(), rlpipe.load(nested)[:].to_dict())
+
+
+@pytest.mark.parametrize("batch_size", [[], [40]])
+def test_a_tensordict_loads_as_a_dict_of_the_same_arrays(batch_size):
+    named = dict(zip(("obs", "action", "rewards", "terminals", "timeouts"), COUNTING.values(), strict=True))
+    assert_identical(rlpipe.load(TensorDict(named, batch_size))[:].to_dict(), rlpipe.load(named)[:].to_dict())
+
+
+def test_a_transform_that_sets_terminated_stops_bootstrapping(tmp_path):
+    buffer = rlpipe.load(COUNTING).append_transform(lambda rows: rows.set(("next", "terminated"), rows[REWARD] > 9))
+    seen = batches(tmp_path, buffer)
+    assert_identical(seen["next", "terminal"], seen[REWARD] > 9)
 
 
 def test_a_done_that_is_not_terminated_is_a_timeout_and_one_hot_actions_are_choices():

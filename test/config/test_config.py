@@ -11,7 +11,7 @@ import yaml
 
 import rlpipe
 from helpers import ALGORITHMS, ROOT, point_data, summary, write
-from rlpipe.config.compose import CONFIG_FOLDER, compose, dotted, explain
+from rlpipe.config.compose import CONFIG_FOLDER, compose, dotted, explain, use_config_dir
 from rlpipe.config.settings import RECORDED_ONLY
 from rlpipe.tasks import TASKS
 
@@ -112,3 +112,10 @@ def test_a_missing_launcher_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "hydra_plugins.hydra_submitit_launcher", None)
     with pytest.raises(rlpipe.RlpipeError, match=r"pip install '\.\[slurm\]'"):
         explain(Exception("In 'hydra/launcher/slurm': Could not load 'hydra/launcher/submitit_slurm'."), [])
+
+
+def test_only_the_config_dir_flag_is_taken_out_of_a_command(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", [])
+    for flag in (["--config-dir", str(tmp_path)], [f"--config-dir={tmp_path}"]):
+        others, (search_path,) = use_config_dir(["-c", "job", *flag, "seed=1"])
+        assert (others, str(tmp_path) in search_path) == (["-c", "job", "seed=1"], True)

@@ -10,11 +10,25 @@ import torch
 from torch import nn
 
 import rlpipe
-from helpers import SMALL, arrays, assert_identical, command, fit, learned, need, point_data, roll_out, summary, write
+from helpers import (
+    SMALL,
+    At,
+    arrays,
+    assert_identical,
+    command,
+    fit,
+    learned,
+    need,
+    point_data,
+    roll_out,
+    summary,
+    write,
+)
 from rlpipe import RlpipeError
 from rlpipe.objectives import Adam, Descend, Objective
 from rlpipe.runs.evaluate import evaluate_run
 from rlpipe.runs.folder import RunFolder
+from rlpipe.runs.policy import open_policy
 
 ALGORITHM = """
 from torch import nn
@@ -128,7 +142,7 @@ def test_the_class_alone_rebuilds_and_resumes_a_run_and_other_settings_are_refus
 def test_a_command_evaluates_an_objective_from_python_once_it_is_named(mine, monkeypatch):
     monkeypatch.setattr(sys.modules["helpers"], "Mine", Mine, raising=False)
     folder = mine(partial(Mine, hidden=(6,)))
-    with pytest.raises(RlpipeError, match=r"algo\._target_=MODULE\.Mine"):
+    with pytest.raises(RlpipeError, match=r"algo\._target_=MODULE\.NAME"):
         evaluate_run({"run": folder})
     again = evaluate_run({"run": folder, "algo._target_": "helpers.Mine"})
     assert again["return_mean"] == summary(folder)["eval"]["return_mean"]
@@ -169,3 +183,47 @@ def test_an_own_encoder_trains_and_loads_only_when_it_is_named(tmp_path, monkeyp
     policy = rlpipe.load_policy(tmp_path, encoder=Average)
     assert [each.mix.weight.shape for each in policy.modules() if isinstance(each, Average)] == [torch.Size([5, 3])]
     assert rlpipe.fit(f"resume={tmp_path}", "train.steps=3", "encoder.name=helpers.Average", data=data)["steps"] == 3
+
+
+class Fourier(Objective):
+    """Its arguments are loose, and two of its constants are no part of its weights."""
+
+    def __init__(self, profile, activation=nn.Tanh, **options):
+        super().__init__()
+        self.in_keys, self.net = ["observation", "action"], nn.Linear(2, 1)
+        shift = torch.randn(2) * options.get("gain", 1) + profile.observation_mean
+        self.policy = rlpipe.Policy(profile, nn.Sequential(activation(), self.net))
+        self.policy.module.actor.register_forward_pre_hook(lambda _, inputs: inputs[0] + shift)
+
+    def stages(self):
+        return [Descend(lambda batch: self.net(batch["observation"]).square().mean(), self.net, Adam(0.01))]
+
+
+def fourier(profile, gain=1):
+    return Fourier(profile, gain=2 * gain)
+
+
+@pytest.mark.parametrize("factory", [Fourier, fourier])
+def test_a_rebuilt_policy_is_the_trained_one_or_is_refused(tmp_path, monkeypatch, factory):
+    trained, state = [], np.ones(2)
+    keep = At(2, lambda trainer: trained.append(trainer.objective.policy.act(state)))
+    options = (*SMALL, "train.steps=2", f"data.path={write(tmp_path / 'data.hdf5', point_data())}", "seed=3")
+    rlpipe.fit(*options, f"out={tmp_path / 'run'}", objective=partial(factory, gain=0.1), hooks=[keep])
+    assert rlpipe.load_policy(tmp_path / "run", objective=factory).act(state) == trained[0]
+
+    monkeypatch.setattr(sys.modules["helpers"], "factory", factory, raising=False)
+    named = {"algo._target_": "helpers.factory"}
+    assert open_policy(tmp_path / "run", "last", named)[0].act(state) == trained[0]
+    assert rlpipe.fit(f"resume={tmp_path / 'run'}", "train.steps=3", "algo._target_=helpers.factory")["steps"] == 3
+
+    rlpipe.fit(*options, f"out={tmp_path / 'relu'}", objective=partial(Fourier, activation=nn.ReLU))
+    with pytest.raises(RlpipeError, match=r"algo\.activation.* cannot change"):
+        rlpipe.load_policy(tmp_path / "relu", objective=factory)
+
+
+def test_a_resume_refuses_a_setting_that_was_left_to_its_default(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.modules["helpers"], "Mine", Mine, raising=False)
+    options = (*SMALL, "algo=bc", "algo._target_=helpers.Mine", "~algo.hidden", "~algo.lr", "train.steps=1")
+    rlpipe.fit(*options, f"out={tmp_path}", data=point_data())
+    with pytest.raises(RlpipeError, match=r"algo\.lr cannot change"):
+        rlpipe.fit(f"resume={tmp_path}", "algo._target_=helpers.Mine", "+algo.lr=0.5", data=point_data())
