@@ -40,6 +40,6 @@ def warn_of_unused(
     }
     defaults = dotted(yaml.safe_load((CONFIG_FOLDER / "train.yaml").read_bytes())) if unused else {}
     for key, why in unused.items():
-        # A value that turns something off asks for nothing.
-        if typed[key] != defaults.get(key) and (typed[key] or key.startswith(("stop.", "replay.", "env.kwargs."))):
+        turns_off = not typed[key] and key in ("eval.episodes", "eval.video", "encoder.shift", "data.holdout")
+        if typed[key] not in (None, defaults.get(key)) and not turns_off:
             log.warning("%s has no effect, because %s", key, why)

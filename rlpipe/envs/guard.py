@@ -85,7 +85,7 @@ def name_of(env: gymnasium.Env) -> str:
     """Return an environment's name for messages."""
     if env.has_wrapper_attr("env_name"):
         return str(env.get_wrapper_attr("env_name"))
-    return env.unwrapped.spec.id if env.unwrapped.spec else str(env)
+    return env.unwrapped.spec.id if env.unwrapped.spec else type(env.unwrapped).__name__
 
 
 def _values(by_agent: Any) -> Any:

@@ -118,8 +118,12 @@ def require_fit(
         if (space := offered.get(key, actions)) is not None and tuple(shape) != space.shape:
             what = f"{key}s" if isinstance(key, str) else f"{key!r} values"
             given = f"have shape {tuple(shape)}" if shape else "are discrete"
+            one_hot = (
+                key != schema.ACTION and tuple(shape) == (1,) and (space.low == 0).all() and (space.high == 1).all()
+            )
+            advice = ". If the data has a discrete observation's number, set env.one_hot=false" * bool(one_hot)
             raise DataError(
-                f"{misfit}: its {what} {given}, and {name}'s {f'shape {space.shape}' if space.shape else space}"
+                f"{misfit}: its {what} {given}, and {name}'s {f'shape {space.shape}' if space.shape else space}{advice}"
             )
     if robot:
         for camera, size in cameras.items():

@@ -178,6 +178,8 @@ def _of_buffer(buffer: ReplayBuffer, data: Data, options: LoadOptions) -> Datase
         for name in filter(unmet.get, unmet):
             log.warning("data.%s does not apply to a buffer that is loaded already. Give it to rlpipe.load", name)
     else:
+        if data.image_size and len(buffer.transform):
+            log.warning("data.image_size does not apply to a buffer with a transform. Resize the frames in that")
         steps = steps_in(buffer)
         table = build_table(Sources(recording_of(steps), replace(options, cameras=data.cameras)).episodes(), options)
     given = None if is_plain(buffer) else GivenBuffer.of(buffer, table, steps)

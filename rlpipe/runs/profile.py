@@ -137,7 +137,7 @@ def profile_of_env(
     env: gymnasium.Env, low: Bound, high: Bound, *, cameras: Sequence[str] | None, image_size: ImageSize, images: bool
 ) -> Profile:
     """Describe an environment for an objective. Only observations of whole numbers are scaled, by their range."""
-    name, offered = env.unwrapped.spec.id if env.unwrapped.spec else str(env), offered_by(env)
+    name, offered = env.unwrapped.spec.id if env.unwrapped.spec else type(env.unwrapped).__name__, offered_by(env)
     if schema.OBSERVATION in offered:
         del offered[schema.STATE]
     sizes = {key[-1]: space.shape[:2] for key, space in offered.items() if schema.within(key, schema.IMAGES)}
