@@ -8,7 +8,7 @@ ALGOS := bc bc_best td3_bc awac cql iql rebrac dt
 SEEDS := 0 1 2 3
 OUT := runs/reproduce
 
-.PHONY: setup demo test test-d4rl test-amp test-end-to-end test-gpu test-slow test-install lint bench bench-gpu reproduce
+.PHONY: setup demo test test-quick test-d4rl test-amp test-end-to-end test-gpu test-slow test-install lint bench bench-gpu reproduce
 
 setup: .venv/installed
 
@@ -29,6 +29,9 @@ demo: setup
 
 test: setup
 	$(PYTEST) -n 2 --dist worksteal $(ARGS)
+
+test-quick: setup
+	$(PYTEST) -n 2 --dist worksteal -m 'not (slow or end_to_end or heavy)' $(ARGS)
 
 test-d4rl: setup
 	$(PYTEST) -m d4rl $(ARGS)

@@ -14,6 +14,8 @@ DEFAULTS = {
     "TINY": {},  # settings that make it cheap, besides a small `hidden`
     "DISCRETE": False,
     "ONLINE": True,
+    "SAME_NOISE": (),  # overrides without which compiled or distributed updates cannot equal eager ones
+    "WHEN_COMPILED": (),  # overrides that keep its graph short, and its rounding in bounds
     "RESET_INFOS": {},  # what its policy needs from an environment's reset
     "add_columns": lambda data: data,
 }

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+import forked
 import helpers
 from rlpipe.envs.renderer import choose_renderer
 
@@ -25,6 +27,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_collection_finish():
     gc.freeze()  # every full collection would otherwise go through all of PyTorch's objects
+    gc.set_threshold(forked.GC_THRESHOLD)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -50,10 +53,9 @@ def seeded(caplog):
 
 
 @pytest.fixture(autouse=True)
-def without_curves(request, monkeypatch):
-    """Drawing takes longer than most tests' training."""
-    if not any(map(request.node.get_closest_marker, ("curves", "end_to_end"))):
-        monkeypatch.setattr("rlpipe.training.hooks.curves.draw_curves", lambda *_: None)
+def pictures(request):
+    with nullcontext() if request.node.get_closest_marker("pictures") else helpers.without_pictures():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Run a command in a process of its own, without waiting each time for PyTorch's import."""
 
+import gc
 import multiprocessing
 import os
 import resource
@@ -12,6 +13,7 @@ from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["rlpipe.buffers", "rlpipe.runs.fit"])
+GC_THRESHOLD = 50_000  # at Python's 700, tracing and importing spend much of their time in the garbage collector
 
 
 def run(module, *arguments, cwd=".", meanwhile=None, largest_file=None):
@@ -55,6 +57,8 @@ def _side_by_side(calls, cwd, meanwhile=None):
 
 
 def _main(function, arguments, cwd, variables, outputs):
+    gc.freeze()
+    gc.set_threshold(GC_THRESHOLD)
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(variables)

@@ -1,6 +1,7 @@
 """Small data sets, environments and shortcuts that tests share."""
 
 import contextlib
+import copy
 import functools
 import importlib.util
 import json
@@ -22,6 +23,7 @@ import forked
 import rlpipe
 from algorithm_cases import RESET_INFOS, case
 from rlpipe.config.compose import ALGORITHMS, compose, parse
+from rlpipe.config.settings import RECORDED_ONLY, dotted
 from rlpipe.training.checkpoints import Checkpoints
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -154,18 +156,45 @@ def fit(*overrides, **options):
     algo = algo_in(overrides)
     shrunk = tiny_overrides(algo) if algo in ALGORITHMS else ()
     merged = {override.partition("=")[0]: override for override in (*SMALL, *shrunk, *overrides)}
-    with mock.patch("rlpipe.config.compose.compose", compose_once):
+    with composing_once():
         return rlpipe.fit(*merged.values(), **options)
 
 
 _composed = functools.cache(compose)
+_parsed = functools.cache(lambda override: parse([override]))
+
+
+def parse_once(overrides):
+    return copy.deepcopy({key: value for each in overrides for key, value in _parsed(each).items()})
 
 
 def compose_once(overrides):
-    """Composing takes longer than a small run, and most runs differ from an earlier one only in their paths."""
-    paths = [each for each in overrides if each.startswith(("out='", "data.path='"))]
-    settings = _composed(tuple(each for each in overrides if each not in paths))
-    return settings.replace(parse(paths))
+    """Compose each pair of task and algorithm once, and replace plain values. Composing takes longer than a small run.
+
+    Hydra gets all that is not a plain value of a known setting, and every mistake.
+    """
+    groups = tuple(sorted(each for each in overrides if each.startswith(("task=", "algo="))))
+    others = [each for each in overrides if each not in groups]
+    with contextlib.suppress(rlpipe.RlpipeError):
+        defaults = _composed(groups)
+        known = dotted(defaults.model_dump()).keys() - RECORDED_ONLY
+        if all(each.partition("=")[0] in known and "{" not in each for each in others):
+            return defaults.replace(parse_once(others))
+    return compose(overrides)
+
+
+def composing_once():
+    return mock.patch.multiple("rlpipe.config.compose", compose=compose_once, parse=parse_once)
+
+
+@contextlib.contextmanager
+def without_pictures():
+    """Skip a run's curves and predictions. Drawing takes longer than most tests' training."""
+    with (
+        mock.patch("rlpipe.training.hooks.curves.draw_curves", lambda *_, **__: None),
+        mock.patch("rlpipe.runs.evaluate.draw_predictions", lambda *_, **__: None),
+    ):
+        yield
 
 
 def command(module, *arguments, **options):

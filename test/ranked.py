@@ -79,7 +79,7 @@ def fit_each(runs, hooks=()):
         own = [override.replace(RANK, os.environ["RANK"]) for override in overrides]
         fit = rlpipe.fit if own[0].startswith("resume=") else helpers.fit
         try:
-            with mock.patch("rlpipe.training.hooks.curves.draw_curves"):
+            with helpers.without_pictures():
                 summary = fit(*own, f"out={out}", hooks=[KeepWeights(out), *hooks])
             print(out.name, summary["steps"], summary["compiled"])
         except (rlpipe.RlpipeError, RuntimeError) as error:

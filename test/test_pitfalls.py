@@ -59,9 +59,9 @@ def test_a_constant_joint_that_moves_later_gives_finite_actions(algo):
     batch = rlpipe.load(data, 8, windows=objective.windows).sample()
     assert all(value.isfinite().all() for value in objective(batch).values())
 
-    told = {("info", name): torch.tensor([value]) for name, value in RESET_INFOS.items()}
+    infos = {("info", name): torch.tensor([value]) for name, value in RESET_INFOS.items()}
     with torch.no_grad():
-        action = objective.policy.eval()(TensorDict({"observation": torch.tensor([[0, 1.5]]), **told}, [1]))["action"]
+        action = objective.policy.eval()(TensorDict({"observation": torch.tensor([[0, 1.5]]), **infos}, [1]))["action"]
     assert action.isfinite().all()
     if continuous:
         assert action[0, 1].item() == pytest.approx(7)

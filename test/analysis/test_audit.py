@@ -1,3 +1,4 @@
+import copy
 import importlib
 import json
 import tracemalloc
@@ -5,8 +6,6 @@ import tracemalloc
 import h5py
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
 
 import recordings
 import rlpipe
@@ -67,17 +66,24 @@ def test_a_random_walk_with_one_jump_has_its_row_named(width):
     assert where(rows, "timeout") == [317, 499]
 
 
-@settings(max_examples=20)
-@given(st.lists(st.integers(20, 90), min_size=3, max_size=6), st.integers(0, 999), st.booleans(), st.data())
-def test_the_repair_of_any_lost_flag_gives_the_true_episodes(lengths, seed, successors, draw):
+@pytest.mark.parametrize("successors", [False, True])
+@pytest.mark.parametrize("seed", range(10))
+def test_the_repair_of_any_lost_flag_gives_the_true_episodes(seed, successors):
+    """The audit is sure of a reset where most columns jump. Starts that are close in half of them get a warning."""
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(20, 91, rng.integers(3, 7))
     data = random_walks(*lengths, seed=seed, successors=successors)
     assert not [each for each in found(data) if each[1] not in ("cut_episode", "overlong_episode")]
     ends = (np.cumsum(lengths) - 1).tolist()
-    data["timeouts"][row := draw.draw(st.sampled_from(ends[:-1]))] = False
-    assume(np.median(np.abs(data["observations"][row + 1] - data["observations"][row])) > 1)  # the starts are apart
-    if successors:
-        data["next_observations"][row] = data["observations"][row + 1]
-    assert where(rlpipe.load(data, **report(data)["repair"])[:], "timeout") == ends
+    states = data["observations"]
+    apart = [row for row in ends[:-1] if (np.abs(states[row + 1] - states[row]) > 1).mean() > 0.5]
+    assert apart
+    for row in apart:
+        lost = copy.deepcopy(data)
+        lost["timeouts"][row] = False
+        if successors:
+            lost["next_observations"][row] = states[row + 1]
+        assert where(rlpipe.load(lost, **report(lost)["repair"])[:], "timeout") == ends
 
 
 def test_a_doubtful_jump_is_an_error_just_at_the_time_limit():

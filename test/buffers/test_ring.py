@@ -16,7 +16,7 @@ FLAGS = (schema.DONE, schema.TIMEOUT, schema.TRUNCATED)
 
 
 def filled(ends, capacity):
-    """`ends[t][lane]` ends that lane's episode. Also return every (episode, step) written, oldest first."""
+    """`ends[t][env]` ends that environment's episode. Also return every (episode, step) written, oldest first."""
     num_envs = len(ends[0])
     example = {"episode": np.array(0), "step": np.array(0)} | {flag: np.array([False]) for flag in FLAGS}
     ring, written = Ring(example, capacity=capacity, num_envs=num_envs), []

@@ -31,11 +31,11 @@ def run(folder, out, *overrides, hooks=()):
     return result, seen.batches[: result["steps"]]
 
 
-def test_every_file_gets_its_turn_and_the_held_out_ones_none(tmp_path):
+def test_every_file_is_in_one_shard_and_the_held_out_ones_in_none(tmp_path):
     result, batches = run(write_comde(tmp_path / "data", 12), tmp_path / "run")
-    turns = batches[:8:2]
-    assert batches == [turn for turn in turns * 3 for _ in range(2)][:20]
-    assert (sorted(map(len, turns)), len(frozenset().union(*turns))) == ([2, 2, 3, 3], 10)
+    shards = batches[:8:2]
+    assert batches == [shard for shard in shards * 3 for _ in range(2)][:20]
+    assert (sorted(map(len, shards)), len(frozenset().union(*shards))) == ([2, 2, 3, 3], 10)
     assert (result["validation"]["episodes"], result["dataset"]["rows"], result["dataset"]["windows"]) == (2, 60, 4)
     assert run(tmp_path / "data", tmp_path / "other", "seed=1")[1] == batches
     again = evaluate_run({"run": str(tmp_path / "run")})
@@ -78,11 +78,11 @@ def test_an_empty_shard_is_skipped_with_a_warning(tmp_path, caplog):
     assert "of 3, which has no row" in caplog.text
 
 
-@pytest.mark.parametrize("window", ["3", "null"])
-def test_copies_of_held_out_episodes_are_not_trained_on(tmp_path, window):
+@pytest.mark.parametrize("shard_files", ["3", "null"])
+def test_copies_of_held_out_episodes_are_not_trained_on(tmp_path, shard_files):
     folder = write_comde(tmp_path / "data", 5)
     shutil.copytree(folder / "0", folder / "1")
-    _, batches = run(folder, tmp_path / "run", f"data.window={window}", "data.holdout=0.1")
+    _, batches = run(folder, tmp_path / "run", f"data.window={shard_files}", "data.holdout=0.1")
     assert len(frozenset().union(*batches)) == 4
 
 
@@ -108,7 +108,7 @@ def test_the_statistics_are_those_of_all_rows():
 
 
 @pytest.mark.parametrize("kind", ["aloha", "lerobot", "list"])
-def test_other_sources_of_many_files_rotate(tmp_path, kind):
+def test_other_sources_of_many_files_are_sharded(tmp_path, kind):
     if kind == "list":
         source = str([str(write(tmp_path / f"{n}.hdf5", arrays([n, n + 0.5], terminals=[1]))) for n in range(5)])
     else:

@@ -116,11 +116,11 @@ def tables(draw):
 
 @st.composite
 def wrapped_rings(draw):
-    """Lanes take the episodes in turn. Writing stops when one runs out, so the others' episodes are under way."""
+    """Environments share out the episodes. Writing stops when one runs out, so the others are inside an episode."""
     num_envs = draw(st.integers(1, 3))
     episodes = [rows_of(*each) for each in enumerate(draw(EPISODES) * 2 * num_envs)]
-    by_lane = [[row for episode in episodes[lane::num_envs] for row in episode] for lane in range(num_envs)]
-    steps = list(zip(*by_lane, strict=False))
+    by_env = [[row for episode in episodes[env::num_envs] for row in episode] for env in range(num_envs)]
+    steps = list(zip(*by_env, strict=False))
     ring = Ring(steps[0][0], capacity=draw(st.integers(num_envs, num_envs * len(steps) - 1)), num_envs=num_envs)
     slots = {}
     for rows in steps:

@@ -10,7 +10,7 @@ import torch
 import yaml
 
 import rlpipe
-from helpers import ALGORITHMS, ROOT, point_data, summary, write
+from helpers import ALGORITHMS, ROOT, compose_once, point_data, summary, write
 from rlpipe.config.compose import CONFIG_FOLDER, compose, dotted, explain, use_config_dir
 from rlpipe.config.settings import RECORDED_ONLY
 from rlpipe.tasks import TASKS
@@ -22,7 +22,7 @@ def test_every_preset_reaches_a_task():
             algo, tasks = matching(ALGORITHMS, algo_pattern)[0], matching(TASKS, task_pattern)
             algo, task = "iql" if algo_pattern == "*" else algo, "custom" if task_pattern == "*" else tasks[-1]
             assert dotted(changes).items() <= dotted(compose([f"task={task}", f"algo={algo}"]).model_dump()).items()
-            assert dotted(changes).keys() <= dotted(compose(["task=custom", f"algo={algo}"]).model_dump()).keys()
+            assert dotted(changes).keys() <= dotted(compose_once(["task=custom", f"algo={algo}"]).model_dump()).keys()
 
 
 def test_tasks_bring_their_environment_and_published_settings_and_overrides_win():
@@ -34,10 +34,16 @@ def test_tasks_bring_their_environment_and_published_settings_and_overrides_win(
     assert compose(["task=pen-human-v1"]).eval.max_steps == 100
 
 
+@pytest.mark.parametrize("more", ["", "+env.kwargs.g=9", "seed=${train.steps}", "env.id=[A-v0,B-v0] amp=bf16"])
+def test_the_tests_shortcut_composes_as_hydra_does(more):
+    overrides = ["algo.beta=1", "task=antmaze-large-play-v2", "train.steps=1e2", "algo.hidden=[4]", *more.split()]
+    assert compose_once(overrides) == compose(overrides)
+
+
 def test_the_docs_explain_every_setting():
     page = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     for algo in ALGORITHMS:
-        keys = dotted(compose(["task=custom", f"algo={algo}"]).model_dump(exclude={"algo_name"}))
+        keys = dotted(compose_once(["task=custom", f"algo={algo}"]).model_dump(exclude={"algo_name"}))
         assert [key for key in keys if f"`{key}`" not in page and key not in RECORDED_ONLY] == []
 
 

@@ -155,8 +155,8 @@ def test_an_episode_column_splits_a_dict_and_a_file(tmp_path, name, ids):
         rows = rlpipe.load(source)[:]
         assert (column(rows, "episode"), where(rows, "terminal")) == ([0, 0, 0, 1, 1], terminals)
         assert where(rows, "known") == [0, 1, 3]
-    finals = rlpipe.load(data | {"observations": np.array([0, 1, 2, 3, 100, 101, 102.0])})[:]
-    assert column(finals, "next", "observation") == [1, 2, 3, 101, 102]
+    with_final_rows = rlpipe.load(data | {"observations": np.array([0, 1, 2, 3, 100, 101, 102.0])})[:]
+    assert column(with_final_rows, "next", "observation") == [1, 2, 3, 101, 102]
 
 
 def test_timeouts_outrank_an_episode_column(caplog):

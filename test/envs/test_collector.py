@@ -126,7 +126,7 @@ def test_on_the_road_only_a_crash_is_terminal(name):
     assert endings == {True, False}
 
 
-@pytest.mark.curves
+@pytest.mark.pictures
 def test_highway_multi_has_a_head_results_and_a_video_for_each_environment(tmp_path):
     need("highway_env")
     names = ["highway-fast-v0", "merge-v0", "roundabout-v0"]

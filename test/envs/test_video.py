@@ -79,6 +79,7 @@ def test_a_missing_renderer_costs_only_the_videos_and_names_the_package(tmp_path
         "terminals": np.ones(4),
     }
     arguments = [f"data.path={write(tmp_path / 'hopper.hdf5', data)}", "train.steps=1", f"out={tmp_path / 'run'}"]
+    arguments += ["eval.episodes=1", "eval.max_steps=5"]
     variables = os.environ | {"MUJOCO_GL": "absent"}
     result = command("rlpipe.train", "task=hopper-medium-v2", "algo=bc", *arguments, env=variables)
     assert result.returncode == 0, result.stderr

@@ -313,7 +313,7 @@ def chunk(number, episode):
 class Layout:
     write: object
     holds: str = ""
-    """Those that it keeps of: rewards, terminals, finals and frames."""
+    """Those that it keeps of: rewards, terminals, final_observations and frames."""
     options: dict = field(default_factory=dict)
 
     def __call__(self, folder, episodes):
@@ -322,7 +322,7 @@ class Layout:
         return self.write(folder, episodes)
 
 
-_ALL = "rewards terminals finals"
+_ALL = "rewards terminals final_observations"
 LAYOUTS = {
     "d4rl": Layout(d4rl, _ALL),
     "npz": Layout(npz, _ALL),

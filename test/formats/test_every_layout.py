@@ -27,7 +27,7 @@ def assert_rows(layout, source, episodes):
     rows, lengths = rlpipe.load(source, **layout.options)[:], list(map(len, episodes))
     last = flat(episodes, "dones").reshape(-1) != 0
     terminal = (flat(episodes, "terminals").reshape(-1) != 0) & ("terminals" in layout.holds)
-    known = ~last | ("finals" in layout.holds)
+    known = ~last | ("final_observations" in layout.holds)
     now, after = (
         each["state"] if hasattr(each, "keys") else each for each in (rows["observation"], rows["next", "observation"])
     )

@@ -282,9 +282,9 @@ def test_interleaved_episodes_come_whole_from_all_files_and_from_each_part(tmp_p
     for start in range(0, len(rows), per_file):
         lines(folder / f"output-{start}.json", [batch(rows[start : start + per_file])])
     expected = [row["obs"][0] for number in dict.fromkeys(turns) for row in episodes[number]]
-    origins = Sources(folder, LoadOptions())
-    assert build_table(origins.episodes(), origins.options)[:]["observation"][:, 0].tolist() == expected
-    parts = [build_table(origins.episodes_of([part]), origins.options) for part in origins.parts()]
+    logs = Sources(folder, LoadOptions())
+    assert build_table(logs.episodes(), logs.options)[:]["observation"][:, 0].tolist() == expected
+    parts = [build_table(logs.episodes_of([part]), logs.options) for part in logs.parts()]
     assert [value for part in parts for value in part[:]["observation"][:, 0].tolist()] == expected
     assert sum(part.episodes for part in parts) == len(lengths)
 

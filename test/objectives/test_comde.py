@@ -74,10 +74,10 @@ def test_rollouts_advance_by_the_termination_model_in_each_environment(data, mon
     objective.actor.register_forward_pre_hook(
         lambda _, inputs: performed.append((inputs[1].tolist(), inputs[3].tolist()))
     )
-    told = {"target_skills": [[2, 0, 1], [1, 2, -1]], "non_functionality": [0, 0], "parameters": [[10, 11, 12]] * 2}
+    infos = {"target_skills": [[2, 0, 1], [1, 2, -1]], "non_functionality": [0, 0], "parameters": [[10, 11, 12]] * 2}
     for step, states in enumerate([(0, 0), (1, 0), (2, 0), (2, 1), (3, 2), (4, 3), (5, 4), (6, 5)]):
         inputs = {"observation": torch.tensor(states)[:, None], "is_init": torch.tensor([step in (0, 7), step == 0])}
-        policy(TensorDict(inputs | {("info", name): torch.tensor(value) for name, value in told.items()}, [2]))
+        policy(TensorDict(inputs | {("info", name): torch.tensor(value) for name, value in infos.items()}, [2]))
     assert [skills for skills, _ in performed] == [[2, 1], [2, 1], [0, 1], [0, 1], [0, 2], [1, 2], [1, 2], [2, 2]]
     assert all(parameters == [10 + skill for skill in skills] for skills, parameters in performed)
 

@@ -12,7 +12,20 @@ import pytest
 import torch
 
 import rlpipe
-from helpers import At, Crash, Point, arrays, assert_identical, crash, fit, learned, point_data, summary, write
+from helpers import (
+    At,
+    Crash,
+    Point,
+    arrays,
+    assert_identical,
+    composing_once,
+    crash,
+    fit,
+    learned,
+    point_data,
+    summary,
+    write,
+)
 from recordings import write_aloha
 from rlpipe import RlpipeError
 from rlpipe.runs.evaluate import evaluate_run
@@ -85,7 +98,7 @@ def test_fits_in_threads_equal_a_lone_one_while_policies_load(small):
             rlpipe.load_policy(folder)
         return folder
 
-    with ThreadPoolExecutor(3) as pool:
+    with composing_once(), ThreadPoolExecutor(3) as pool:  # the threads' own patches may end in any order
         for folder in pool.map(work, "abc"):
             assert_identical(learned(folder), learned(alone))
 

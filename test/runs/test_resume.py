@@ -106,11 +106,11 @@ def test_resume_follows_moved_data_and_refuses_changed_data(train, tmp_path):
         rlpipe.fit(f"resume={folder}")
 
 
-@pytest.mark.parametrize("window", ["null", "1"])
-def test_resume_refuses_changed_infos_that_the_algorithm_reads(train, tmp_path, window):
+@pytest.mark.parametrize("shard_files", ["null", "1"])
+def test_resume_refuses_changed_infos_that_the_algorithm_reads(train, tmp_path, shard_files):
     data = point_data("comde") | {"infos/unread": np.zeros(2000)}
     path = write(tmp_path / "skills.hdf5", data)
-    folder = train("algo=comde", f"data.path={path}", f"data.window={window}", "train.steps=2", "data.holdout=0")
+    folder = train("algo=comde", f"data.path={path}", f"data.window={shard_files}", "train.steps=2", "data.holdout=0")
     write(path, data | {"infos/unread": np.ones(2000)})
     assert rlpipe.fit(f"resume={folder}", "train.steps=3")["steps"] == 3
     write(path, data | {"infos/skills_done": np.roll(data["timeouts"], 5)})

@@ -32,10 +32,17 @@ def train(tmp_path):
 
 @pytest.mark.end_to_end
 @pytest.mark.amp
-@pytest.mark.parametrize("amp", ["false", "true"])
 @pytest.mark.parametrize(
-    ("task", "algo", "online"),
-    [("aloha_sim_transfer_cube_scripted", "act", 0), ("pusht", "diffusion", 0), ("xarm_lift_medium", "tdmpc", 2)],
+    ("task", "algo", "online", "amp"),
+    [
+        pytest.param(*run, amp, marks=[pytest.mark.slow] * (amp != usual))
+        for *run, usual in [
+            ("aloha_sim_transfer_cube_scripted", "act", 0, "true"),
+            ("pusht", "diffusion", 0, "true"),
+            ("xarm_lift_medium", "tdmpc", 2, "false"),
+        ]
+        for amp in ("false", "true")
+    ],
 )
 def test_train_and_then_evaluate_from_real_pixels(real, tmp_path, task, algo, online, amp, device):
     need(TASKS[task].env.id.partition("/")[0])
@@ -68,6 +75,12 @@ def test_without_a_simulator_it_validates_and_keeps_the_best(train, algo):
     validation = summary(folder)["validation"]
     assert (validation["episodes"], validation["loss"]) == (1, losses[20])
     assert evaluate_run({"run": folder})["validation"]["action_error"] == validation["action_error"]
+
+
+@pytest.mark.pictures
+@pytest.mark.parametrize("algo", ["act", pytest.param("diffusion", marks=pytest.mark.slow)])
+def test_training_and_evaluating_draw_the_predictions(train, algo):
+    evaluate_run({"run": (folder := train(f"algo={algo}", "train.steps=1"))})
     assert all((folder / name).stat().st_size > 10_000 for name in ("predictions.png", "eval-predictions.png"))
 
 

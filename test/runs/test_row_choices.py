@@ -56,7 +56,7 @@ def test_the_qlearning_rows_are_those_of_the_d4rl_package(train, d4rl, tmp_path)
 
 
 @pytest.mark.parametrize("choice", ["data.best_fraction=0.5", "data.qlearning_dataset=true"])
-def test_neither_goes_with_rotating_windows(train, choice):
+def test_neither_goes_with_shards(train, choice):
     with pytest.raises(rlpipe.RlpipeError, match=r"data\.window"):
         train(choice, "data.window=1")
 

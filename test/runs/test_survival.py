@@ -9,7 +9,6 @@ import signal
 import time
 import zipfile
 from collections import Counter
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,7 +18,7 @@ from matplotlib.figure import Figure
 
 import forked
 import rlpipe
-from helpers import ROOT, At, Crash, assert_identical, crash, learned, losses, summary
+from helpers import ROOT, At, Crash, assert_identical, crash, learned, losses, summary, without_pictures
 from rlpipe.cli.common import exit_on_mistake
 from rlpipe.config.compose import compose
 from rlpipe.runs.objective import build_objective
@@ -35,7 +34,7 @@ RUN.append(f"data.path={ROOT / 'test/fixtures/run-format-1/data.hdf5'}")
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("undisturbed") / "run"
-    with mock.patch("rlpipe.training.hooks.curves.draw_curves"):
+    with without_pictures():
         rlpipe.fit(*RUN, f"out={folder}")
     return folder
 
@@ -180,7 +179,7 @@ def test_running_out_of_memory_is_a_short_message_and_other_faults_keep_their_tr
         torch.empty(-1)
 
 
-@pytest.mark.curves
+@pytest.mark.pictures
 def test_the_figures_of_a_long_run_do_not_pile_up(train):
     def figures(*_):
         counts.append(sum(type(each) is Figure for each in gc.get_objects()))

@@ -7,7 +7,8 @@ import torch
 import yaml
 
 import rlpipe
-from helpers import ONE_PER_CLASS, assert_identical, learned, losses, summary
+from algorithm_cases import case
+from helpers import ONE_PER_CLASS, assert_identical, learned, losses, summary, tiny
 from rlpipe.config import resolve
 from rlpipe.objectives.bc import BC
 from rlpipe.training.checkpoints import Checkpoints
@@ -25,11 +26,8 @@ RUN = ("log.every=1", "checkpoint.every=11", "train.clip=1.0")
     indirect=["backend"],
 )
 def test_compiled_matches_eager_and_resumes_bit_for_bit(train, tmp_path, algo, backend, device):
-    options = (*RUN, f"algo={algo}", f"device={device}")
-    if algo in ("act", "comde"):  # Inductor draws the masks of nn.Dropout in another order
-        options += ("algo.dropout=0",)
-    if algo == "comde":  # keeps the rounding below in bounds
-        options += ("algo.planner_lr=1e-5",)
+    options = (*RUN, f"algo={algo}", f"device={device}", *case(algo).SAME_NOISE, *case(algo).WHEN_COMPILED)
+    options += ("algo.hidden=[16]",) * ("hidden" in tiny(algo))  # tracing takes its time over each layer
     eager, compiled = train(*options, name="eager"), train(*options, "compile=true", name="compiled")
     assert (summary(eager)["compiled"], summary(compiled)["compiled"]) == (False, True)
     torch.testing.assert_close(losses(compiled), losses(eager), rtol=1e-4, atol=1e-6)

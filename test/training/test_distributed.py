@@ -11,6 +11,7 @@ import torch
 import forked
 import helpers
 import rlpipe
+from algorithm_cases import case
 from helpers import ONE_PER_CLASS, SMALL, assert_identical, learned, losses, point_data, summary, tiny, write
 from ranked import RANK, FailInsideUpdate, Noiseless, SignalInsideUpdate, fit_each
 from rlpipe.training.checkpoints import Checkpoints
@@ -41,8 +42,7 @@ def assert_equal_on_both(out):
 def test_two_ranks_make_the_updates_of_one_process_on_the_joined_batch(tmp_path):
     folder, runs = tmp_path, {}
     for algo in ONE_PER_CLASS:
-        without_dropout = ["algo.dropout=0"] if algo in ("act", "comde") else []
-        runs[algo] = options(folder, algo, "train.steps=4", "train.clip=1", *without_dropout)
+        runs[algo] = options(folder, algo, "train.steps=4", "train.clip=1", *case(algo).SAME_NOISE)
     on_ranks({folder / algo: run for algo, run in runs.items()}, Noiseless())
     for algo, overrides in runs.items():
         helpers.fit(*overrides, f"out={folder / 'alone' / algo}", hooks=[Noiseless()])

@@ -138,7 +138,7 @@ def test_a_library_serves_every_seed_and_length_of_run_and_no_other_update(train
     def is_built_for(*overrides):
         before = len(builds)
         with pytest.raises(Crash):
-            train("compile=true", *overrides, name=f"run{next(numbers)}")
+            train("compile=true", "algo.hidden=[4]", *overrides, name=f"run{next(numbers)}")
         return len(builds) > before
 
     numbers = itertools.count()
@@ -150,6 +150,6 @@ def test_a_library_serves_every_seed_and_length_of_run_and_no_other_update(train
 def test_a_cache_that_cannot_be_written_costs_only_time(train, builds, tmp_path, caplog):
     (tmp_path / "home").write_text("a file")
     with pytest.raises(Crash):
-        train("compile=true")
+        train("compile=true", "algo=bc")
     assert "cannot be cached" in caplog.text
     assert not builds[0].exists()

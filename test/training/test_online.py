@@ -1,4 +1,4 @@
-"""The online phase: its batches, its pace, its metrics and resuming it."""
+"""The online phase: its batches, its update schedule, its metrics and resuming it."""
 
 import signal
 
@@ -76,7 +76,7 @@ def test_every_batch_has_the_online_share_and_the_log_counts_the_online_phase_al
         ("online.steps=7 online.warmup=0 online.collect=episode online.max_steps=3", [3, 3, 3, 6, 6, 6, 7]),
     ],
 )
-def test_the_pace_by_hand(tmp_path, settings, steps_before_updates):
+def test_the_update_schedule_by_hand(tmp_path, settings, steps_before_updates):
     result = online(tmp_path, *settings.split(), hooks=[watch := Watch()])
     assert watch.env_steps == list(steps_before_updates)
     assert (result["steps"], result["online"]["env_steps"]) == (len(watch.env_steps), watch.env_steps[-1])

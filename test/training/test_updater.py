@@ -29,8 +29,8 @@ class Regression(Objective):
 
 def run(updater, steps, batch):
     batch = {key: value.to(updater.precision.device) for key, value in batch.items()}
-    readings = [updater.update(batch, step) for step in range(steps)]
-    return [dict(zip(reading.names, reading.values.tolist(), strict=True)) for reading in readings]
+    updates = [updater.update(batch, step) for step in range(steps)]
+    return [dict(zip(each.names, each.values.tolist(), strict=True)) for each in updates]
 
 
 def offline(algo, precision, hooks=()):
@@ -71,7 +71,7 @@ def test_the_moments_of_a_dead_unit_end_at_zero_and_never_turn_subnormal():
     assert not mean.any()
 
 
-def test_tuning_replaces_the_stages_schedule():
+def test_optimizer_overrides_replace_the_stages_schedule():
     objective = Regression(lambda self: [Descend(self.fit_loss, self.net, Adam(1.0, schedule="cosine"))])
     lines = run(
         Updater(objective, CPU, steps=6, overrides=OptimizerOverrides(schedule="linear", warmup=2)),
