@@ -12,6 +12,7 @@ from rlpipe.training.precision import Precision
 from rlpipe.training.updater import Updater
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("name", "data"), [("torchrl_loss", sloppy_data), ("own_algorithm", point_data)])
 def test_an_example_learns(name, data, tmp_path, monkeypatch):
     options = [

@@ -91,6 +91,7 @@ def test_every_page_with_python_has_its_test():
     assert {page for page in PAGES if blocks(page, "python")} == {*here, "export"}  # policies/test_export.py
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("page", LOAD_THE_DEMO)
 def test_a_pages_python_runs(page):
     assert run_python(page)["batch"]["observation"].shape == (256, 17)
@@ -120,6 +121,7 @@ def test_the_architecture_page_quotes_the_real_stages():
     assert blocks("architecture", "python") == [textwrap.dedent(inspect.getsource(TD3BC.stages))]
 
 
+@pytest.mark.heavy
 def test_the_robots_page_leads_from_recordings_to_a_control_loop(tmp_path):
     write_aloha(tmp_path / "my_episodes")
     sent = []
@@ -132,6 +134,7 @@ def test_the_robots_page_leads_from_recordings_to_a_control_loop(tmp_path):
     assert np.shape(sent) == (400, 4)
 
 
+@pytest.mark.heavy
 def test_the_guides_algorithm_encoder_hooks_and_format_work(tmp_path, own_files):
     assert 15 < run_python("extending")["summary"]["steps"] < 2000
     own = ("--config-dir=mine", "algo=robust_bc", "algo.lr=0.01", "train.steps=50")
@@ -199,6 +202,7 @@ def check_another_command(name, words):
         module.main()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
 def test_a_pages_commands_are_accepted(page, own_files):
     makefile = (ROOT / "Makefile").read_text()

@@ -49,6 +49,7 @@ def test_actions_of_one_and_minus_one_give_finite_losses_and_gradients_in_each_p
         assert all(value.isfinite().all() for value in (loss, *gradients))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("algo", ONE_PER_CLASS)
 def test_a_constant_joint_that_moves_later_gives_finite_actions(algo):
     data, continuous = point_data(algo), point_env(algo) == "Point-v0"

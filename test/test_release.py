@@ -50,6 +50,7 @@ def assert_holds(found, stored, tolerance, where="it"):
         assert found == stored, where
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", release.RUNS)
 def test_a_stored_run_acts_and_resumes_as_in_the_release(name, root):
     release.unpack(root, name)
@@ -73,6 +74,7 @@ def test_a_stored_run_is_evaluated_on_the_same_held_out_episodes(root):
     assert_holds(found, {key: stored[key] for key in ("episodes", "action_error")}, 1e-4)
 
 
+@pytest.mark.heavy
 def test_a_stored_sweep_is_not_trained_again(root):
     def results():
         paths = [path for pattern in ("*.pt", "metrics.jsonl", "summary.json") for path in root.rglob(pattern)]
@@ -85,6 +87,7 @@ def test_a_stored_sweep_is_not_trained_again(root):
     assert results() == before
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[] if name in QUICK_EXPORTS else [pytest.mark.slow]) for name in release.EXPORTS]
 )
@@ -120,6 +123,7 @@ def test_a_fresh_audit_has_all_that_the_stored_one_has():
     assert_holds(found, stored, 1e-5)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("part", PROGRAM["PARTS"], ids=lambda part: part.__name__)
 def test_a_program_written_for_the_release_runs(part):
     if module := PROGRAM["EXTRAS"].get(part):

@@ -295,6 +295,7 @@ def test_rows_are_numbered_without_a_damaged_file_as_the_repair_loads_them(tmp_p
     assert rlpipe.load(tmp_path, **got["repair"])[:]["episode"].bincount().tolist() == [10, 13]
 
 
+@pytest.mark.heavy
 def test_memory_does_not_grow_with_the_file_and_faults_between_its_blocks_are_found(tmp_path, monkeypatch):
     monkeypatch.setattr("rlpipe.analysis.audit.blocks._ROWS", 2**13)
     monkeypatch.setattr("rlpipe.formats.flat._BLOCK_BYTES", 2**20)
@@ -311,6 +312,7 @@ def test_memory_does_not_grow_with_the_file_and_faults_between_its_blocks_are_fo
     assert peaks[1] < 1.3 * peaks[0]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("name", "rows", "episodes", "kinds"),
     [
@@ -369,6 +371,7 @@ def test_a_number_out_of_range_is_refused_by_its_flags_name(monkeypatch, capsys,
     assert f"rlpipe {name}: error: argument {words[-1]}: must be" in capsys.readouterr().err
 
 
+@pytest.mark.heavy
 def test_the_command_fails_only_for_errors_and_never_changes_the_source(tmp_path):
     data = random_walks(100, 40, 100)
     warned = command("rlpipe.audit", write(path := tmp_path / "data.hdf5", data))
@@ -396,6 +399,7 @@ def test_almost_no_data_gets_a_report_and_a_page(tmp_path, data):
     assert verdict.startswith("0 errors" if data and len(data["actions"]) < 9 else "1 error")
 
 
+@pytest.mark.heavy
 def test_the_page_in_a_browser(tmp_path):
     folder = with_cameras(tmp_path / "set", 30, 30, cameras=("top", HOSTILE))
     change_frames(folder, 1, slice(5, 7), None, HOSTILE)

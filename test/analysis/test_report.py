@@ -63,6 +63,7 @@ def notes(tmp_path):
     return "\n".join(document(find_cells([tmp_path])).notes)
 
 
+@pytest.mark.heavy
 def test_the_table_by_hand(add, tmp_path):
     add(f"{HOPPER} algo=iql", 10, 20, 60)
     add(f"{WALKER} algo=iql", 40, 50, None, official=False)
@@ -84,6 +85,7 @@ def test_the_table_by_hand(add, tmp_path):
     assert "departs" not in notes(tmp_path)  # IQL has other defaults on these two tasks
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("change", "options", "labels"),
     [
@@ -199,6 +201,7 @@ def test_what_cannot_be_read_is_named_and_left_out(add, tmp_path, caplog):
             find_cells([tmp_path / folder])
 
 
+@pytest.mark.heavy
 def test_stored_runs_of_every_format_are_reported():
     stored = list(ROOT.glob("test/fixtures/run-format-*/*/config.yaml"))
     cells = find_cells([ROOT / "test/fixtures"])

@@ -29,6 +29,7 @@ def windows_of(lengths, offsets=(-1, 0, 2)):
     return Windows(table, [*table.keys, *table.on_request], {"next": offsets, "action": [0, 1]})
 
 
+@pytest.mark.heavy
 @given(st.integers(0, 99), st.lists(st.integers(0, 200), max_size=6), st.sampled_from([1, 2, 3]))
 def test_each_rank_gets_its_share_of_the_updates_draw_in_any_order(seed, updates, ranks):
     sampler = Sampler(windows_of([40, 10]), torch.arange(50))

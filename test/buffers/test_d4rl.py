@@ -90,6 +90,7 @@ def test_episodes_survive_missing_keys(real_files, tmp_path, dropped):
     assert int(rows["next", "known"].sum()) == (1998 if "next_observations" in dropped else 2000)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", FILES)
 def test_the_dict_from_get_dataset_loads_like_the_file(d4rl, real_files, name):
     from_dict, from_file = rlpipe.load(get_dataset(d4rl, real_files / name)), rlpipe.load(real_files / name)
@@ -97,6 +98,7 @@ def test_the_dict_from_get_dataset_loads_like_the_file(d4rl, real_files, name):
     assert from_dict.metadata.keys() == from_file.metadata.keys()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("terminate_on_end", [False, True])
 @pytest.mark.parametrize("name", FILES)
 def test_from_env_false_is_qlearning_dataset(d4rl, real_files, name, terminate_on_end):

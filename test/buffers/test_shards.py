@@ -59,6 +59,7 @@ def test_one_shard_is_in_memory_beside_the_held_out_files(tmp_path, monkeypatch)
     assert (len(most), max(most)) == (1 + 4 + 10, 2)
 
 
+@pytest.mark.heavy
 def test_resuming_keeps_the_place_and_refuses_other_files(tmp_path):
     folder = write_comde(tmp_path / "data", 12)
     run(folder, tmp_path / "whole")

@@ -215,6 +215,7 @@ def test_batches_and_the_normaliser_have_the_transformed_rows(tmp_path, make):
     assert rlpipe.load_policy(tmp_path / "run").normalize(torch.tensor([104.5])) == 0
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "sampler", [SamplerWithoutReplacement, lambda: Only(1, 2, 3), lambda: PrioritizedSampler(40, 1, 1)]
 )
@@ -230,6 +231,7 @@ def test_a_run_with_a_sampler_and_a_random_transform_resumes_exactly(tmp_path, s
     assert_identical(learned(tmp_path / "broken"), learned(tmp_path / "whole"))
 
 
+@pytest.mark.heavy
 def test_each_seed_draws_as_it_would_alone(tmp_path):
     for name, seeds in (("group", "seeds=[0,1]"), ("alone", "seed=1")):
         data = rlpipe.load(COUNTING, sampler=SamplerWithoutReplacement(), transform=Noise())

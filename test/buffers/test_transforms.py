@@ -43,6 +43,7 @@ class Frames(rlpipe.Hook):
         self.seen = batch.get(TOP, None)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("overrides", "state", "shift"),
     [

@@ -31,6 +31,7 @@ def test_a_short_episode_is_padded_and_masked():
     assert set(buffer.sample()["index"].tolist()) == set(range(52))
 
 
+@pytest.mark.heavy
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=5), st.lists(st.integers(-8, 8), min_size=1, max_size=5))
 def test_windows_never_cross_an_episode(lengths, offsets):
     plain, windowed = load(lengths)[:], load(lengths, windows={"observation": offsets, "next": offsets})[:]
@@ -193,6 +194,7 @@ def check_priorities(objective, store, steps, expected):
         assert found.tolist() == pytest.approx([expected(stretch) for stretch in stretches.values()])
 
 
+@pytest.mark.heavy
 @given(STORES, st.sampled_from([1, 2, 4]))
 def test_dqns_n_step_returns_stay_in_their_episode(store, steps):
     dqn = blank("dqn", hidden=(), head_hidden=(), dueling=False, n_step=steps)

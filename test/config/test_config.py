@@ -16,6 +16,7 @@ from rlpipe.config.settings import RECORDED_ONLY
 from rlpipe.tasks import TASKS
 
 
+@pytest.mark.heavy
 def test_every_preset_reaches_a_task():
     for algo_pattern, entries in yaml.safe_load((CONFIG_FOLDER / "presets.yaml").read_text()).items():
         for task_pattern, changes in entries.items():
@@ -40,6 +41,7 @@ def test_the_tests_shortcut_composes_as_hydra_does(more):
     assert compose_once(overrides) == compose(overrides)
 
 
+@pytest.mark.heavy
 def test_the_docs_explain_every_setting():
     page = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     for algo in ALGORITHMS:
@@ -47,6 +49,7 @@ def test_the_docs_explain_every_setting():
         assert [key for key in keys if f"`{key}`" not in page and key not in RECORDED_ONLY] == []
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

@@ -211,6 +211,7 @@ def test_a_config_past_its_limits_is_refused(folder, stranger, caplog, text, mes
     assert (message in caplog.text, "stranger" in sys.modules) == (True, False)
 
 
+@pytest.mark.heavy
 def test_a_long_list_of_files_opens_and_an_endless_one_does_not(folder):
     edit(folder, {"data.path": [f"/{'long/' * 30}{number}.hdf5" for number in range(3000)]})
     assert len(RunFolder(folder).recorded().data.sources) == 3000

@@ -27,6 +27,7 @@ def assert_same_rows(*sources, keys=CORE):
         assert (first == other).all()
 
 
+@pytest.mark.heavy
 def test_every_real_d4rl_file_survives_minari_and_the_way_back(real_files, tmp_path):
     for source in sorted(real_files.glob("*.hdf5")):
         there, back = tmp_path / source.stem, tmp_path / f"back-{source.name}"

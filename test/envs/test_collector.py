@@ -79,6 +79,7 @@ def test_rows_by_hand_with_the_final_observation_of_every_environment():
     assert collector.finished == [(30, 2), (60, 3)]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("number", "algo", "inputs"),
     [
@@ -110,6 +111,7 @@ def test_other_action_spaces_are_refused_by_name(tmp_path, number, message):
         fit("env.id=Spaces-v0", f"+env.kwargs.number={number}", "online.steps=9", f"out={tmp_path}", *ONLINE)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["highway-fast-v0", "merge-v0", "roundabout-v0"])
 def test_on_the_road_only_a_crash_is_terminal(name):
     need("highway_env")
@@ -126,6 +128,7 @@ def test_on_the_road_only_a_crash_is_terminal(name):
     assert endings == {True, False}
 
 
+@pytest.mark.heavy
 @pytest.mark.pictures
 def test_highway_multi_has_a_head_results_and_a_video_for_each_environment(tmp_path):
     need("highway_env")

@@ -47,6 +47,7 @@ def contents(folder):
     return {path.name: read(path) for path in folder.iterdir()}
 
 
+@pytest.mark.heavy
 def test_a_demonstration_succeeds_when_replayed_from_its_stored_poses(tmp_path):
     demonstrate({"task": TASK, "out": str(tmp_path), "episodes": 1, "cameras": []})
     rows = rlpipe.load(tmp_path)[:]

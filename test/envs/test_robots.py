@@ -27,6 +27,7 @@ def test_the_tasks_are_named_as_on_the_hub():
     assert {name: task.hub_id for name, task in TASKS.items() if task.hub_id} == expected
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("task", "camera", "state_error", "pixel_error"),
     [("aloha_sim_transfer_cube_scripted", "top", 0.01, 5), ("xarm_lift_medium", "image", 0.15, 30)],
@@ -83,6 +84,7 @@ def test_pusht_is_the_packages_own_environment():
         assert np.array_equal(robot_in(ours).render_camera("image", (96, 96)), expected["pixels"])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("task", "robot", "algo", "frames"),
     [("aloha_sim_transfer_cube_scripted", Aloha, "act_small", 4), ("pusht", PushT, "diffusion_small", 5)],

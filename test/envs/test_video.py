@@ -46,6 +46,7 @@ def test_robot_and_floor_stay_in_view_far_from_the_start(name):
     assert far[400:].std() > 50  # the floor's squares
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["Hopper-v4", "gym_xarm/XarmLift-v0"])
 def test_a_renderer_is_untouched_by_others_that_come_and_go(name, monkeypatch):
     if not choose_renderer():

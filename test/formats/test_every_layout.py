@@ -46,6 +46,7 @@ def assert_rows(layout, source, episodes):
         assert numbers(rows["next", "observation", "images", "image"][known]) == (shown + 1)[known].tolist()
 
 
+@pytest.mark.heavy
 @every_layout
 def test_random_episodes_load_and_stream_to_their_rows(tmp_path, name):
     for seed in range(2):
@@ -56,6 +57,7 @@ def test_random_episodes_load_and_stream_to_their_rows(tmp_path, name):
         assert streamed == list(map(len, episodes))
 
 
+@pytest.mark.heavy
 @every_layout
 @pytest.mark.parametrize(
     ("numbers", "flags", "trailing"),

@@ -89,6 +89,7 @@ def test_bad_metadata_is_named(tmp_path, changes, message):
         rlpipe.load(tmp_path)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("name", "rows", "episodes", "total_reward", "cameras"),
     [

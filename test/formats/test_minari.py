@@ -75,6 +75,7 @@ def test_each_layout_gives_the_same_rows_in_the_order_of_the_ids(minari, tmp_pat
     assert rows["info", "arm", "pose"].shape == (15, 2, 3)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("jpeg", [True, False])
 @pytest.mark.parametrize("kind", KINDS)
 def test_nested_spaces_and_images(minari, tmp_path, kind, jpeg):
@@ -146,6 +147,7 @@ def name_env(folder, env, **changes):
     )
 
 
+@pytest.mark.heavy
 def test_a_set_brings_its_environment_and_reference_scores(real, tmp_path):
     result = fit(
         f"data.path={real('minari/D4RL/door/human-v2')}", f"out={tmp_path}", "eval.episodes=1", "eval.video=false"
@@ -166,6 +168,7 @@ def test_discrete_observations_reach_the_policy_as_they_were_recorded(minari, tm
     assert rlpipe.fit(f"resume={tmp_path / 'run'}", "train.steps=21")["env"] == "Blackjack-v1"
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [

@@ -55,6 +55,7 @@ def test_a_codec_that_would_unpickle_is_refused(store):
         rlpipe.load(store[1])
 
 
+@pytest.mark.heavy
 def test_the_real_set_agrees_with_the_simulator_and_with_lerobots_copy(real):
     need("gym_pusht")
     rows = rlpipe.load(real("pusht"), cameras=[])[:]

@@ -27,6 +27,7 @@ def test_a_pretrained_backbone_is_torchvisions_resnet(resnet, tmp_path, name, sa
     torch.testing.assert_close(backbone(frames), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("algo", ["act", "diffusion"])
 def test_a_run_starts_from_the_weights_at_their_own_rate_and_resumes_without_them(resnet, tmp_path, algo):
     torch.save(resnet.state_dict(), file := tmp_path / "weights.pth")
@@ -43,6 +44,7 @@ def test_a_run_starts_from_the_weights_at_their_own_rate_and_resumes_without_the
     assert line["lr/actor.backbone"] == 0 < line["lr/actor"]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("source", "message"),
     [("timm/resnet18.a1_in1k", "RLPIPE_OFFLINE forbids"), ("absent.pth", "cannot get"), (__file__, "does not hold")],

@@ -73,6 +73,7 @@ def test_a_denoiser_that_knows_the_answer_has_no_loss_and_samples_it(prediction)
         torch.testing.assert_close(plan[0], torch.tensor(point_data()["actions"][:15]), atol=0.02, rtol=0)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("algo", "millions"), [("act", 52), ("diffusion", 263)])
 def test_published_sizes(algo, millions):
     """LeRobot's models have these sizes: ACT for ALOHA, and Diffusion Policy for PushT."""
@@ -83,6 +84,7 @@ def test_published_sizes(algo, millions):
     assert round(sum(weight.numel() for weight in objective.parameters()) / 1e6) == millions
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("algo", ["act_small", "diffusion_small"])
 def test_it_matches_an_expert(tmp_path, algo):
     data = roll_out("Point-v0", lambda observation, _: np.clip(-3 * observation[:1], -2, 2), 50)
@@ -91,6 +93,7 @@ def test_it_matches_an_expert(tmp_path, algo):
     assert result["eval"]["return_mean"] > data["rewards"].sum() / 50 - 1.5  # standing still is 9 below
 
 
+@pytest.mark.heavy
 def test_diffusion_keeps_two_ways_apart(tmp_path):
     """Half of the episodes go left and half go right, from the same state. Their mean would go nowhere."""
     actions = np.repeat([-1.0, 1.0] * 10, 4)[:, None]
@@ -102,6 +105,7 @@ def test_diffusion_keeps_two_ways_apart(tmp_path):
     assert (chosen.abs() > 0.7).float().mean() > 0.9
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("algo", ["act_small", "diffusion_small"])
 def test_it_learns_from_a_camera_alone(tmp_path, algo):
     """The action is the frame's colour: red for -1, and blue for 1."""

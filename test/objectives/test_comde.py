@@ -23,6 +23,7 @@ def make(data, **changes):
     return objective, rlpipe.load(data, windows=objective.windows)[:5]
 
 
+@pytest.mark.heavy
 def test_each_listed_module_has_its_own_optimiser(data, tmp_path):
     for modules in (["low_policy"], ["low_policy", "termination", "seq2seq"]):
         out = tmp_path / str(len(modules))
@@ -128,6 +129,7 @@ def test_the_wind_moves_the_drone_and_a_wrong_lamp_ends_the_episode():
     assert env.step(np.array([0, 0, 1]))[1:] == (0, True, False, {"success": False})
 
 
+@pytest.mark.heavy
 def test_it_learns_to_follow_orders_that_it_never_saw(tmp_path, monkeypatch):
     monkeypatch.setenv("RLPIPE_HOME", str(tmp_path))
     monkeypatch.setattr(skills_demo, "FILES", 100)

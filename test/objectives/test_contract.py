@@ -39,6 +39,7 @@ def updates(amp):
     return 20 if amp == "fp16" else 8  # fp16 skips its first updates, until the loss scale has fallen
 
 
+@pytest.mark.heavy
 @every_algorithm
 def test_called_on_a_batch_it_returns_losses_and_changes_nothing(algo):
     objective = rlpipe.make_objective(algo, rlpipe.load(point_data(algo)), **tiny(algo))

@@ -64,6 +64,7 @@ def test_returns_to_go_are_the_same_in_training_and_in_acting():
     assert seen[0] == seen[-1] == [15, 14, 12, 9, 5]
 
 
+@pytest.mark.heavy
 @given(st.lists(st.tuples(st.integers(-9, 9), st.booleans(), st.booleans()), min_size=1, max_size=12), st.booleans())
 def test_a_return_to_go_stops_at_either_flag(rows, terminal_resets):
     rewards, terminals, timeouts = map(np.array, zip(*rows, strict=True))
@@ -83,6 +84,7 @@ def test_padding_adds_nothing_to_the_loss():
     torch.testing.assert_close(objective(batch)["loss_actor"], (errors[0, :2].sum() + errors[1, 0, 0]) / 3)
 
 
+@pytest.mark.heavy
 def test_it_acts_as_it_would_be_trained_on_its_own_episodes(train, tmp_path):
     folder = train("algo=dt", "env.id=Point-v0", "eval.episodes=0", "algo.lr=0.03", "algo.target_return=-3")
     record({"run": str(folder), "out": str(tmp_path / "own.hdf5"), "episodes": 2})

@@ -9,6 +9,8 @@ import rlpipe
 from helpers import fit, point_env, roll_out, summary
 from rlpipe.runs.evaluate import evaluate_run
 
+pytestmark = pytest.mark.heavy
+
 RUN = ("eval.episodes=30", "eval.video=false", "train.batch_size=128", "algo.hidden=[32,32]")
 
 

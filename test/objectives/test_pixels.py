@@ -76,6 +76,7 @@ def test_every_algorithm_reads_images_in_one_way_or_the_other():
     assert all(objective_class(settings_of(algo)).reads_images != (algo in READERS) for algo in ONE_PER_CLASS)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("algo", READERS)
 def test_a_state_alone_gives_its_encoders_no_weights(algo):
     encoders = encoders_in(rlpipe.make_objective(algo, rlpipe.load(point_data(algo)), **tiny(algo)))
@@ -84,6 +85,7 @@ def test_a_state_alone_gives_its_encoders_no_weights(algo):
     assert all(not encoder.state_dict() and encoder(state) is state for encoder in encoders)
 
 
+@pytest.mark.heavy
 @pytest.mark.amp
 @pytest.mark.parametrize(("state", "amp"), [(True, "fp16"), (False, "bf16")])
 @pytest.mark.parametrize("algo", READERS)
@@ -107,6 +109,7 @@ def test_every_encoder_learns_or_is_tracked_and_the_policy_is_rebuilt(algo, stat
         np.testing.assert_array_equal(rebuilt.act(seen, reward=1), objective.policy.act(seen, reward=1))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("algo", [pytest.param(algo, marks=[slow] * (algo not in ("iql", "dqn"))) for algo in READERS])
 def test_a_traced_update_is_the_eager_one(algo, backend):
     objective, batch = build(algo)
@@ -120,6 +123,7 @@ def test_a_traced_update_is_the_eager_one(algo, backend):
         torch.testing.assert_close(*values, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "algo",
     [

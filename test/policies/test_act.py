@@ -87,6 +87,7 @@ def test_a_wrong_observation_is_refused_by_name(observation, message):
         echo().act(observation)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("algo", ONE_PER_CLASS)
 def test_act_is_the_policys_own_call_and_both_refuse_nan(algo):
     policy = rlpipe.make_objective(algo, rlpipe.load(point_data(algo)), **tiny(algo)).policy.eval()

@@ -120,6 +120,7 @@ def test_every_algorithm_exports_or_says_why(algo, suffix, train, tmp_path, run_
         assert_acts_alike(target, rlpipe.load_policy(folder))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("algo", "suffix"),
     [
@@ -138,6 +139,7 @@ def test_a_stored_run_exports(algo, suffix, tmp_path):
         assert metadata["inputs"][1] == {"name": "info.env_index", "dtype": "int64", "shape": ["batch"]}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("suffix", [".onnx", pytest.param(".pt2", marks=slow)])
 def test_act_takes_recorded_frames_and_returns_its_chunk(suffix, tmp_path, monkeypatch, run_command):
     monkeypatch.chdir(tmp_path)
@@ -211,6 +213,7 @@ def test_onnxruntime_resizes_to_the_same_pixels():
     assert torch.equal(found, resize(frames, (96, 130)))
 
 
+@pytest.mark.heavy
 def test_actions_far_from_zero_stay_there_in_files_that_need_no_rlpipe(tmp_path, monkeypatch, run_command):
     monkeypatch.chdir(tmp_path)
     rng = np.random.default_rng(0)
@@ -234,6 +237,7 @@ def test_actions_far_from_zero_stay_there_in_files_that_need_no_rlpipe(tmp_path,
         np.testing.assert_allclose(predicted, expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("suffix", [".onnx", pytest.param(".pt2", marks=slow)])
 def test_the_command_is_quiet_and_replaces_an_earlier_file(suffix, tmp_path):
     (target := tmp_path / f"my pölicy{suffix}").write_text("earlier")
@@ -247,6 +251,7 @@ def test_the_command_is_quiet_and_replaces_an_earlier_file(suffix, tmp_path):
     assert assert_acts_alike(target, rlpipe.load_policy(STORED / "td3_bc", "best"))["fps"] == 30
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("error", [1e-3, torch.nan])
 def test_a_file_that_acts_otherwise_is_not_kept(error, tmp_path, monkeypatch):
     (target := tmp_path / "policy.pt2").write_text("earlier")
@@ -257,6 +262,7 @@ def test_a_file_that_acts_otherwise_is_not_kept(error, tmp_path, monkeypatch):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -309,6 +315,7 @@ FLAT = replace(
 )
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("suffix", [".onnx", pytest.param(".pt2", marks=slow)])
 def test_an_encoder_and_the_logged_actions_are_inside_the_file(suffix, tmp_path):
     cloning = BC(SEEING, hidden=[], lr=1)
@@ -334,6 +341,7 @@ class Doubled(rlpipe.Policy):
         return tensordict.set("action", 2 * super().forward(tensordict)["action"])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("suffix", [pytest.param(".onnx", marks=slow), ".pt2"])
 @pytest.mark.parametrize(
     ("make", "factor"),

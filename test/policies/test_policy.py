@@ -48,6 +48,7 @@ def test_other_input_is_refused_by_name():
         policy(TensorDict(state=torch.zeros(2)))
 
 
+@pytest.mark.heavy
 def test_actions_far_from_zero_are_learned_without_an_environment_and_outlive_the_data(tmp_path):
     rng = np.random.default_rng(0)
     actions = np.r_[0, 100, rng.normal(70, 1, 498)]
@@ -65,6 +66,7 @@ def test_actions_far_from_zero_are_learned_without_an_environment_and_outlive_th
     assert np.abs(predicted - 70).mean() < 2
 
 
+@pytest.mark.heavy
 def test_a_loaded_policy_steps_in_a_torchrl_environment(tmp_path):
     data = roll_out("Pendulum-v1", lambda _, rng: rng.uniform(-1, 1, 1).astype(np.float32), 1)
     fit("env.id=Pendulum-v1", "eval.episodes=0", f"out={tmp_path}", data=rlpipe.load(data))

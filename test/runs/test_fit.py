@@ -48,6 +48,7 @@ def warnings(caplog):
     return [record.message for record in caplog.records if record.levelname == "WARNING"]
 
 
+@pytest.mark.heavy
 def test_arrays_a_buffer_and_a_path_give_one_run_and_the_path_is_recorded(small, tmp_path):
     expected = learned(small())
     assert_identical(learned(small(name="buffer", data=rlpipe.load(DATA))), expected)
@@ -57,6 +58,7 @@ def test_arrays_a_buffer_and_a_path_give_one_run_and_the_path_is_recorded(small,
         rlpipe.fit(f"resume={tmp_path / 'run'}", "train.steps=4")
 
 
+@pytest.mark.heavy
 def test_data_settings_apply_to_arrays_and_warn_for_a_buffer(small, caplog):
     assert summary(small("data.exclude_episodes=[0]"))["dataset"]["rows"] == 30
     assert not warnings(caplog)
@@ -64,6 +66,7 @@ def test_data_settings_apply_to_arrays_and_warn_for_a_buffer(small, caplog):
     assert "data.time_limit does not apply" in warnings(caplog)[0]
 
 
+@pytest.mark.heavy
 def test_an_env_function_scores_and_collects_as_its_id_does(small):
     options = (*FEW, "online.steps=8")
     named = small(*options, "env.id=Point-v0", data=point_data())
@@ -89,6 +92,7 @@ def test_the_callers_random_state_stays_also_after_an_error(small):
     assert random_state() == before
 
 
+@pytest.mark.heavy
 def test_fits_in_threads_equal_a_lone_one_while_policies_load(small):
     alone = small("algo=td3_bc")
 
@@ -113,6 +117,7 @@ def float64():
         torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.heavy
 def test_the_callers_modes_change_nothing(small):
     expected = learned(small())
     for number, mode in enumerate([torch.no_grad(), torch.inference_mode(), float64(), torch.autocast("cpu")]):
@@ -122,6 +127,7 @@ def test_the_callers_modes_change_nothing(small):
         assert policy.act(np.zeros(1)).dtype == np.float32
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("share", ["0.5", "null"])
 def test_held_out_rows_stay_out_of_the_statistics(small, caplog, share):
     """RandomState(0) puts the second of two episodes first, so that one is held out."""
@@ -132,6 +138,7 @@ def test_held_out_rows_stay_out_of_the_statistics(small, caplog, share):
     assert not warnings(caplog)
 
 
+@pytest.mark.heavy
 def test_held_out_files_stay_out_of_the_statistics(small, tmp_path):
     files = [write(tmp_path / f"{first}.hdf5", arrays([first, first + 2], timeouts=[1])) for first in (0, 100)]
     assert rlpipe.load_policy(small("algo=bc", "data.window=1", data=files)).normalize(torch.tensor([1.0])) == 0
@@ -153,6 +160,7 @@ def test_every_setting_with_nothing_to_act_on_is_named(small, caplog):
     assert named == {each.lstrip("+").partition("=")[0] for each in unused.split()}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("key", ["train.steps", "train.warmup", "online.steps", "data.time_limit", "algo.policy_delay"])
 def test_a_huge_integer_is_refused_by_name(small, key):
     for number in (10**30, "9" * 5000):
@@ -160,6 +168,7 @@ def test_a_huge_integer_is_refused_by_name(small, key):
             small("algo=td3_bc", f"{key}={number}")
 
 
+@pytest.mark.heavy
 def test_messages_give_the_true_cause(small, tmp_path):
     with pytest.raises(RlpipeError, match="share of the episodes and not a count"):
         small("data.holdout=5")
@@ -179,6 +188,7 @@ def test_the_advice_to_add_an_environment_works_on_resuming(small):
     assert rlpipe.fit(*resume, "env.id=Point-v0", data=point_data())["online"]["env_steps"] == 4
 
 
+@pytest.mark.heavy
 def test_pretrained_weights_are_recorded_by_their_whole_path_and_may_move(small, tmp_path, monkeypatch):
     class Early(rlpipe.Hook):
         on_start = staticmethod(crash)

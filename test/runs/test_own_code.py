@@ -30,6 +30,8 @@ from rlpipe.runs.evaluate import evaluate_run
 from rlpipe.runs.folder import RunFolder
 from rlpipe.runs.policy import open_policy
 
+pytestmark = pytest.mark.heavy
+
 ALGORITHM = """
 from torch import nn
 

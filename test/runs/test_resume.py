@@ -39,6 +39,7 @@ def edit_config(folder, section, **changes):
     (folder / "config.yaml").write_text(yaml.safe_dump(values))
 
 
+@pytest.mark.heavy
 def test_ctrl_c_saves_first(train, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train(hooks=[At(11, lambda _: signal.raise_signal(signal.SIGINT))])
@@ -48,6 +49,7 @@ def test_ctrl_c_saves_first(train, tmp_path):
     assert_identical(learned(tmp_path / "run"), learned(train(name="whole")))
 
 
+@pytest.mark.heavy
 def test_a_run_killed_before_any_checkpoint_starts_over_from_its_init(train, tmp_path):
     first = train("seed=5", name="first")
     with pytest.raises(Crash):
@@ -59,6 +61,7 @@ def test_a_run_killed_before_any_checkpoint_starts_over_from_its_init(train, tmp
     assert_identical(learned(tmp_path / "run"), learned(train(f"init={first}", name="whole")))
 
 
+@pytest.mark.heavy
 def test_a_run_killed_before_its_summary_finishes_without_repeating_itself(train):
     folder = train("env.id=Point-v0", "eval.video=false")
     before = (summary(folder), metrics(folder))
@@ -67,6 +70,7 @@ def test_a_run_killed_before_its_summary_finishes_without_repeating_itself(train
     assert (summary(folder), metrics(folder)) == before
 
 
+@pytest.mark.heavy
 def test_extending_recomputes_the_schedule(train):
     folder = train("log.every=1")
     assert rlpipe.fit(f"resume={folder}", "train.steps=40")["steps"] == 40
@@ -78,6 +82,7 @@ def test_extending_recomputes_the_schedule(train):
     assert rlpipe.fit(f"resume={folder}")["steps"] == 40
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -106,6 +111,7 @@ def test_resume_follows_moved_data_and_refuses_changed_data(train, tmp_path):
         rlpipe.fit(f"resume={folder}")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("shard_files", ["null", "1"])
 def test_resume_refuses_changed_infos_that_the_algorithm_reads(train, tmp_path, shard_files):
     data = point_data("comde") | {"infos/unread": np.zeros(2000)}
@@ -118,6 +124,7 @@ def test_resume_refuses_changed_infos_that_the_algorithm_reads(train, tmp_path, 
         rlpipe.fit(f"resume={folder}")
 
 
+@pytest.mark.heavy
 def test_init_keeps_weights_and_normaliser_on_other_data(train, tmp_path):
     first = train(name="first")
     shifted = {key: point_data()[key] + 3 for key in ("observations", "next_observations")}
@@ -129,6 +136,7 @@ def test_init_keeps_weights_and_normaliser_on_other_data(train, tmp_path):
     assert_identical(tuned["objective"]["policy.module.mean"], start["objective"]["policy.module.mean"])
 
 
+@pytest.mark.heavy
 def test_init_from_another_algorithm_takes_what_they_share(train, caplog):
     first = train("algo=bc", name="first")
     policy, observations = rlpipe.load_policy(train(f"init={first}", "train.steps=0")), torch.randn(4, 2)
@@ -138,6 +146,7 @@ def test_init_from_another_algorithm_takes_what_they_share(train, caplog):
     assert torch.equal(weights["actor_target.net.head.bias"], learned(first)["objective"]["actor.net.head.bias"])
 
 
+@pytest.mark.heavy
 def test_init_refuses_data_that_does_not_fit(train, tmp_path):
     first = train(name="first")
     other = write(tmp_path / "other.hdf5", point_data() | {"actions": np.zeros((2000, 3))})
@@ -170,6 +179,7 @@ def test_a_policy_of_ones_own_loads_into_a_module(train):
 STORED = sorted(config.parent for config in ROOT.glob("test/fixtures/run-format-*/*/config.yaml"))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_a_stored_run_opens_and_resumes(tmp_path, stored):
     folder = shutil.copytree(stored, tmp_path / "run")
@@ -197,6 +207,7 @@ def test_newer_formats_are_refused_by_name(train):
             attempt()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", ["episode column", "rllib"])
 def test_a_run_from_before_a_readers_correction_resumes_with_its_own_rows(tmp_path, monkeypatch, kind):
     if kind == "rllib":

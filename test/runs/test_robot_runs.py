@@ -16,6 +16,8 @@ from rlpipe.runs.evaluate import evaluate_run
 from rlpipe.tasks import TASKS
 from rlpipe.training.checkpoints import Checkpoints
 
+pytestmark = pytest.mark.heavy
+
 both_algorithms = pytest.mark.parametrize("algo", ["act", "diffusion"])
 
 

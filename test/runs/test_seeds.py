@@ -54,11 +54,13 @@ def unbroken(tmp_path_factory, data):
     return group
 
 
+@pytest.mark.heavy
 def test_these_algorithms_stack():
     buffers = {algo: rlpipe.load(point_data(algo)) for algo in ALGORITHMS}
     assert [algo for algo in buffers if rlpipe.make_objective(algo, buffers[algo], **tiny(algo)).stacks] == STACKED
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("algo", "backend"),
     [
@@ -79,6 +81,7 @@ def test_each_stacked_update_equals_a_lone_one(train, caplog, algo, backend, dev
     assert untimed(group / "seed-0")[0] != untimed(group / "seed-3")[0]
 
 
+@pytest.mark.heavy
 @pytest.mark.amp
 def test_seeds_stack_in_bf16_and_not_in_fp16(train, tmp_path, device):
     options = ("algo=bc", "log.every=1", f"device={device}")
@@ -93,6 +96,7 @@ def test_seeds_stack_in_bf16_and_not_in_fp16(train, tmp_path, device):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.heavy
 def test_a_seed_that_goes_nan_is_marked_and_the_others_finish_untouched(tmp_path, data, unbroken):
     def poison(trainer):
         trainer.objective.critic.net.head.bias.data.fill_(torch.nan)
@@ -111,6 +115,7 @@ def test_a_seed_that_goes_nan_is_marked_and_the_others_finish_untouched(tmp_path
     torch.testing.assert_close(learned(tmp_path / "seed-1"), learned(unbroken / "seed-1"))
 
 
+@pytest.mark.heavy
 def test_a_group_resumes_bit_for_bit_from_unequal_checkpoints(tmp_path, data, unbroken):
     group = shutil.copytree(unbroken, tmp_path / "group")
     for seed, kept in {0: 15, 1: 0, 2: 5}.items():
@@ -139,6 +144,7 @@ def test_each_seed_is_an_ordinary_run_folder(tmp_path, data, unbroken):
     assert not (unbroken / "seed-5").exists()
 
 
+@pytest.mark.heavy
 def test_ctrl_c_saves_every_seed_and_one_that_stops_early_holds_up_no_other(train, tmp_path, caplog):
     hooks = [At(4, of_seed(0, lambda trainer: trainer.stop()))]
     hooks.append(At(11, of_seed(1, lambda _: signal.raise_signal(signal.SIGINT))))
@@ -157,6 +163,7 @@ def test_seeds_read_the_data_once_and_are_evaluated_from_their_own_starts(train)
     assert summary(group / "seed-1")["eval"] == pytest.approx(summary(train(*options, "seed=1", name="lone"))["eval"])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [

@@ -128,6 +128,7 @@ def test_a_full_disk_is_a_short_message_and_costs_no_checkpoint(tmp_path, undist
     assert_recovers(folder, undisturbed, caplog)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "best.pt", "step-000000006.pt", "summary.json"])
 def test_the_disk_may_fill_at_any_file(tmp_path, undisturbed, caplog, monkeypatch, name):
     def sync(descriptor):
@@ -140,6 +141,7 @@ def test_the_disk_may_fill_at_any_file(tmp_path, undisturbed, caplog, monkeypatc
     assert_recovers(tmp_path / "run", undisturbed, caplog)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("first", ["seed=0", "seeds=[0,1]"])
 def test_a_run_under_way_keeps_out_every_other(tmp_path, first):
     new = (*RUN, "train.steps=3", f"out={tmp_path}")
@@ -159,6 +161,7 @@ def test_a_run_under_way_keeps_out_every_other(tmp_path, first):
     assert not others
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("late", "quick"), [("seed=0", "seed=1"), ("seed=0", "seeds=[1]"), ("seeds=[0]", "seed=1")])
 def test_a_folder_taken_while_a_run_prepares_is_not_shared(tmp_path, late, quick):
     new = (*RUN, "train.steps=1", "eval.episodes=0", f"out={tmp_path}")
@@ -179,6 +182,7 @@ def test_running_out_of_memory_is_a_short_message_and_other_faults_keep_their_tr
         torch.empty(-1)
 
 
+@pytest.mark.heavy
 @pytest.mark.pictures
 def test_the_figures_of_a_long_run_do_not_pile_up(train):
     def figures(*_):

@@ -1,9 +1,12 @@
 from pathlib import Path
 
+import pytest
+
 import rlpipe
 from rlpipe.tasks import demo
 
 
+@pytest.mark.heavy
 def test_the_demo_collects_mixed_data_once(tmp_path, monkeypatch):
     monkeypatch.setenv("RLPIPE_HOME", str(tmp_path))
     monkeypatch.setattr(demo, "ROWS_BY_POLICY", [2000] * 4)

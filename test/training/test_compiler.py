@@ -16,6 +16,7 @@ from rlpipe.training.checkpoints import Checkpoints
 RUN = ("log.every=1", "checkpoint.every=11", "train.clip=1.0")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("algo", "backend"),
     [
@@ -40,6 +41,7 @@ def test_compiled_matches_eager_and_resumes_bit_for_bit(train, tmp_path, algo, b
     torch.testing.assert_close(learned(tmp_path / "broken"), learned(compiled), **exact)
 
 
+@pytest.mark.heavy
 @pytest.mark.amp
 @pytest.mark.parametrize("amp", ["bf16", "fp16"])
 def test_compiled_amp_follows_eager_amp(train, amp, backend, device):
@@ -109,6 +111,7 @@ class Caching(BC):
         return super().actor_loss(batch) * (1 + self.view.abs().sum())
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("kind", "reason"), [(Branching, "cannot be traced"), (Caching, "keeps views")])
 def test_a_loss_that_cannot_be_traced_runs_eager_as_if_never_tried(train, caplog, kind, reason):
     def objective(profile):
@@ -119,6 +122,7 @@ def test_a_loss_that_cannot_be_traced_runs_eager_as_if_never_tried(train, caplog
     assert_identical(learned(tried), learned(train(objective=objective)))
 
 
+@pytest.mark.heavy
 @pytest.mark.usefixtures("traced_only")
 @pytest.mark.parametrize(
     ("steps", "compiler", "choice", "reason"),

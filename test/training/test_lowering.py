@@ -47,6 +47,7 @@ def test_the_rewrites_give_the_same_numbers():
     torch.testing.assert_close(graph(*tensors), exact_matmuls(tensors), rtol=0, atol=0)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("threads", "count"), [(3, 40), pytest.param(1, 120, marks=pytest.mark.slow)])
 def test_the_library_calls_the_matmul_kernel_which_is_exact_in_every_layout(monkeypatch, tmp_path, threads, count):
     source = 'extern "C" { long kernel_calls; }\n' + matmul.SOURCE.read_text()
@@ -134,6 +135,7 @@ class Skipped:
         raise Crash
 
 
+@pytest.mark.heavy
 def test_a_library_serves_every_seed_and_length_of_run_and_no_other_update(train, builds):
     def is_built_for(*overrides):
         before = len(builds)
@@ -147,6 +149,7 @@ def test_a_library_serves_every_seed_and_length_of_run_and_no_other_update(train
     assert all(map(is_built_for, ["algo.expectile=0.9", "algo.value_lr=0.1", "train.batch_size=8", "amp=bf16"]))
 
 
+@pytest.mark.heavy
 def test_a_cache_that_cannot_be_written_costs_only_time(train, builds, tmp_path, caplog):
     (tmp_path / "home").write_text("a file")
     with pytest.raises(Crash):

@@ -53,6 +53,7 @@ def online(tmp_path, *overrides, **options):
     return fit(*POINT, "train.steps=0", f"out={tmp_path}", *overrides, **options)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("prioritized", [False, True])
 @pytest.mark.parametrize("ratio", [0, 0.25, 1])
 def test_every_batch_has_the_online_share_and_the_log_counts_the_online_phase_alone(train, ratio, prioritized):
@@ -101,6 +102,7 @@ def test_only_an_untrained_policy_warms_up_at_random(train, tmp_path):
     torch.testing.assert_close(rows["action"], rlpipe.load_policy(folder, 20)(rows["observation"]))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("num_envs", [1, 2])
 def test_resume_restores_rows_priorities_and_counters_and_closes_episodes_as_timeouts(train, tmp_path, num_envs):
     options = (*POINT, "train.steps=4", "online.steps=60", "checkpoint.every=30", "replay.prioritized=true")
@@ -125,6 +127,7 @@ def test_resume_restores_rows_priorities_and_counters_and_closes_episodes_as_tim
     assert after["step"][26] == 0
 
 
+@pytest.mark.heavy
 def test_a_finished_run_can_go_online_and_then_only_its_end_can_move(train):
     folder = train(*POINT)
     assert rlpipe.fit(f"resume={folder}", "online.steps=10")["steps"] == 30
@@ -151,6 +154,7 @@ def test_a_signal_during_the_warm_up_saves_what_was_collected(tmp_path, monkeypa
     assert rlpipe.fit(f"resume={tmp_path}")["online"]["env_steps"] == 60
 
 
+@pytest.mark.heavy
 def test_one_compilation_serves_both_phases_and_matches_eager(train, backend):
     options = (*POINT, "algo=bc", "train.steps=5", "online.steps=10", "online.ratio=0.25")
     eager, compiled = train(*options, name="eager"), train(*options, "compile=true", name="compiled")
@@ -158,6 +162,7 @@ def test_one_compilation_serves_both_phases_and_matches_eager(train, backend):
     torch.testing.assert_close(collected(compiled), collected(eager))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

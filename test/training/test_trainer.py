@@ -156,6 +156,7 @@ def test_tensorboard_gets_the_metrics(train):
     )
 
 
+@pytest.mark.heavy
 def test_wandb_gets_the_metrics_offline(train, monkeypatch, tmp_path):
     need("wandb")
     for variable in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):

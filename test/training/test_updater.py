@@ -154,6 +154,7 @@ def test_a_later_stage_sees_the_weights_that_an_earlier_one_stepped():
     assert line["loss_fit/1"] < 0.9 * line["loss_fit"]
 
 
+@pytest.mark.heavy
 @pytest.mark.amp
 @pytest.mark.parametrize("algo", ALGORITHMS)
 @pytest.mark.parametrize("which", [0, -1])
