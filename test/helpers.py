@@ -40,6 +40,11 @@ def tiny_overrides(algo):
     return [f"algo.{name}={json.dumps(value)}" for name, value in tiny(algo).items()]
 
 
+def slow_but(usual, values):
+    """Return the values as a test's cases. All but the `usual` ones are marked slow."""
+    return [pytest.param(value, marks=[pytest.mark.slow] * (value not in usual)) for value in values]
+
+
 def unavailable(reason):
     (pytest.fail if os.environ.get("RLPIPE_TEST_STRICT") else pytest.skip)(reason)
 

@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from torch.distributions import Normal, kl_divergence
 
 import rlpipe
-from helpers import fit, point_data, roll_out, tiny
+from helpers import fit, point_data, roll_out, slow_but, tiny
 from rlpipe.networks.act import _Layer
 
 
@@ -85,7 +85,7 @@ def test_published_sizes(algo, millions):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("algo", ["act_small", "diffusion_small"])
+@pytest.mark.parametrize("algo", slow_but(["act_small"], ["act_small", "diffusion_small"]))
 def test_it_matches_an_expert(tmp_path, algo):
     data = roll_out("Point-v0", lambda observation, _: np.clip(-3 * observation[:1], -2, 2), 50)
     options = ("env.id=Point-v0", "eval.video=false", "eval.episodes=30", "train.steps=400", "algo.lr=1e-2")

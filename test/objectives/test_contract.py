@@ -18,6 +18,7 @@ from helpers import (
     metrics,
     point_data,
     point_env,
+    slow_but,
     summary,
     tiny,
 )
@@ -68,7 +69,7 @@ def test_a_policy_with_a_memory_takes_one_reset_flag_for_all_or_one_each(algo):
 
 
 @pytest.mark.amp
-@pytest.mark.parametrize("amp", ["false", "bf16", "fp16"])
+@pytest.mark.parametrize("amp", slow_but(["bf16", "fp16"], ["false", "bf16", "fp16"]))
 @twins_are_slow
 def test_it_trains_evaluates_and_reloads(train, algo, amp, device):
     live, observations = {}, torch.tensor(point_data(algo)["observations"][:8])
@@ -94,8 +95,14 @@ def test_it_trains_evaluates_and_reloads(train, algo, amp, device):
     assert any(not torch.equal(earlier[name], last[name]) for name in last)
 
 
-@pytest.mark.parametrize("amp", ["false", "fp16"])
-@twins_are_slow
+@pytest.mark.parametrize(
+    ("algo", "amp"),
+    [
+        pytest.param(algo, amp, marks=[pytest.mark.slow] * (algo in TWINS if amp == "false" else algo != "td3_bc"))
+        for algo in ALGORITHMS
+        for amp in ("false", "fp16")  # the loss scale belongs to the updater, whatever the algorithm
+    ],
+)
 def test_it_resumes_bit_for_bit(train, tmp_path, algo, amp):
     half = updates(amp) // 2 + 1  # odd, so that it falls between two delayed stages
     options = (f"algo={algo}", f"amp={amp}", f"train.steps={updates(amp)}", f"checkpoint.every={half}", "log.every=1")

@@ -35,7 +35,9 @@ def test_offline_rl_finds_a_good_policy_in_random_data(train, settings):
     [
         ("sac", "algo.actor_lr=3e-3 algo.critic_lr=3e-3 algo.tau=0.05 algo.temperature=0.05 algo.layer_norm=true"),
         ("dqn", "algo.lr=3e-3 algo.target_every=20 algo.epsilon_steps=300 replay.prioritized=true"),
-        ("td3_bc", "algo.actor_lr=3e-3 algo.critic_lr=3e-3 algo.tau=0.05 online.warmup=300"),
+        pytest.param(
+            "td3_bc", "algo.actor_lr=3e-3 algo.critic_lr=3e-3 algo.tau=0.05 online.warmup=300", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_online_rl_finds_a_good_policy_with_no_data(tmp_path, algo, settings):

@@ -179,7 +179,7 @@ def test_cameras_are_read_unasked_only_where_there_is_no_state(tmp_path):
     "settings",
     [
         "iql algo.actor_lr=3e-3 algo.critic_lr=3e-3 algo.value_lr=3e-3 algo.beta=10 train.steps=400",
-        "discrete_cql algo.lr=3e-3 algo.alpha=0.1 train.steps=200",
+        pytest.param("discrete_cql algo.lr=3e-3 algo.alpha=0.1 train.steps=200", marks=slow),
     ],
     ids=["iql", "discrete_cql"],
 )
