@@ -28,6 +28,7 @@ def test_an_example_learns(name, data, tmp_path, monkeypatch):
     assert summary(tmp_path / "run")["eval"]["return_mean"] > -5  # standing still gets -10
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("compiled", "backend"),
     [(False, None), (True, "traced"), pytest.param(True, "inductor", marks=pytest.mark.slow)],

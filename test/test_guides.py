@@ -97,11 +97,13 @@ def test_a_pages_python_runs(page):
     assert run_python(page)["batch"]["observation"].shape == (256, 17)
 
 
+@pytest.mark.heavy
 def test_the_pixels_page_learns_what_only_the_frames_show():
     names = run_python("pixels")
     assert names["policy"].act(names["frames"]).tolist() == names["sides"].tolist()
 
 
+@pytest.mark.heavy
 def test_the_audit_page_loads_data_with_its_repairs():
     def forked(words, **_):
         return command(*words[2 * (words[1] == "-m") :])

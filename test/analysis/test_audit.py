@@ -66,6 +66,7 @@ def test_a_random_walk_with_one_jump_has_its_row_named(width):
     assert where(rows, "timeout") == [317, 499]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("successors", [False, True])
 @pytest.mark.parametrize("seed", range(10))
 def test_the_repair_of_any_lost_flag_gives_the_true_episodes(seed, successors):

@@ -108,6 +108,7 @@ def test_from_env_false_is_qlearning_dataset(d4rl, real_files, name, terminate_o
     assert_same_transitions(buffer[:], expected)
 
 
+@pytest.mark.heavy
 @given(
     terminals=st.lists(st.integers(0, 24)),
     timeouts=st.none() | st.lists(st.integers(1, 24)),

@@ -31,6 +31,7 @@ def run(folder, out, *overrides, hooks=()):
     return result, seen.batches[: result["steps"]]
 
 
+@pytest.mark.heavy
 def test_every_file_is_in_one_shard_and_the_held_out_ones_in_none(tmp_path):
     result, batches = run(write_comde(tmp_path / "data", 12), tmp_path / "run")
     shards = batches[:8:2]
@@ -108,6 +109,7 @@ def test_the_statistics_are_those_of_all_rows():
         torch.testing.assert_close(merged[name], whole[name])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", ["aloha", "lerobot", "list"])
 def test_other_sources_of_many_files_are_sharded(tmp_path, kind):
     if kind == "list":

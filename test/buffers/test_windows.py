@@ -209,6 +209,7 @@ def test_dqns_n_step_returns_stay_in_their_episode(store, steps):
     check_priorities(dqn, store, steps, n_step_return)
 
 
+@pytest.mark.heavy
 @settings(max_examples=50)
 @given(STORES)
 def test_tdmpcs_rollouts_stay_in_their_episode(store):

@@ -106,6 +106,7 @@ def test_a_repair_that_does_not_fit_is_refused(options, message):
         rlpipe.load(arrays(STATES, terminals=[2]), **options)
 
 
+@pytest.mark.heavy
 def test_training_and_converting_take_repairs_and_leave_the_source_alone(train, tmp_path):
     folder = train("data.exclude_episodes=[0,99]", "data.cut_at=[25]", "data.timeout_at=20")
     source = tmp_path / "point.hdf5"

@@ -152,6 +152,7 @@ def test_highway_multi_has_a_head_results_and_a_video_for_each_environment(tmp_p
         evaluate_run({"run": tmp_path, "env.id": "highway-v0", "eval.video": False})
 
 
+@pytest.mark.heavy
 def test_recorded_frames_load_as_the_policy_saw_them(tmp_path):
     options = ("env.id=Spaces-v0", "+env.kwargs.number=8", "algo=tdmpc", "online.steps=10")
     fit(*options, f"out={tmp_path / 'run'}", *ONLINE)

@@ -123,6 +123,7 @@ def test_copies_that_reset_without_a_seed_follow_from_the_last_one():
     assert len(set(starts())) == 6
 
 
+@pytest.mark.heavy
 def test_bc_on_rays_logs_stops_once_main_balances(real, tmp_path):
     data = f"data.path={real('rllib/cartpole/large.json')}"
     options = ("device=cpu", "eval.video=false", "eval.episodes=2", "algo.hidden=[64]", "algo.lr=0.003")

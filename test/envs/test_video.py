@@ -17,6 +17,7 @@ from rlpipe.envs.video import make_video_env
 SMALL = {"width": 64, "height": 64}
 
 
+@pytest.mark.heavy
 def test_videos_play_in_real_time_and_frames_vary_also_in_a_second_evaluator(tmp_path):
     if not choose_renderer():
         unavailable("no renderer")

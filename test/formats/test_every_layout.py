@@ -121,6 +121,7 @@ def test_no_link_leads_outside_but_the_source_may_be_one(tmp_path, name):
         moved.rename(path)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("name", "store"),
     [

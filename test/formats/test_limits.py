@@ -361,6 +361,7 @@ def refusals(tmp_path_factory):
     )
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", CASES)
 def test_a_file_past_a_limit_is_refused_under_a_memory_cap(refusals, name):
     source, (message, growth) = refusals[name]

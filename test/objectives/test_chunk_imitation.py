@@ -56,6 +56,7 @@ def kept_shares():
     return torch.tensor([max(curve[step + 1] / curve[step], 0.001) for step in range(100)]).cumprod(0)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("prediction", ["epsilon", "sample"])
 def test_a_denoiser_that_knows_the_answer_has_no_loss_and_samples_it(prediction):
     for sampler, steps in (("ddpm", 100), ("ddim", 10)):

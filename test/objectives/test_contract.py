@@ -24,6 +24,8 @@ from helpers import (
 )
 from rlpipe.envs.evaluator import evaluating
 
+pytestmark = pytest.mark.heavy
+
 every_algorithm = pytest.mark.parametrize("algo", ALGORITHMS)
 # Shrunk for a test, an algorithm is nearly its own `_small` preset.
 TWINS = {"bc", *(algo for algo in ALGORITHMS if f"{algo}_small" in ALGORITHMS)}

@@ -175,6 +175,7 @@ def test_cameras_are_read_unasked_only_where_there_is_no_state(tmp_path):
         assert list(rlpipe.load_policy(tmp_path / str(state)).inputs) == [key]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "settings",
     [

@@ -289,6 +289,7 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(arguments, message, t
     assert sorted(path.name for path in tmp_path.iterdir()) == ["folder.pt2", "seeds"]
 
 
+@pytest.mark.heavy
 def test_the_examples_algorithm_reads_pixels_and_exports_once_it_is_named(tmp_path, monkeypatch, run_command):
     monkeypatch.syspath_prepend(ROOT / "examples")
     objective = importlib.import_module("own_algorithm").WeightedImitation

@@ -43,6 +43,7 @@ def test_validation_holds_out_one_of_the_best(train, episodes):
     assert sorted(state for (state,) in rows.seen) in ([1, 2, 3], [7, 8])
 
 
+@pytest.mark.heavy
 @pytest.mark.d4rl
 def test_the_qlearning_rows_are_those_of_the_d4rl_package(train, d4rl, tmp_path):
     data = arrays(range(12), terminals=[2], timeouts=[6, 11], successors=np.arange(12) + 0.5)

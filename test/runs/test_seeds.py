@@ -127,6 +127,7 @@ def test_a_group_resumes_bit_for_bit_from_unequal_checkpoints(tmp_path, data, un
         assert_identical(learned(group / seed), learned(unbroken / seed))
 
 
+@pytest.mark.heavy
 def test_each_seed_is_an_ordinary_run_folder(tmp_path, data, unbroken):
     folder = shutil.copytree(unbroken / "seed-2", tmp_path / "moved")
     fit(*NOISY, "seed=2", "train.steps=25", f"out={tmp_path / 'lone'}", data=data)

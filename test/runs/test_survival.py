@@ -218,6 +218,7 @@ def finished(undisturbed, tmp_path):
     return shutil.copytree(undisturbed, tmp_path / "run")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_damaged_files_are_named_and_made_again(finished, undisturbed, caplog, damage):
     checkpoints = Checkpoints(finished)

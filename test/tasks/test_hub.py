@@ -60,6 +60,7 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.heavy
 def test_a_set_is_downloaded_once_and_then_loads_offline_even_in_part(hub, monkeypatch, caplog):
     assert column(rlpipe.load(REPO)[:], "next", "reward") == list(range(1, 13))
     hub.fetched.clear()

@@ -67,6 +67,7 @@ def test_every_batch_has_the_online_share_and_the_log_counts_the_online_phase_al
     assert summary(folder)["dataset"]["rows"] == 2000
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("settings", "steps_before_updates"),
     [
@@ -84,6 +85,7 @@ def test_the_update_schedule_by_hand(tmp_path, settings, steps_before_updates):
     assert result["dataset"]["rows"] == 0
 
 
+@pytest.mark.heavy
 def test_returns_and_epsilon_are_logged(tmp_path):
     schedule = ("online.warmup=10", "algo.epsilon_steps=40", "algo.epsilon_end=0.2")
     online(tmp_path, "algo=dqn", "env.id=PointDiscrete-v0", "online.steps=70", "log.every=20", *schedule)
@@ -93,6 +95,7 @@ def test_returns_and_epsilon_are_logged(tmp_path):
     assert all(line["env_steps_per_second"] > 0 for line in lines)
 
 
+@pytest.mark.heavy
 def test_only_an_untrained_policy_warms_up_at_random(train, tmp_path):
     options = (*POINT, "algo=td3_bc", "algo.exploration_noise=0", "online.steps=41", "online.warmup=40")
     online(tmp_path / "fresh", *options)

@@ -17,6 +17,7 @@ from rlpipe.training.checkpoints import Checkpoints
 EVALUATED = ("env.id=Point-v0", "eval.video=false")
 
 
+@pytest.mark.heavy
 @pytest.mark.pictures
 def test_a_run_folder_has_its_files_and_ends_with_a_log_an_evaluation_and_a_checkpoint(train):
     folder = train(*EVALUATED, "log.every=6", "eval.every=9", "checkpoint.every=4", "checkpoint.keep=2")

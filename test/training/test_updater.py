@@ -60,6 +60,7 @@ def test_steps_match_torch_optim_with_decay_clipping_and_a_schedule():
     torch.testing.assert_close(objective.net.state_dict(), oracle.net.state_dict())
 
 
+@pytest.mark.heavy
 def test_the_moments_of_a_dead_unit_end_at_zero_and_never_turn_subnormal():
     updater = Updater(Regression(lambda own: [Descend(own.fit_loss, own.net, Adam(1e-3))]), CPU, steps=1000)
     updater.update({"x": torch.ones(2, 3)}, 0)
@@ -193,6 +194,7 @@ def test_the_scale_follows_torchs_grad_scaler(monkeypatch):
         assert ours.scale == theirs.get_scale()
 
 
+@pytest.mark.heavy
 @pytest.mark.amp
 @pytest.mark.parametrize("amp", ["false", "bf16", "fp16"])
 def test_actions_at_the_bounds_give_finite_losses(tmp_path, amp, device):
