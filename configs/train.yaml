@@ -23,6 +23,23 @@ init: null  # a run folder whose weights and normaliser start this run
 data:
   path: null  # a file, a folder, a glob, an id or a list of them, in place of the task's own data
   format: null  # the reader, such as d4rl or rllib; the content decides by default
+  columns:  # the source's columns by their roles. A table needs them; in a robot's recording they replace the reader's choice
+    observation: null  # a name or a list
+    action: null  # a name or a list
+    categorical: null  # those of the above whose numbers are labels
+    reward: null
+    cost: null  # in place of reward
+    episode: null  # the id that groups rows
+    order: null  # what sorts an episode's rows
+    terminal: null
+    timeout: null
+    not_terminal: null  # in place of terminal
+    probability: null  # that of the logged action
+    action_mask: null  # the actions that were allowed
+    instruction: null  # the task's text
+  weights: null  # with a list of sources, each one's share of every batch
+  follow_links: false  # allow symbolic links that lead outside the data set
+  frames: auto  # cache decodes all frames once; video decodes them as they are sampled; auto chooses
   time_limit: null  # the environment's step limit, for data that does not mark timeouts
   cameras: null  # those to use, or [] for none; by default all for ACT, Diffusion and TD-MPC, or where there is no state
   image_size: null  # [height, width], or a limit on the shorter side

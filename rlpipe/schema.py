@@ -27,6 +27,10 @@ STEP = "step"
 INFO = "info"
 ENV_INDEX = ("info", "env_index")
 IS_INIT = "is_init"
+ACTION_MASK = ("info", "action_mask")
+"""Which of the discrete actions were allowed: a boolean for each."""
+PROBABILITY = ("info", "probability")
+"""The probability with which the logged action was chosen."""
 LAST_REWARD = "reward"
 RETURN_TO_GO = "return_to_go"
 MASK = "mask"

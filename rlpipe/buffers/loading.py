@@ -1,6 +1,6 @@
 """`rlpipe.load`, which turns any source into a replay buffer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from tensordict import TensorDictBase
@@ -39,6 +39,10 @@ def load(
     prefetch: int | None = None,
     pin_memory: bool = False,
     format: str | None = None,
+    columns: Mapping[str, str | Sequence[str] | None] | None = None,
+    weights: Sequence[float] | None = None,
+    follow_links: bool = False,
+    frames: str = "auto",
 ) -> TensorDictReplayBuffer:
     """Load recorded experience into a read-only replay buffer, with one row per transition.
 
@@ -63,6 +67,12 @@ def load(
         exclude_episodes: Episodes to leave out. Like those rows, they are numbered as without any repair.
         sampler, transform, prefetch, pin_memory: As in TorchRL's `TensorDictReplayBuffer`.
         format: The reader to use, such as `"d4rl"`. By default, the content decides.
+        columns: The source's columns by their roles, such as `{"observation": ["stock", "day"], "action": "order"}`.
+            A table needs them. In a robot's recording they replace the reader's own choice.
+        weights: With a list of sources, each one's share of every batch. By default, all rows are equally likely.
+        follow_links: Allow symbolic links that lead outside the data set.
+        frames: `"cache"` decodes all frames once, into a file. `"video"` decodes them as they are sampled. `"auto"`
+            chooses one of the two, and logs why.
 
     Raises:
         DataError: The data is missing, damaged or inconsistent.
@@ -74,6 +84,10 @@ def load(
         image_size=image_size,
         fps=fps,
         format=format,
+        columns=columns,
+        weights=weights,
+        follow_links=follow_links,
+        frames=frames,
         policy=policy,
         skip_damaged=skip_damaged,
         timeout_at=timeout_at,

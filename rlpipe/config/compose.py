@@ -42,6 +42,7 @@ _PATH_OVERRIDE = re.compile(
     r"(data\.path|algo\.pretrained|algo\.table|\+*encoder\.kwargs\.pretrained|\+*eval\.policies\.\w+|out|resume|init|run)=(?!null$|['\"])(.+)",
     re.DOTALL,
 )
+_COLUMNS_OVERRIDE = re.compile(r"(\+*data\.columns\.\w+)=(?!null$)([^'\"]+)", re.DOTALL)
 
 
 @functools.cache
@@ -102,21 +103,34 @@ def _without_task(algo: str) -> Settings:
 
 
 def quote_paths(arguments: Sequence[str], *, sweep: bool = False) -> list[str]:
-    """Keep Hydra from reading accents, commas or brackets in a path as its own syntax.
+    """Keep Hydra from reading accents, commas or brackets in a path or a column's name as its own syntax.
 
     In a `sweep`, commas separate the paths to read, unless the whole value names an existing path.
     """
 
-    def quoted(key: str, value: str) -> str:
+    def quoted(argument: str) -> str:
+        if match := _COLUMNS_OVERRIDE.fullmatch(argument):
+            return f"{match[1]}={_quoted_columns(match[2], sweep=sweep)}"
+        if not (match := _PATH_OVERRIDE.fullmatch(argument)) or _is_list(key := match[1], value := match[2]):
+            return argument
         paths = value.split(",") if sweep and key != "out" and not os.path.lexists(value) else [value]
-        return ",".join(QuotedString(path, Quote.single).with_quotes() for path in paths)
+        return f"{key}={','.join(map(_quoted, paths))}"
 
-    return [
-        f"{match[1]}={quoted(match[1], match[2])}"
-        if (match := _PATH_OVERRIDE.fullmatch(argument)) and not _is_list(match[1], match[2])
-        else argument
-        for argument in arguments
-    ]
+    return [quoted(argument) for argument in arguments]
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _quoted_columns(value: str, *, sweep: bool) -> str:
+    """Take `[a,b]` as a list. So is `a,b`, except in a sweep."""
+    if sweep and value.startswith("[") and (lists := re.findall(r"\[(.*?)\](?:,(?=\[)|$)", value)):
+        return ",".join(_quoted_columns(f"[{each}]", sweep=False) for each in lists)
+    is_list = value[0] + value[-1] == "[]"
+    names = [name.strip() for name in (value[1:-1] if is_list else value).split(",") if name.strip()]
+    listed = ",".join(map(_quoted, names))
+    return f"[{listed}]" if is_list or (len(names) > 1 and not sweep) else listed
 
 
 def _is_list(key: str, value: str) -> bool:
@@ -138,7 +152,7 @@ def use_config_dir(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     if not given or not (folder := Path(given[0]).expanduser().absolute()).is_dir():
         raise RlpipeError(f"--config-dir {''.join(given)}: no such folder")
     sys.path += [str(folder)] * (str(folder) not in sys.path)
-    return others, [f"{_SEARCH_PATH}[{QuotedString(f'file://{folder}', Quote.single).with_quotes()}]"]
+    return others, [f"{_SEARCH_PATH}[{_quoted(f'file://{folder}')}]"]
 
 
 def require_readable_numbers(overrides: Sequence[str]) -> None:

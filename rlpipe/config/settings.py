@@ -23,6 +23,7 @@ from pydantic import (
 from rlpipe.envs.make import EnvSpec
 from rlpipe.errors import RlpipeError
 from rlpipe.formats.reader import READER_VERSION
+from rlpipe.formats.roles import ROLES, ColumnRoles
 
 TARGET = "_target_"
 
@@ -35,7 +36,10 @@ Side = Annotated[int, Field(gt=0, le=10**4)]
 Copies = Annotated[int, Field(gt=0, le=10**4)]
 
 # These change no score, beyond rounding. Any other setting, also a future one, keeps runs apart.
-NEUTRAL = ("device", "compile", "cuda.*", "log.*", "checkpoint.*", "eval.every", "eval.video", "eval.batch_size")
+NEUTRAL = (
+    *("device", "compile", "cuda.*", "data.follow_links", "log.*", "checkpoint.*"),
+    *("eval.every", "eval.video", "eval.batch_size"),
+)
 # A run fills these in where they are left open.
 FILLED_IN = ("data.holdout", "data.window_steps", "encoder.shift", "online.ratio", "online.warmup")
 RECORDED_ONLY = ("data.reader_version", "env.function")
@@ -60,6 +64,10 @@ class Data(Section):
     fps: PositiveFloat | None
     holdout: Annotated[float, Field(ge=0)] | None
     format: str | None = None
+    columns: dict[str, str | list[str] | None] = Field(default_factory=dict, validate_default=True)
+    weights: list[Annotated[float, Field(ge=0)]] | None = None
+    follow_links: bool = False
+    frames: str = "cache"
     reader_version: Annotated[int, Field(ge=1, le=READER_VERSION)] = 1
     """It is recorded, and never typed."""
     policy: str | None = None
@@ -79,6 +87,12 @@ class Data(Section):
         if holdout is not None and holdout >= 1:
             raise ValueError("it is a share of the episodes and not a count, so it must be below 1, such as 0.1")
         return holdout
+
+    @field_validator("columns")
+    @classmethod
+    def _has_every_role(cls, columns: dict[str, Any]) -> dict[str, Any]:
+        ColumnRoles.of(columns)
+        return dict.fromkeys(ROLES) | columns
 
     @property
     def sources(self) -> list[str]:

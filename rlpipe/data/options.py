@@ -1,7 +1,7 @@
 """The options of `rlpipe.load` that decide which rows are read, and their validation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -11,10 +11,12 @@ from rlpipe.data.repairs import LARGEST, Repairs, shown
 from rlpipe.errors import DataError
 from rlpipe.formats.io.limits import MOST_PIXELS
 from rlpipe.formats.reader import READER_VERSION
+from rlpipe.formats.roles import ColumnRoles, Names
 from rlpipe.images import ImageSize
 
-_FORMAT_OPTIONS = ("policy",)
+_FORMAT_OPTIONS = ("policy", "columns")
 """The options that only some formats take. A reader lists its own in `OPTIONS`."""
+FRAME_MODES = ("auto", "cache", "video")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,10 @@ class LoadOptions(Repairs):
     fps: float | None = None
     policy: str | None = None
     format: str | None = None
+    columns: ColumnRoles | Mapping[str, Names | None] | None = None
+    weights: Sequence[float] | None = None
+    follow_links: bool = False
+    frames: str = "auto"
     reader_version: int = READER_VERSION
     skip_damaged: bool = False
     non_finite: bool = False
@@ -35,6 +41,9 @@ class LoadOptions(Repairs):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "columns", ColumnRoles.of(self.columns))
+        if self.frames not in FRAME_MODES:
+            raise DataError(f"frames must be one of {', '.join(FRAME_MODES)}, not {shown(self.frames)}")
         if isinstance(self.cameras, str):
             raise DataError(f"cameras must be a list of names, such as [{self.cameras!r}]")
         if (size := self.image_size) is not None:

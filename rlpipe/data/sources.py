@@ -44,6 +44,7 @@ class Source:
             cameras=options.cameras,
             format_options=options.format_options,
             reader_version=options.reader_version,
+            follow_links=options.follow_links,
             in_glob=in_glob or is_glob(source),
             skip_damaged=options.skip_damaged,
             non_finite=options.non_finite or options.by_number,  # the repairs count them, and then refuse what is left

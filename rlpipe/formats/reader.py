@@ -77,6 +77,7 @@ class ReadOptions:
     non_finite: bool = False
     """Hand over NaN and infinite values, for the audit to find. Otherwise a reader may refuse the part that has one."""
     reader_version: int = READER_VERSION
+    follow_links: bool = False
     skip_damaged: bool = False
     skipped: dict[str, None] = field(default_factory=dict)
     """Why each part was skipped. Copies of the options share it, so reading twice reports once."""

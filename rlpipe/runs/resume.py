@@ -26,6 +26,7 @@ _CHANGEABLE = (
     "train.steps",
     "online.*",
     "data.path",
+    "data.follow_links",
     "algo.pretrained",
     "algo.table",
     "encoder.kwargs.pretrained",

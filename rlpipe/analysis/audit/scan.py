@@ -64,11 +64,20 @@ def audit(
     time_limit: int | None = None,
     cameras: Sequence[str] | None = None,
     policy: str | None = None,
+    columns: Mapping[str, Sequence[str]] | None = None,
+    follow_links: bool = False,
     action_bounds: Bounds | None = None,
 ) -> Audit:
     """Audit a source. Anything that keeps it from loading becomes a finding; only a missing source raises."""
     options = LoadOptions(
-        format=format, time_limit=time_limit, cameras=cameras, policy=policy, skip_damaged=True, non_finite=True
+        format=format,
+        time_limit=time_limit,
+        cameras=cameras,
+        policy=policy,
+        columns=columns,
+        follow_links=follow_links,
+        skip_damaged=True,
+        non_finite=True,
     )
     scan, source, reasons = _Scan(), None, []
     with captured_warnings() as messages:
