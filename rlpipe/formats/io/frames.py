@@ -17,17 +17,19 @@ from rlpipe.schema import Clip, LazyFrames
 def lazy_frames(decode: Callable[[range], Iterator[np.ndarray]], rows: range, *, file: Path, name: str) -> LazyFrames:
     """Return the frames `name` of a file from which `decode` can read any range of them."""
 
-    def clip(rows: range) -> Clip:
-        return Clip(
-            source=f"{file}, {name!r}",
-            count=len(rows),
-            decode=partial(decode, rows),
-            files=[file],
-            selection=f"{name} {rows.start} {rows.stop}".encode(),
-            pick=lambda row: clip(rows[row : row + 1]),
-        )
+    def take(places: np.ndarray) -> Iterator[np.ndarray]:
+        for run in np.split(places, np.flatnonzero(np.diff(places) != 1) + 1):
+            yield from decode(rows[run[0] : run[-1] + 1])
 
-    return LazyFrames([clip(rows)])
+    clip = Clip(
+        source=f"{file}, {name!r}",
+        count=len(rows),
+        decode=partial(decode, rows),
+        take=take,
+        files=[file],
+        selection=f"{name} {rows.start} {rows.stop}".encode(),
+    )
+    return LazyFrames([clip])
 
 
 def as_rgb(frame: np.ndarray, source: str) -> np.ndarray:
