@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import compress, islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -81,21 +82,29 @@ class Clip:
     files: Sequence[Path]
     selection: bytes
     """Tells these frames from others in the same files. With the files' content, it is their key in the cache."""
-    pick: "Callable[[int], Clip] | None" = None
-    """Returns one of the frames alone. Successors need it."""
+    take: Callable[[np.ndarray], Iterator[np.ndarray]] | None = None
+    """Yields the frames at some rising places, from any thread. Without it, the frames must be cached for training."""
+    size: Size | None = None
+    """The frames' size, if it is known without decoding."""
+    key_frame_spacing: float | None = None
+    """In a video, the frames from one key frame to the next. A random frame costs about half as many."""
 
     def where(self, mask: np.ndarray) -> "Clip":
         """Return the frames where `mask` is true."""
         if mask.all():
             return self
-        wanted = mask[: np.flatnonzero(mask)[-1] + 1].tolist()
-        return replace(
-            self,
-            count=sum(wanted),
-            decode=lambda: compress(islice(self.decode(), len(wanted)), wanted),
-            selection=self.selection + b" where " + np.packbits(mask).tobytes(),
-            pick=None,
-        )
+        return self._part(np.flatnonzero(mask), b" where " + np.packbits(mask).tobytes())
+
+    def pick(self, row: int) -> "Clip":
+        """Return one of the frames alone."""
+        return self._part(np.array([row]), f" at {row}".encode())
+
+    def _part(self, rows: np.ndarray, name: bytes) -> "Clip":
+        part = replace(self, count=len(rows), selection=self.selection + name)
+        if (take := self.take) is not None:
+            return replace(part, decode=partial(take, rows), take=lambda places: take(rows[places]))
+        wanted = np.bincount(rows).tolist()
+        return replace(part, decode=lambda: compress(islice(self.decode(), len(wanted)), wanted))
 
 
 @dataclass(frozen=True)
