@@ -71,7 +71,8 @@ def test_a_cut_file_lists_what_is_left(tmp_path):
     _, pixels = plainly(path := write(tmp_path / "a.mp4", "av1", movflags="faststart"))
     whole = open_video(path)
     os.truncate(path, path.stat().st_size // 2)
-    assert 5 < len(video := open_video(path)) < 20
+    video = open_video(path)
+    assert 5 < len(video) < 20
     np.testing.assert_array_equal(list(video.frames(np.arange(len(video)))), pixels[: len(video)])
     with pytest.raises(rlpipe.DataError, match="has changed since it was loaded"):
         list(whole.frames(np.array([29])))
