@@ -38,7 +38,8 @@ _MOST_WARNINGS = 20
 READER_VERSION = 2
 """Goes up with each correction that changes a source's rows. A run records it, and resumes with the same rows.
 
-Version 1 ignores a column of episode ids, and takes RLlib's `1.0` for a continuous action.
+Version 1 ignores a column of episode ids, takes RLlib's `1.0` for a continuous action, and chooses a robot's columns
+and cameras by fewer names. Where its rows were plainly wrong, a reader gives the right ones, and calls `corrected`.
 """
 
 
@@ -76,12 +77,18 @@ class ReadOptions:
     """The file is one of a glob's matches, so it may be a single episode, like a file in a folder."""
     non_finite: bool = False
     """Hand over NaN and infinite values, for the audit to find. Otherwise a reader may refuse the part that has one."""
+    fps: float | None = None
+    """The frame rate that the user gave in place of the source's."""
     reader_version: int = READER_VERSION
     follow_links: bool = False
     skip_damaged: bool = False
     skipped: dict[str, None] = field(default_factory=dict)
     """Why each part was skipped. Copies of the options share it, so reading twice reports once."""
     said: set[str] = field(default_factory=set)
+    corrections: set[str] = field(default_factory=set)
+    """How the rows differ from those that the release with this `reader_version` gave."""
+    known: dict[Any, Any] = field(default_factory=dict)
+    """What a reader has worked out about a whole source, so that it reads all parts of it alike."""
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -122,3 +129,14 @@ class ReadOptions:
         if message not in self.said:
             self.said.add(message)
             log.log(level, "%s", message)
+
+    def say_of(self, level: int, source: object, text: str, *, topic: str | None = None) -> None:
+        """Log a text, or any on its `topic`, for the first source alone. A glob may match a file for each episode."""
+        if (topic or text) not in self.said:
+            self.said.add(topic or text)
+            self.say(level, f"{source}: {text}")
+
+    def corrected(self, change: str) -> None:
+        """Note that version 1 gave other rows, so that a run from then resumes with a warning instead of an error."""
+        if self.reader_version == 1:
+            self.corrections.add(change)
