@@ -29,13 +29,12 @@ def blob_folders(folder: Path) -> list[Path]:
 def fetch(repo: str, kind: str, patterns: list[str] | None = None) -> Path:
     """Return the folder with a "dataset" or a "model". If it cannot be completed, return what there is."""
     from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import IncompleteSnapshotError
 
     try:
         return Path(snapshot_download(repo, repo_type=kind, allow_patterns=patterns, local_files_only=offline()))
-    except IncompleteSnapshotError as error:
-        return Path(error.snapshot_path)
     except Exception as error:  # the HTTP client's errors have no base in common with the hub's
+        if partial := getattr(error, "snapshot_path", None):  # older clients return an incomplete snapshot themselves
+            return Path(partial)
         first_line = str(error).strip().partition("\n")[0]
         cause = "RLPIPE_OFFLINE forbids downloads" if offline() else f"the download failed ({first_line})"
         address = f"https://huggingface.co/{'datasets/' * (kind == 'dataset')}{repo}"
