@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -112,3 +113,21 @@ def numbers(values: pa.Array) -> np.ndarray:
             return np.full(shape[0], None)
         shape, values = [*shape, lengths[0]], values.flatten()
     return values.to_numpy(zero_copy_only=False).reshape(shape)
+
+
+def arrays_of(table: pa.Table) -> dict[str, Any]:
+    """Return each column of text as a list, and every other one as `numbers` does."""
+    return {
+        name: column.to_pylist()
+        if column.type in (pa.string(), pa.large_string())
+        else numbers(column.combine_chunks())
+        for name, column in zip(table.column_names, table.columns, strict=True)
+    }
+
+
+def first_value(path: Path, name: str) -> Any:
+    """Return a column's value in the first row, and read little else."""
+    data = _mapped(path)
+    if path.suffix == ".arrow":
+        return _read(str(path), data)[name][0].as_py()
+    return next(pq.ParquetFile(pa.BufferReader(data), pre_buffer=False).iter_batches(1, columns=[name]))[0][0].as_py()

@@ -42,10 +42,20 @@ def as_rgb(frame: np.ndarray, source: str) -> np.ndarray:
 
 
 def decode_image(data: bytes, source: str) -> np.ndarray:
-    """Return a JPEG's or a PNG's pixels, with shape (H, W, 3)."""
+    """Return a JPEG's or a PNG's pixels, with shape (H, W, 3). Of 16-bit values, the upper 8 bits are kept."""
     with reading(source):
         # `Image.open` would apply a size limit of its own first, with a warning.
         kind = PngImagePlugin.PngImageFile if data.startswith(b"\x89PNG") else JpegImagePlugin.JpegImageFile
         image = kind(io.BytesIO(data))
         require_frame(source, image.height, image.width)
+        if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255
+            return as_rgb((np.asarray(image) >> 8).astype(np.uint8), source)
         return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def is_16_bit(data: bytes) -> bool:
+    """Tell whether an encoded image is a PNG with 16 bits per value, in grey or in colour."""
+    if not data.startswith(b"\x89PNG"):
+        return False
+    with reading("a PNG"):
+        return ";16" in str(PngImagePlugin.PngImageFile(io.BytesIO(data)).tile)

@@ -8,26 +8,28 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.formats.reader import ReadOptions
+from rlpipe.formats.roles import ColumnRoles
 from rlpipe.formats.writer import Note
 from rlpipe.schema import Episodes, Recording
 
 TITLE = "LeRobot v1 to v3.0"
+OPTIONS = ("columns",)
 
 
 def matches(path: Path) -> bool:
     return (path / "meta/info.json").is_file() or (path / "meta_data/info.json").is_file()
 
 
-def parts(path: Path, options: ReadOptions) -> list[Any]:
-    from rlpipe.formats.lerobot.versions import read_catalogue
+def parts(path: Path, options: ReadOptions, columns: ColumnRoles | None = None) -> list[Any]:
+    from rlpipe.formats.lerobot.files import located
 
-    return read_catalogue(path).episodes
+    return located(path, options).episodes
 
 
-def read(path: Path, options: ReadOptions) -> Iterator[Recording]:
+def read(path: Path, options: ReadOptions, columns: ColumnRoles | None = None) -> Iterator[Recording]:
     from rlpipe.formats.lerobot import rows
 
-    return rows.read(path, options)
+    return rows.read(path, options, columns)
 
 
 def export(target: Path, pieces: Iterable[Episodes], note: Note) -> None:

@@ -2,185 +2,230 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from rlpipe.errors import DataError
 from rlpipe.formats.columns import join
-from rlpipe.formats.io.arrow import numbers, read_table
+from rlpipe.formats.io.arrow import arrays_of, numbers, read_table
 from rlpipe.formats.io.errors import listing, missing_keys, reading
-from rlpipe.formats.io.frames import decode_image
 from rlpipe.formats.io.paths import beneath
-from rlpipe.formats.io.video import frames_at
-from rlpipe.formats.lerobot.versions import Catalogue, Episode, is_present, read_catalogue
+from rlpipe.formats.lerobot import features
+from rlpipe.formats.lerobot.cameras import Videos, embedded_clip
+from rlpipe.formats.lerobot.files import located
+from rlpipe.formats.lerobot.versions import Catalogue, Episode, Span, is_present
 from rlpipe.formats.reader import ReadOptions
+from rlpipe.formats.roles import ColumnRoles
+from rlpipe.formats.selection import Selection
 from rlpipe.formats.writer import is_ours
-from rlpipe.images import choose_cameras
-from rlpipe.schema import TEXTS, Clip, LazyFrames, Recording, Texts
+from rlpipe.schema import TEXTS, Clip, LazyFrames, Recording
 
-log = logging.getLogger(__name__)
-
-_OBSERVED = {"observation.state": "state", "observation.environment_state": "environment_state"}
 # `next.done` is absent in some sets and doubled in others, so boundaries come from `episode_index` alone.
-_LEFT_OUT = ("next.done", "frame_index", "index")
+_NO_INFOS = ("next.done", "frame_index", "index")
+_RATE_TOLERANCE = 0.05
+_LONGEST_STEP = 10
+"""In periods. A recorder's loop stalls for a few now and then."""
 
 
 @dataclass(frozen=True)
 class _Found:
-    """An episode whose rows are there: `rows` of the `table` that its files make."""
+    """An episode whose rows are there."""
 
     episode: Episode
-    table: pa.Table
     rows: np.ndarray
+    """Where they stand in its tables."""
+    arrays: dict[str, Any]
+    clips: dict[str, Clip] = field(default_factory=dict)
+    """By feature, for the cameras that are videos."""
 
-    def column(self, name: str) -> pa.Array:
-        return self.table[name].take(self.rows).combine_chunks()
 
-
-def read(root: Path, options: ReadOptions) -> Iterator[Recording]:
-    catalogue = read_catalogue(root)
-    features = {_camera_name(feature): feature for feature in catalogue.cameras}
-    cameras = {name: features[name] for name in choose_cameras(features, options.cameras, root)}
+def read(root: Path, options: ReadOptions, columns: ColumnRoles | None) -> Iterator[Recording]:
     with reading(root):
-        episodes = _whole_episodes(root, catalogue, list(cameras.values()), options)
-        for _, group in groupby(episodes, lambda each: options.streaming and each.episode.tables):
+        if (key := ("reader", root)) not in options.known:
+            options.known[key] = _Reader(root, options, columns)
+        reader: _Reader = options.known[key]
+        for _, group in groupby(reader.whole_episodes(options), lambda each: options.streaming and each.episode.tables):
             found = list(group)
             source = f"{root}, counting from episode {found[0].episode.index}" if options.streaming else str(root)
-            yield _recording(source, found, catalogue, cameras)
+            yield reader.recording(source, found, options)
 
 
-def _recording(root: str, found: list[_Found], catalogue: Catalogue, cameras: dict[str, str]) -> Recording:
-    arrays, texts = _columns(root, found, (*_LEFT_OUT, *catalogue.cameras))
-    frames = {f"images/{name}": LazyFrames(list(_clips(found, cameras[name]))) for name in cameras}
-    if "action" not in arrays:
-        raise missing_keys(root, ["action"], arrays)
-    metadata = {name: catalogue.info.get(name) for name in ("fps", "robot_type", "codebase_version", "features")}
-    ours = is_ours(catalogue.info, root)  # LeRobot has no names of its own for these flags
-    return Recording(
-        source=root,
-        terminals=arrays.pop("next.terminated", None) if ours else None,
-        timeouts=arrays.pop("next.truncated", None) if ours else None,
-        terminal_resets=False,
-        observations={ours: arrays.pop(theirs) for theirs, ours in _OBSERVED.items() if theirs in arrays} | frames,
-        actions=arrays.pop("action"),
-        rewards=arrays.pop("next.reward", None),
-        successes=arrays.pop("next.success", None),
-        episode_lengths=[len(each.rows) for each in found],
-        infos={name.removeprefix("observation."): array for name, array in arrays.items()},
-        metadata={name: value for name, value in metadata.items() if value} | {"tasks": catalogue.tasks, TEXTS: texts},
-    )
+class _Reader:
+    """Holds what is decided once for a data set, so that all parts of it are read alike."""
 
+    def __init__(self, root: Path, options: ReadOptions, columns: ColumnRoles | None) -> None:
+        self.root, self.columns = root, columns
+        self.catalogue: Catalogue = located(root, options)
+        self.videos = Videos(root, self.catalogue.episodes, options)
+        # Without a whole table there is nothing to choose, and reading the episodes says what is wrong.
+        nothing = Selection(observed={}, roles={}, metadata={}), {}
+        self.selection, self.cameras = features.select(root, self.catalogue, columns, options) or nothing
+        declared = self.catalogue.info.get("features", {})
+        self.names_videos = self.catalogue.version == "v1" and bool(self.catalogue.info.get("video"))
+        """In v1, the cameras' columns name the videos."""
+        self.filmed = [
+            feature
+            for feature in self.cameras.values()
+            if self.names_videos or declared.get(feature, {}).get("dtype") == "video"
+        ]
 
-def _camera_name(feature: str) -> str:
-    return feature.removeprefix("observation.").removeprefix("images.")
-
-
-def _whole_episodes(root: Path, catalogue: Catalogue, cameras: list[str], options: ReadOptions) -> Iterator[_Found]:
-    found = []
-    absent: dict[Path, None] = {}
-    for files, episodes in groupby(options.parts or catalogue.episodes, lambda episode: episode.tables):
-        if gone := [file for file in files if not is_present(file)]:
-            absent |= dict.fromkeys(gone)
-            continue
-        with options.guard():
-            for each in _find(root, files, list(episodes), catalogue, options):
-                videos = [each.episode.videos[name][0] for name in cameras if name in each.episode.videos]
-                if gone := [file for file in videos if not is_present(file)]:
-                    absent |= dict.fromkeys(gone)
-                else:
-                    found.append(each.episode.index)
-                    yield each
-    files_note = f". Missing files: {listing([file.relative_to(root) for file in absent], 3)}" if absent else ""
-    if not found and not options.parts:
-        raise DataError(f"{root}: no episode is whole{files_note}")
-    listed = {episode.index for episode in options.parts or catalogue.episodes}
-    total = max(len(listed), 0 if options.parts else int(catalogue.info.get("total_episodes", 0)))
-    if len(found) < total:
-        missing = sorted(listed.difference(found))
-        loaded = f"{len(found):,} of its {total:,} episodes"
-        named = listing(missing, 8) if missing else "those not listed"
-        log.warning("%s is incomplete: loading %s. Missing episodes: %s%s", root, loaded, named, files_note)
-
-
-def _find(
-    root: Path, files: tuple[Path, ...], episodes: list[Episode], catalogue: Catalogue, options: ReadOptions
-) -> Iterator[_Found]:
-    """Find the episodes in the tables that they share, and check their lengths against the metadata."""
-    version_1 = catalogue.info["codebase_version"] == "v1"
-    # Embedded frames are left on disk. In v1, the same columns name the videos.
-    without = () if version_1 and catalogue.info.get("video") else tuple(catalogue.cameras)
-    table = pa.concat_tables([read_table(file, without=without) for file in files])
-    if missing := [name for name in ("episode_index", "frame_index", "timestamp") if name not in table.column_names]:
-        raise missing_keys(files[0], missing, table.column_names)
-    indices, steps = (numbers(table[name].combine_chunks()).reshape(-1) for name in ("episode_index", "frame_index"))
-    order = np.lexsort((steps, indices))
-    indices = indices[order]
-    if version_1 and len(unlisted := indices[indices >= len(catalogue.episodes)]):
-        raise DataError(f"{root}: episode {unlisted[0]} has rows, but the metadata does not list it")
-    checked = [name for name in ("action", "next.reward", *_OBSERVED) if name in table.column_names]
-    values = {name: numbers(table[name].combine_chunks()) for name in checked}
-    for episode in episodes:
-        rows = order[slice(*np.searchsorted(indices, [episode.index, episode.index + 1]))]
-        if version_1 and (not len(rows) or (catalogue.lacks_shards and len(rows) < episode.length)):
-            continue
-        with options.guard():
-            name = f"{files[0]}: episode {episode.index}"
-            if len(rows) != episode.length or not len(rows):
-                raise DataError(f"{name} has {len(rows):,} rows, but the metadata says {episode.length:,}")
-            if (np.diff(steps[rows]) != 1).any():
-                raise DataError(f"{name} skips or repeats a 'frame_index'")
-            for column in checked:
-                options.require_finite(values[column][rows], f"{name}: {column!r}")
-            if version_1 and not without:
-                first = {name: table[name][int(rows[0])].as_py() for name in catalogue.cameras}
-                videos = {name: (beneath(root, frame["path"]), frame["timestamp"]) for name, frame in first.items()}
-                episode = replace(episode, videos=videos)
-            yield _Found(episode, table, rows)
-
-
-def _columns(root: str, found: list[_Found], left_out: Sequence[str]) -> tuple[dict[str, np.ndarray], Texts]:
-    """Return the columns of numbers, and those of text."""
-    arrays = {}
-    texts: Texts = {}
-    for column in found[0].table.schema:
-        if (name := column.name) in left_out:
-            continue
-        if lacking := [each.episode for each in found if name not in each.table.column_names]:
-            raise DataError(f"{lacking[0].tables[0]}: episode {lacking[0].index} lacks {name!r}, unlike the first")
-        if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-            texts[(name,)] = [text for each in found for text in each.column(name).to_pylist()]
-        elif numbers(found[0].column(name)).dtype.kind in "biuf" or name in ("action", *_OBSERVED):
-            arrays[name] = join(
-                name, {f"{root}, episode {each.episode.index}": numbers(each.column(name)) for each in found}
+    def whole_episodes(self, options: ReadOptions) -> Iterator[_Found]:
+        root, listed = self.root, options.parts or self.catalogue.episodes
+        found = []
+        absent: dict[object, None] = {}
+        for files, episodes in groupby(listed, lambda episode: episode.tables):
+            if gone := [file.relative_to(root) for file in files if not is_present(file)]:
+                absent |= dict.fromkeys(gone)
+                continue
+            with options.guard():
+                for each in self._find(files, list(episodes), options):
+                    if lacking := self._lacking_videos(each.episode):
+                        absent |= dict.fromkeys(lacking)
+                        continue
+                    with options.guard():
+                        times = self._timestamps(each)
+                        each.clips.update({name: self.videos.clip(each.episode, name, times) for name in self.filmed})
+                        found.append(each.episode.index)
+                        yield each
+        files_note = f". Missing files: {listing(list(absent), 3)}" if absent else ""
+        if not found and not options.parts:
+            no_videos = any(".parquet" not in str(file) for file in absent)
+            hint = ". To read the rows without their videos, give cameras=[]" * no_videos
+            cause = files_note + hint if listed else ", since its metadata lists none"
+            raise DataError(f"{root}: no episode is whole{cause}")
+        total = max(len(listed), 0 if options.parts else int(self.catalogue.info.get("total_episodes", 0)))
+        if len(found) < total:
+            missing = sorted({episode.index for episode in listed}.difference(found))
+            loaded = f"{len(found):,} of its {total:,} episodes"
+            named = listing(missing, 8) if missing else "those not listed"
+            options.say(
+                logging.WARNING, f"{root} is incomplete: loading {loaded}. Missing episodes: {named}{files_note}"
             )
-    return arrays, texts
 
+    def recording(self, source: str, found: list[_Found], options: ReadOptions) -> Recording:
+        info, arrays = self.catalogue.info, self._joined(source, found, options)
+        texts = {(name,): column for name, column in arrays.items() if isinstance(column, list)}
+        metadata = {
+            name: info[name] for name in ("fps", "robot_type", "codebase_version", "features") if info.get(name)
+        }
+        self._check_clock(found, options)
+        asked = self.columns.named() if self.columns else {}
+        recording = self.selection.recording(
+            source,
+            arrays,
+            frames={name: LazyFrames(self._clips(found, feature, options)) for name, feature in self.cameras.items()},
+            metadata=metadata | {"tasks": self.catalogue.tasks, TEXTS: texts},
+            # rlpipe's own files keep the terminals inside an episode that a maze has.
+            terminal_resets=not is_ours(info, source) or bool(asked.keys() & {"terminal", "not_terminal"}),
+            successes=arrays.get("next.success"),
+            episode_lengths=[len(each.rows) for each in found],
+        )
+        infos = {
+            name: array for name, array in dict(recording.infos).items() if name not in (*_NO_INFOS, "next.success")
+        }
+        return replace(recording, infos={name.removeprefix("observation."): infos[name] for name in infos})
 
-def _clips(found: list[_Found], feature: str) -> Iterator[Clip]:
-    if feature in found[0].episode.videos:
-        for each in found:
-            video, start = each.episode.videos[feature]
-            seconds = start + numbers(each.column("timestamp")).reshape(-1).astype(np.float64)
-            source, decode = f"{video}, episode {each.episode.index}", partial(frames_at, video, seconds)
-            yield Clip(source=source, count=len(seconds), decode=decode, files=[video], selection=seconds.tobytes())
-        return
-    for files, group in groupby(found, lambda each: each.episode.tables):
-        rows = np.concatenate([each.rows for each in group])
-        source, selection = f"{files[0]}, {feature!r}", feature.encode() + rows.tobytes()
-        decode = partial(_embedded_frames, files, feature, rows)
-        yield Clip(source=source, count=len(rows), decode=decode, files=files, selection=selection)
+    def _find(self, files: tuple[Path, ...], episodes: list[Episode], options: ReadOptions) -> Iterator[_Found]:
+        """Find the episodes in the tables that they share, and check their lengths against the metadata."""
+        catalogue = self.catalogue
+        without = () if self.names_videos else catalogue.cameras  # embedded frames are left on disk
+        with reading(files[0]):
+            table = pa.concat_tables([read_table(file, without=without) for file in files])
+            indices, order = self._order(table, files[0], episodes[0])
+        if catalogue.version == "v1" and len(unlisted := indices[indices >= len(catalogue.episodes)]):
+            raise DataError(f"{self.root}: episode {unlisted[0]} has rows, but the metadata does not list it")
+        for episode in episodes:
+            rows = order[slice(*np.searchsorted(indices, [episode.index, episode.index + 1]))]
+            if catalogue.version == "v1" and (not len(rows) or (catalogue.lacks_shards and len(rows) < episode.length)):
+                continue
+            with options.guard():
+                name = f"{files[0]}: episode {episode.index}"
+                if len(rows) != episode.length or not len(rows):
+                    raise DataError(f"{name} has {len(rows):,} rows, but the metadata says {episode.length:,}")
+                own = table.slice(rows[0], len(rows)) if (np.diff(rows) == 1).all() else table.take(rows)
+                if self.names_videos:
+                    first = {feature: own[feature][0].as_py() for feature in self.filmed}
+                    spans = {
+                        key: Span(beneath(self.root, first[key]["path"]), first[key]["timestamp"]) for key in first
+                    }
+                    episode, own = replace(episode, videos=spans), own.drop_columns(catalogue.cameras)
+                self._check(arrays := arrays_of(own), name, options)
+                yield _Found(episode, rows, arrays)
 
+    def _order(self, table: pa.Table, file: Path, first: Episode) -> tuple[np.ndarray, np.ndarray]:
+        """Sort the rows by episode and step. Return each one's episode, and where it stands in the table."""
 
-def _embedded_frames(files: Sequence[Path], feature: str, rows: np.ndarray) -> Iterator[np.ndarray]:
-    with reading(files[0]):
-        column = pa.concat_tables([read_table(file, only=feature) for file in files])[feature]
-        for row in rows.tolist():
-            source = f"{files[0]}, {feature!r}, row {row}"
-            if not (data := (column[row].as_py() or {}).get("bytes")):
-                raise DataError(f"{source}: the frame is not embedded")
-            yield decode_image(data, source)
+        def column(name: str) -> np.ndarray:
+            return numbers(table[name].combine_chunks()).reshape(-1)
+
+        if "episode_index" not in (names := table.column_names) and self.catalogue.version != "v2":
+            raise missing_keys(file, ["episode_index"], names)
+        indices = column("episode_index") if "episode_index" in names else np.full(len(table), first.index)
+        steps = [column(name) for name in ("frame_index", "index", "timestamp") if name in names][:1]
+        order = np.lexsort((*steps, indices))
+        return indices[order], order
+
+    def _check(self, arrays: dict[str, Any], episode: str, options: ReadOptions) -> None:
+        if "frame_index" in arrays and (np.diff(arrays["frame_index"].reshape(-1)) != 1).any():
+            raise DataError(f"{episode} skips or repeats a 'frame_index'")
+        for name in self.selection.numeric:
+            if name not in arrays:
+                raise DataError(f"{episode} lacks {name!r}, unlike the first")
+            if not features.is_numeric(arrays[name]):
+                raise DataError(f"{episode}: {name!r} must hold numbers per row, and as many in each")
+            options.require_finite(arrays[name], f"{episode}: {name!r}")
+
+    def _lacking_videos(self, episode: Episode) -> list[object]:
+        spans = [episode.videos[name] for name in self.filmed if name in episode.videos]
+        unlisted = [f"the video of {name!r}" for name in self.filmed if name not in episode.videos]
+        return [*unlisted, *(span.file.relative_to(self.root) for span in spans if not is_present(span.file))]
+
+    def _timestamps(self, found: _Found) -> np.ndarray:
+        if features.is_numeric(stored := found.arrays.get("timestamp")):
+            return np.reshape(stored, -1)
+        return np.arange(len(found.rows)) / (self.catalogue.info.get("fps") or 1)
+
+    def _joined(self, source: str, found: list[_Found], options: ReadOptions) -> dict[str, Any]:
+        """Lay the episodes' columns end to end. Texts become lists."""
+        arrays: dict[str, Any] = {}
+        for name in dict.fromkeys(name for each in found for name in each.arrays):
+            columns = {f"{source}, episode {each.episode.index}": each.arrays.get(name) for each in found}
+            shapes = {np.shape(column)[1:] if features.is_numeric(column) else None for column in columns.values()}
+            if name in self.selection.numeric or (len(shapes) == 1 and None not in shapes):
+                arrays[name] = join(name, columns)
+            elif any(isinstance(column, list) for column in columns.values()):
+                arrays[name] = [text for each in found for text in each.arrays.get(name, [None] * len(each.rows))]
+            else:
+                options.say_of(logging.WARNING, self.root, f"{name!r} is left out, because {features.UNEVEN}")
+        return arrays
+
+    def _clips(self, found: list[_Found], feature: str, options: ReadOptions) -> Sequence[Clip]:
+        if feature in self.filmed:
+            return [each.clips[feature] for each in found]
+        return [
+            embedded_clip(files, feature, np.concatenate([each.rows for each in group]), options)
+            for files, group in groupby(found, lambda each: each.episode.tables)
+        ]
+
+    def _check_clock(self, found: list[_Found], options: ReadOptions) -> None:
+        """Warn if the rows are not evenly spaced at the stated rate, since a policy is run at that rate."""
+        steps = [np.diff(self._timestamps(each).astype(np.float64)) for each in found]
+        every, fps = np.concatenate(steps), self.catalogue.info.get("fps")
+        if not (fps and len(every) and np.isfinite(every).all() and (period := np.median(every)) > 0):
+            return
+        # A stall moves the mean, and catching up after it moves the median. A wrong rate moves both.
+        if not options.fps and min(abs(period * fps - 1), abs(every.mean() * fps - 1)) > _RATE_TOLERANCE:
+            text = (
+                f"its timestamps give a rate of {1 / period:.3g} rows per second, but its metadata says {fps:g}. A "
+                "policy is run at the stated rate. If that is wrong, give fps (data.fps in training)"
+            )
+            options.say_of(logging.WARNING, self.root, text, topic=f"{self.root}: rate")
+        for each, own in zip(found, steps, strict=True):
+            for step in np.flatnonzero(abs(own) > _LONGEST_STEP * period)[:1]:
+                text = f"in episode {each.episode.index}, the timestamp jumps by {own[step]:.3g} s at step {step + 1}"
+                options.say_of(logging.WARNING, self.root, text, topic=f"{self.root}: jump")

@@ -4,9 +4,10 @@ import math
 import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from safetensors.numpy import load_file
@@ -17,10 +18,19 @@ from rlpipe.formats.io.errors import reading
 from rlpipe.formats.io.limits import require_episodes
 from rlpipe.formats.io.paths import beneath, require_inside
 from rlpipe.formats.io.text import parse_metadata, read_text
+from rlpipe.formats.reader import ReadOptions
 
 _DTYPES = r"video|image|depth\w*|string|bool|(float|u?int)\d*"
 # Python's own templates could also reach into attributes, and pad a number to any width.
 _TEMPLATE = re.compile(r"(?:[^{}]|\{\w+(?::0?\d?\d?[ds]?)?\}){1,255}")
+
+
+class Span(NamedTuple):
+    """The seconds of a video that show an episode."""
+
+    file: Path
+    start: float = 0.0
+    end: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -30,8 +40,8 @@ class Episode:
     index: int
     length: int
     tables: tuple[Path, ...]
-    videos: dict[str, tuple[Path, float]] = field(default_factory=dict)
-    """By feature: the file, and the second at which the episode starts in it."""
+    videos: dict[str, Span] = field(default_factory=dict)
+    """By feature."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +54,18 @@ class Catalogue:
     lacks_shards: bool = False
     """Some of the tables that all episodes share are absent."""
 
+    @property
+    def version(self) -> str:
+        """The major version: `v1`, `v2` or `v3`."""
+        return str(self.info["codebase_version"])[:2]
 
-def read_catalogue(root: Path) -> Catalogue:
+
+def camera_name(feature: str) -> str:
+    return feature.removeprefix("observation.").removeprefix("images.")
+
+
+def read_catalogue(root: Path, options: ReadOptions | None = None) -> Catalogue:
+    """Read the metadata alone. `options` say whether to skip damaged parts of it."""
     if not (root / "meta/info.json").is_file():
         return _version_1(root)
     with reading(file := root / "meta/info.json"):
@@ -55,7 +75,7 @@ def read_catalogue(root: Path) -> Catalogue:
         kinds = {
             name: feature["dtype"]
             for name, feature in info["features"].items()
-            if feature["dtype"] in ("video", "image") and "depth" not in name.lower()
+            if feature["dtype"] in ("video", "image")
         }
         if not isinstance(fps := info.get("fps") or 1, int | float) or not 0 < fps < math.inf:
             raise DataError(f"{file}: 'fps' must be a positive number, not {fps!r}")
@@ -69,7 +89,8 @@ def read_catalogue(root: Path) -> Catalogue:
         for name in ("data_path", "video_path")[: 1 + bool(videos)]:
             if not _TEMPLATE.fullmatch(info[name]):
                 raise DataError(f"{file}: {name!r} is past the limit of 255 characters and fields such as {{name:06d}}")
-        episodes, tasks = (_version_2 if version.startswith("v2.") else _version_3)(root, info, videos)
+        read = _version_2 if version.startswith("v2.") else _version_3
+        episodes, tasks = read(root, info, videos, options or ReadOptions())
         latest = {episode.index: episode for episode in episodes}  # a resumed recording may list one again
         return Catalogue(info, list(kinds), [latest[index] for index in sorted(latest)], tasks)
 
@@ -99,45 +120,67 @@ def _version_1(root: Path) -> Catalogue:
     return Catalogue(info, cameras, [Episode(*pair, tables) for pair in enumerate(lengths)], {}, lacks_shards)
 
 
-def _version_2(root: Path, info: dict[str, Any], videos: list[str]) -> tuple[list[Episode], dict[int, str]]:
+def _version_2(
+    root: Path, info: dict[str, Any], videos: list[str], options: ReadOptions
+) -> tuple[list[Episode], dict[int, str]]:
     episodes = []
-    for index, length in _json_lines(root / "meta/episodes.jsonl", episode_index=int, length=int):
+    for index, length in _json_lines(root / "meta/episodes.jsonl", options, episode_index=int, length=int):
         place = {"episode_index": index, "episode_chunk": index // int(info["chunks_size"])}
-        files = {name: (beneath(root, info["video_path"].format(video_key=name, **place)), 0.0) for name in videos}
-        episodes.append(Episode(index, length, (beneath(root, info["data_path"].format(**place)),), files))
+        spans = {name: Span(beneath(root, info["video_path"].format(video_key=name, **place))) for name in videos}
+        episodes.append(Episode(index, length, (beneath(root, info["data_path"].format(**place)),), spans))
     tasks = root / "meta/tasks.jsonl"
-    return episodes, dict(_json_lines(tasks, task_index=int, task=str) if tasks.exists() else ())
+    return episodes, dict(_json_lines(tasks, options, task_index=int, task=str) if tasks.exists() else ())
 
 
-def _version_3(root: Path, info: dict[str, Any], videos: list[str]) -> tuple[list[Episode], dict[int, str]]:
+def _version_3(
+    root: Path, info: dict[str, Any], videos: list[str], options: ReadOptions
+) -> tuple[list[Episode], dict[int, str]]:
     def path(template: str, row: dict[str, Any], prefix: str, **more: str) -> Path:
         place = {name: int(row[f"{prefix}/{name}"]) for name in ("chunk_index", "file_index")}
         return beneath(root, info[template].format(**place, **more))
 
-    episodes = []
-    for file in sorted(root.glob("meta/episodes/[!.]*/[!.]*.parquet")):
-        if not is_present(file):
-            continue
-        statistics = tuple(name for name in schema_of(file).names if name.startswith("stats/"))
-        for row in read_table(file, without=statistics).to_pylist():
-            files = {
-                name: (path("video_path", row, f"videos/{name}", video_key=name), row[f"videos/{name}/from_timestamp"])
-                for name in videos
-            }
-            episodes.append(
-                Episode(int(row["episode_index"]), int(row["length"]), (path("data_path", row, "data"),), files)
-            )
-    if not is_present(root / "meta/tasks.parquet"):
-        return episodes, {}
-    tasks = read_table(root / "meta/tasks.parquet").to_pydict()
-    texts = tasks["task"] if "task" in tasks else tasks["__index_level_0__"]  # pandas' name for an unnamed index
-    return episodes, dict(zip(tasks["task_index"], texts, strict=True))
+    def spans(row: dict[str, Any]) -> Iterator[tuple[str, Span]]:
+        for name in videos:
+            if row.get(f"videos/{name}/file_index") is not None:  # a recorder that crashed has not encoded it
+                file = path("video_path", row, f"videos/{name}", video_key=name)
+                end = row.get(f"videos/{name}/to_timestamp")
+                yield name, Span(file, float(row[f"videos/{name}/from_timestamp"]), math.inf if end is None else end)
+
+    episodes, tasks = [], {}
+    for file in filter(is_present, sorted(root.glob("meta/episodes/[!.]*/[!.]*.parquet"))):
+        rows = []
+        with _may_be_unfinished(options):
+            statistics = tuple(name for name in schema_of(file).names if name.startswith("stats/"))
+            rows = read_table(file, without=statistics).to_pylist()
+        episodes += [
+            Episode(int(row["episode_index"]), int(row["length"]), (path("data_path", row, "data"),), dict(spans(row)))
+            for row in rows
+        ]
+    if is_present(file := root / "meta/tasks.parquet"):
+        with _may_be_unfinished(options):
+            listed = read_table(file).to_pydict()
+            texts = listed["task"] if "task" in listed else listed["__index_level_0__"]  # pandas' unnamed index
+            tasks = dict(zip(listed["task_index"], texts, strict=True))
+    return episodes, tasks
 
 
-def _json_lines(path: Path, **kinds: type) -> Iterator[Any]:
+def _json_lines(path: Path, options: ReadOptions, **kinds: type) -> Iterator[Any]:
     """Yield from each line the values of the keys in `kinds`, converted to those types."""
     for number, line in enumerate(read_text(path).removeprefix(BOM_UTF8).splitlines(), start=1):
         if line.strip():
-            with reading(source := f"{path}, line {number}"):
+            with _may_be_unfinished(options), reading(source := f"{path}, line {number}"):
                 record = parse_metadata(line, source)
                 yield [kind(record[name]) for name, kind in kinds.items()]
+
+
+@contextmanager
+def _may_be_unfinished(options: ReadOptions) -> Iterator[None]:
+    """Skip a damaged part of the metadata if the user allows it, and otherwise say how to."""
+    try:
+        with options.guard():
+            yield
+    except DataError as error:
+        if "cut short" not in str(error):
+            raise
+        how = "skip_damaged=True (data.skip_damaged in training, --skip-damaged elsewhere)"
+        raise DataError(f"{error}. If the recorder crashed, {how} reads the episodes that are whole") from error
