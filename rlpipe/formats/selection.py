@@ -142,7 +142,7 @@ def select_columns(
         for key, columns in keyed.items()
     }
     metadata: dict[str, Any] = {"columns": roles | {"cameras": list(cameras.values())}, "parts": widths}
-    if named := {key: found for key in widths if (found := _value_names(widths[key], names or {}))}:
+    if named := {key: found for key in widths if (found := value_names(widths[key], names or {}))}:
         metadata["names"] = named
 
     used = {name for columns in roles.values() for name in columns}
@@ -174,7 +174,7 @@ def _require_usable(
         raise DataError(f"{start} takes one value per row, but {name!r} has {width}")
 
 
-def _value_names(widths: Mapping[str, int], names: Mapping[str, Sequence[str]]) -> list[str] | None:
+def value_names(widths: Mapping[str, int], names: Mapping[str, Sequence[str]]) -> list[str] | None:
     """Return a name for each value of joined columns. A column without names lends its own to its values."""
     known = {column: list(names[column]) for column in widths if len(names.get(column, ())) == widths[column]}
     if not known and len(widths) == 1:
