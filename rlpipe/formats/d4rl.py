@@ -85,7 +85,7 @@ def export(target: Path, pieces: Iterable[Episodes], note: writer.Note) -> None:
                     f"{piece.source}: only some episodes have a final observation, which D4RL's layout cannot say. "
                     "Convert to minari"
                 )
-            metadata.update(writer.marked_metadata(piece, note))
+            metadata.update(writer.marked_metadata(piece, note, flat=True))
             if np.delete(piece.columns[schema.TERMINAL], piece.ends).any():
                 metadata[TERMINAL_RESETS] = False
             yield _exported(piece, note)

@@ -15,7 +15,7 @@ from rlpipe.formats.columns import as_array, as_observations, flatten, plain, ta
 from rlpipe.formats.io.errors import listing, missing_keys
 from rlpipe.formats.io.limits import loaded_bytes, require_memory
 from rlpipe.formats.reader import ReadOptions
-from rlpipe.formats.writer import NO_REWARDS, is_ours
+from rlpipe.formats.writer import NO_REWARDS, is_ours, with_labels
 from rlpipe.schema import TEXTS, Recording, Texts
 
 # A recording's fields, each with its other names.
@@ -121,7 +121,7 @@ def parse(
         **_with_final_observations(columns, None if is_regrouped else last),
         episode_lengths=lengths,
         infos=infos["infos"] if list(infos) == ["infos"] else infos,  # Kitchen's is one array, not a group
-        metadata=metadata,
+        metadata=with_labels(metadata, source),
         terminal_resets=metadata.get(TERMINAL_RESETS, "infos/goal" not in arrays),  # a goal is the mark of a maze
     )
 

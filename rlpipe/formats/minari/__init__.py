@@ -190,7 +190,7 @@ def _recording(
         episode_lengths=lengths,
         successes=infos[flag] if flag else None,
         infos=infos,
-        metadata=catalogue.metadata,
+        metadata=writer.with_labels(catalogue.metadata, catalogue.path),
     )
     if len(lengths) > 1:  # one episode alone is left to the checks of all formats, which say more
         columns = (recording.actions, arrays["rewards"], arrays["terminations"], arrays["truncations"])
