@@ -7,11 +7,13 @@ from typing import Any
 
 from rlpipe.config.settings import Settings, dotted, matches
 from rlpipe.hub import is_hub_id
-from rlpipe.tasks import TASKS, is_minari_id
+from rlpipe.tasks import is_minari_id, named_task
 
 # For each setting that may hold a path: a test for the values that are names instead.
 _PATHS: dict[str, Callable[[str], bool]] = {
-    "data.path": lambda name: is_hub_id(name) or is_minari_id(name) or (name in TASKS and not Path(name).exists()),
+    "data.path": lambda name: (
+        is_hub_id(name) or is_minari_id(name) or bool(named_task(name) and not Path(name).exists())
+    ),
     "algo.pretrained": is_hub_id,
     "encoder.kwargs.pretrained": is_hub_id,
     **dict.fromkeys(("init", "algo.table", "eval.policies.*"), lambda name: False),

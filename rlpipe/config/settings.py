@@ -24,6 +24,7 @@ from rlpipe.envs.make import EnvSpec
 from rlpipe.errors import RlpipeError
 from rlpipe.formats.reader import READER_VERSION
 from rlpipe.formats.roles import ROLES, ColumnRoles
+from rlpipe.hub import COMMIT, LOCAL
 
 TARGET = "_target_"
 
@@ -42,7 +43,7 @@ NEUTRAL = (
 )
 # A run fills these in where they are left open.
 FILLED_IN = ("data.holdout", "data.window_steps", "encoder.shift", "online.ratio", "online.warmup")
-RECORDED_ONLY = ("data.reader_version", "env.function")
+RECORDED_ONLY = ("data.reader_version", "data.revisions", "env.function")
 
 _TYPES = ("bool", "float", "str")
 
@@ -70,6 +71,8 @@ class Data(Section):
     frames: str = "cache"
     reader_version: Annotated[int, Field(ge=1, le=READER_VERSION)] = 1
     """It is recorded, and never typed."""
+    revisions: list[tuple[str, Annotated[str, Field(pattern=f"^({COMMIT}|{LOCAL})$")]]] | None = None
+    """Each source from the hub, with the revision that was read. It is recorded too."""
     policy: str | None = None
     skip_damaged: bool = False
     timeout_at: Length | None = None

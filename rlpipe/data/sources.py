@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rlpipe import schema
+from rlpipe import hub, schema
 from rlpipe.data import texts
 from rlpipe.data.episodes import DonesRule, marks_time_limits, split_episodes
 from rlpipe.data.globs import expanded, is_glob
@@ -23,7 +23,7 @@ from rlpipe.formats import Dataset, ReadOptions
 from rlpipe.formats.flat import parse
 from rlpipe.formats.io.errors import listing
 from rlpipe.schema import Episodes, Recording
-from rlpipe.tasks import TASKS, Task, locate, locate_source, task_of_file
+from rlpipe.tasks import TASKS, Task, locate_source, named_task, task_of_file
 
 SourceLike = str | os.PathLike[str] | Mapping[str, Any] | Recording
 Part = tuple[int, Any]
@@ -52,6 +52,8 @@ class Source:
         self.content: Recording | Dataset
         self.members: list[Source] = []
         self.path: Path | None = None
+        self.pin: tuple[str, str] | None = None
+        """For data from the hub: its name as it was given, and the revision that was read."""
         self.task: Task | None = task
         if isinstance(source, Recording | Mapping):
             given = source if isinstance(source, Recording) else parse(source, "the given arrays", self.read_options)
@@ -62,10 +64,9 @@ class Source:
             for member in self.members:
                 member.read_options = self.read_options
         else:
-            named = TASKS.get(source) if isinstance(source, str) else None
-            self.path = locate(named) if named else _path_of(source)
+            self.path, self.pin = _located(source, options)
             self.content = Dataset(self.path, options.format)
-            self.name, self.task = str(self.path), task or named or task_of_file(self.path.name)
+            self.name, self.task = str(self.path), task or named_task(source) or task_of_file(self.path.name)
         by_task = self.task.step_limit if self.task and self.task.recorded_with_limit else None
         self.time_limit = options.time_limit or by_task
         self.rule: DonesRule | None = None
@@ -120,12 +121,12 @@ class Source:
                 yield piece
 
     def _split(self, recordings: Iterable[Recording]) -> Iterator[Episodes]:
-        layout = None
+        layout, given = None, {"fps": self.options.fps, "revision": self.path and hub.commit_of(self.path)}
         for recording in recordings:
             recording = replace(
                 recording,
                 terminal_resets=recording.terminal_resets and (self.task is None or self.task.terminal_resets),
-                metadata=recording.metadata | {"fps": self.options.fps} if self.options.fps else recording.metadata,
+                metadata=recording.metadata | {name: value for name, value in given.items() if value},
             )
             with self.read_options.guard():
                 piece = split_episodes(
@@ -254,11 +255,13 @@ def _metadata_of(joined: Episodes, number: int, source: Episodes) -> dict[str, A
     return texts.with_texts(source.metadata, texts.selected(own, joined.columns[schema.INFO, "source"] == number))
 
 
-def _path_of(source: str | os.PathLike[str]) -> Path:
-    path = locate_source(source)
+def _located(source: str | os.PathLike[str], options: LoadOptions) -> tuple[Path, tuple[str, str] | None]:
+    unrecorded = hub.LOCAL if options.reader_version == 1 else None  # that release read any local copy first
+    pinned = dict(options.revisions or ()).get(os.fspath(source), unrecorded)
+    path, revision = locate_source(source, options.cameras, pinned)
     if isinstance(source, str) and source == path.stem and not path.exists():
         raise DataError(f"no such file, and {unknown_name('task', source, TASKS)}")
-    return path
+    return path, (os.fspath(source), revision) if revision else None
 
 
 def _shared_scalars(metadata: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -146,7 +146,9 @@ def _join(ranks: Ranks, settings: Settings, device: torch.device) -> None:
 
 def _require_agreement(ranks: Ranks, settings: Settings, fingerprints: Fingerprints, step: int) -> None:
     own = dotted(settings.model_dump())
-    own = {key: own[key] for key in own if key not in ("out", "resume", "init", "data.path")}  # machines may differ
+    own = {
+        key: own[key] for key in own if key not in ("out", "resume", "init", "data.path", "data.revisions")
+    }  # machines may differ
     own |= {"the data's hash": fingerprints.rows, "the checkpoint's step": step}
     own |= {f"the hash of {name}": each for name, each in fingerprints.infos.items()}
     main, *others = ranks.all_gather_object(own)

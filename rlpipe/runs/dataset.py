@@ -50,6 +50,8 @@ class Dataset:
     """The episodes to use, if not all."""
     given: GivenBuffer | None = None
     """The user's buffer, if it has a sampler or a transform of its own."""
+    revisions: list[tuple[str, str]] | None = None
+    """The sources from the hub, each with the revision that was read."""
     info_hashes: InfoHashes = field(default_factory=InfoHashes)
 
     def scan(self) -> Iterator[Table]:
@@ -141,6 +143,7 @@ def open_dataset(settings: Settings, given: Loadable | None, *, images: bool) ->
         raise RlpipeError(f"task={settings.task} needs data.path=FILE{online if settings.env.id else ''}")
     sources = Sources(data.path or settings.task if given is None else readable(given), options, task)
     first, *others = sources.each
+    revisions = [source.pin for source in sources.each if source.pin] or None
     as_published = not (others or options.wants_repair)
     official = bool(as_published and first.task and first.path and is_official(first.task, first.path))
     if data.qlearning_dataset:
@@ -148,7 +151,8 @@ def open_dataset(settings: Settings, given: Loadable | None, *, images: bool) ->
             raise RlpipeError("data.qlearning_dataset needs a single source, no repairs and no data.window")
         sources = Sources(qlearning_recording(first, terminate_on_end=False), options, first.task)
     if data.window is None:
-        return Dataset(table := build_table(sources.episodes(), options), official, _best_episodes(table, data))
+        table = build_table(sources.episodes(), options)
+        return Dataset(table, official, _best_episodes(table, data), revisions=revisions)
     if data.best_fraction < 1:
         raise RlpipeError("data.best_fraction ranks all episodes at once, so it cannot be used with data.window")
     if options.by_number:
@@ -158,7 +162,7 @@ def open_dataset(settings: Settings, given: Loadable | None, *, images: bool) ->
         )
     share = DEFAULT_HOLDOUT if data.holdout is None else data.holdout
     shards = Shards(sources, size=data.window, holdout_share=share)
-    return ShardedDataset(shards.example(), official, shards=shards)
+    return ShardedDataset(shards.example(), official, revisions=revisions, shards=shards)
 
 
 def _of_buffer(buffer: ReplayBuffer, data: Data, options: LoadOptions) -> Dataset:

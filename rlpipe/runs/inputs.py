@@ -53,6 +53,8 @@ def open_data(
                 raise
             dataset, images = open_dataset(settings, given.data, images=True), True
             settings = settings.replace({"data.cameras": list(dataset.table.cameras)})
+        if dataset.revisions:
+            settings = settings.replace({"data.revisions": dataset.revisions})
         wanted = settings.eval.episodes or settings.online.steps
         if wanted and settings.task == CUSTOM and not settings.has_simulator and not settings.resume:
             settings = with_recorded_env(settings, dataset.table, images=images)

@@ -37,7 +37,7 @@ _TASK_SETTINGS = (
     "eval.policies*",
 )
 # A reader that gives other rows shows in the fingerprint of the data.
-_IGNORED = ("seed", "data.format", "data.reader_version", *NEUTRAL)
+_IGNORED = ("seed", "data.format", "data.reader_version", "data.revisions", *NEUTRAL)
 
 
 class _Dataset(BaseModel):
