@@ -4,13 +4,15 @@ import importlib
 import logging
 import os
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from rlpipe import hub
 from rlpipe.errors import DataError
 from rlpipe.files import file_lock, home
 from rlpipe.tasks.checksums import CHECKSUMS
-from rlpipe.tasks.table import Task
+from rlpipe.tasks.table import TASKS, Task
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +23,7 @@ def locate(task: Task) -> Path:
     if not task.has_data:
         raise DataError(f"the task {task.name} has no recorded data: it is learned online")
     if task.hub_id is not None:
-        return locate_on_hub(task.hub_id)
+        return _on_hub(task.hub_id)[0]
     checksum = CHECKSUMS.get(task.file_name)
     recipe = importlib.import_module(f"{__package__}.{task.recipe}") if task.recipe else None
     places = [home() / recipe.FILE_NAME] if recipe else [folder / task.file_name for folder in _d4rl_folders()]
@@ -52,33 +54,63 @@ def locate(task: Task) -> Path:
     return target
 
 
-def locate_source(source: str | os.PathLike[str]) -> Path:
-    """Return the path that a user means: their own, a Minari id's, or a hub id's."""
-    if not is_minari_id(source):
-        return locate_on_hub(str(source)) if hub.is_hub_id(source) else Path(source).expanduser()
-    if not (_minari_root() / source).is_dir():
-        raise DataError(
-            f"{source}: no such file, nor a Minari data set in {_minari_root()} (MINARI_DATASETS_PATH). "
-            f"`minari download {source}` fetches one"
-        )
-    return _minari_root() / source
+def named_task(source: object) -> Task | None:
+    """Return the task that a source names. One whose data is on the hub may be named with `@revision`."""
+    if not isinstance(source, str):
+        return None
+    name, revision = hub.split_revision(source)
+    task = TASKS.get(name)
+    return task if revision is None or (task and task.hub_id and not Path(source).exists()) else None
+
+
+def locate_source(
+    source: str | os.PathLike[str], cameras: Sequence[str] | None = None, pinned: str | None = None
+) -> tuple[Path, str | None]:
+    """Return the path that a user means: their own, a task's, a Minari id's, or a hub id's.
+
+    Only the videos of `cameras` are fetched. The second value, given as `pinned`, leads to the same data again.
+    """
+    name = os.fspath(source)
+    if (task := named_task(source)) and task.hub_id:
+        return _on_hub(task.hub_id + name.removeprefix(task.name), cameras, pinned)
+    if task:
+        return locate(task), None
+    if is_minari_id(source):
+        return _on_minari(name, pinned)
+    if not hub.is_hub_id(source):
+        return Path(source).expanduser(), None
+    try:
+        return _on_hub(name, cameras, pinned)
+    except DataError:
+        if _MINARI_ID.fullmatch(hub.split_revision(name)[0]):
+            with suppress(DataError):
+                return _on_minari(name, pinned)
+        raise
 
 
 def is_minari_id(name: object) -> bool:
     """Tell whether `name` is a Minari id. A short one could be a task or a hub id, so it must exist to count."""
-    if not isinstance(name, str) or not _MINARI_ID.fullmatch(name) or Path(name).exists():
+    if not isinstance(name, str) or not _MINARI_ID.fullmatch(bare := hub.split_revision(name)[0]):
         return False
-    return name.count("/") > 1 or (_minari_root() / name).is_dir()
+    return not Path(name).exists() and (bare.count("/") > 1 or (_minari_root() / name).is_dir())
 
 
-def locate_on_hub(hub_id: str) -> Path:
-    lerobot_copy = Path(os.environ.get("HF_LEROBOT_HOME") or "~/.cache/huggingface/lerobot").expanduser() / hub_id
-    if (lerobot_copy / "meta/info.json").is_file():
-        return lerobot_copy
+def _on_hub(hub_id: str, cameras: Sequence[str] | None = None, pinned: str | None = None) -> tuple[Path, str]:
+    from rlpipe.tasks.hub_data import locate_on_hub  # Arrow is slow to import
+
     try:
-        return hub.fetch(hub_id, "dataset")
+        folder = locate_on_hub(hub_id, cameras, pinned)
     except hub.Unavailable as error:
         raise DataError(f"{hub_id}: no such file or folder. As a data set on the hub: {error}") from error
+    return folder, hub.commit_of(folder) or hub.LOCAL
+
+
+def _on_minari(minari_id: str, pinned: str | None) -> tuple[Path, str | None]:
+    from rlpipe.tasks.minari_data import locate_minari
+
+    name, revision = hub.split_revision(minari_id)
+    folder = locate_minari(name, revision if pinned in (None, hub.LOCAL) else pinned)
+    return folder, hub.commit_of(folder)
 
 
 def is_official(task: Task, path: Path) -> bool:

@@ -33,6 +33,25 @@ def data_folder(path: Path) -> Path:
     return path / "data" if (path / "data").is_dir() else path
 
 
+def is_whole(path: Path) -> bool:
+    """Tell whether a folder has a data set's files. A download that was interrupted leaves only some of them."""
+    folder = data_folder(path)
+    if not (described := folder / "metadata.json").is_file():
+        return (folder / MAIN_FILE).is_file() and _describes_itself(folder / MAIN_FILE)
+    with reading(described):
+        metadata = parse_metadata(read_text(described), described)
+        if (layout := metadata.get("data_format", "hdf5")) == "hdf5":
+            return (folder / MAIN_FILE).is_file()
+        tables = (file for file in folder.glob("[0-9]*/[!.]*") if file.suffix == f".{layout}")
+        return sum(1 for _ in tables) >= int(metadata.get("total_episodes", 0))
+
+
+def _describes_itself(file: Path) -> bool:
+    """Tell whether the metadata is in the file, as early releases kept it."""
+    with open_hdf5(file) as opened:
+        return opened.has_attribute("total_episodes")
+
+
 @dataclass(frozen=True)
 class Catalogue:
     path: Path
