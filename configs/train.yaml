@@ -39,7 +39,7 @@ data:
     instruction: null  # the task's text
   weights: null  # with a list of sources, each one's share of every batch
   follow_links: false  # allow symbolic links that lead outside the data set
-  frames: auto  # cache decodes all frames once; video decodes them as they are sampled; auto chooses
+  frames: auto  # cache decodes all frames once; video decodes them as they are sampled; auto chooses; compact encodes them again
   time_limit: null  # the environment's step limit, for data that does not mark timeouts
   cameras: null  # those to use, or [] for none; by default all for ACT, Diffusion and TD-MPC, or where there is no state
   image_size: null  # [height, width], or a limit on the shorter side

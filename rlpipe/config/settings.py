@@ -38,7 +38,7 @@ Copies = Annotated[int, Field(gt=0, le=10**4)]
 
 # These change no score, beyond rounding. Any other setting, also a future one, keeps runs apart.
 NEUTRAL = (
-    *("device", "compile", "cuda.*", "data.follow_links", "log.*", "checkpoint.*"),
+    *("device", "compile", "cuda.*", "data.follow_links", "data.frames", "log.*", "checkpoint.*"),
     *("eval.every", "eval.video", "eval.batch_size"),
 )
 # A run fills these in where they are left open.
@@ -46,6 +46,11 @@ FILLED_IN = ("data.holdout", "data.window_steps", "encoder.shift", "online.ratio
 RECORDED_ONLY = ("data.reader_version", "data.revisions", "env.function")
 
 _TYPES = ("bool", "float", "str")
+
+
+def is_neutral(key: str, value: Any) -> bool:
+    """Tell whether a setting changes no score. Of the ways to read frames, one changes their pixels."""
+    return matches(key, NEUTRAL) and (key, value) != ("data.frames", "compact")
 
 
 class Section(BaseModel):
@@ -68,7 +73,7 @@ class Data(Section):
     columns: dict[str, str | list[str] | None] = Field(default_factory=dict, validate_default=True)
     weights: list[Annotated[float, Field(ge=0)]] | None = None
     follow_links: bool = False
-    frames: str = "cache"
+    frames: Literal["auto", "cache", "video", "compact"] = "cache"
     reader_version: Annotated[int, Field(ge=1, le=READER_VERSION)] = 1
     """It is recorded, and never typed."""
     revisions: list[tuple[str, Annotated[str, Field(pattern=f"^({COMMIT}|{LOCAL})$")]]] | None = None

@@ -25,7 +25,11 @@ def warn_of_unused(
         ("data.[!ci]* data.cut_at", data, "the run reads no recorded data"),
         ("data.window_steps", settings.data.window, "there is no data.window"),
         ("data.best_discount", settings.data.best_fraction < 1, "data.best_fraction is 1"),
-        ("data.image_size encoder.* algo.pretrained", cameras, "the policy reads no camera (see data.cameras)"),
+        (
+            "data.image_size data.frames encoder.* algo.pretrained",
+            cameras,
+            "the policy reads no camera (see data.cameras)",
+        ),
         ("action.low action.high", not discrete, "the actions are discrete"),
         ("replay.*alpha replay.*beta", settings.replay.prioritized, "replay.prioritized is false"),
         ("online.*", settings.online.steps, "online.steps is 0"),

@@ -1,6 +1,7 @@
 """Make the samplers, and the offline and online phases, that a run's settings ask for."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -11,6 +12,7 @@ from rlpipe import schema
 from rlpipe.buffers.batch_loader import BatchLoader
 from rlpipe.buffers.device_storage import DeviceStorage, fits
 from rlpipe.buffers.given import TorchRLSampler
+from rlpipe.buffers.mixture import MixtureSampler
 from rlpipe.buffers.prioritized import PrioritizedSampler
 from rlpipe.buffers.ring import Ring
 from rlpipe.buffers.samplers import Sampler, usable_rows
@@ -25,6 +27,7 @@ from rlpipe.errors import DataError, RlpipeError
 from rlpipe.objectives import Objective
 from rlpipe.runs.context import RunContext
 from rlpipe.runs.dataset import ShardedDataset, windows_for
+from rlpipe.schema import Share
 from rlpipe.training.exploration import Explorer
 from rlpipe.training.online import OnlinePhase
 from rlpipe.training.phases import Phase
@@ -50,7 +53,7 @@ def offline_sampler(settings: Settings, objective: Objective, context: RunContex
     if given := dataset.given:
         windows = windows.over(given.transformed) if given.transformed else windows
         if given.sampler is None:
-            sampler = _sampler(settings, windows, rows)
+            sampler = _sampler(settings, windows, rows, dataset.table.shares)
         else:
             if settings.replay.prioritized:
                 log.warning("The buffer's own sampler draws the recorded rows, so replay.* does not apply to them")
@@ -60,7 +63,7 @@ def offline_sampler(settings: Settings, objective: Objective, context: RunContex
         return sampler
     if _belongs_on(device, windows, settings):
         windows, rows = windows.over(DeviceStorage(dataset.table, windows.keys, device)), rows.to(device)
-    return _sampler(settings, windows, rows)
+    return _sampler(settings, windows, rows, dataset.table.shares)
 
 
 def make_phases(
@@ -97,7 +100,11 @@ def make_phases(
     return [*phases, OnlinePhase(online, batches, collector, explorer, schedule, start=settings.train.steps)]
 
 
-def _sampler(settings: Settings, windows: Windows, rows: Tensor | None) -> Sampler:
+def _sampler(settings: Settings, windows: Windows, rows: Tensor | None, shares: Sequence[Share] = ()) -> Sampler:
+    if shares and rows is not None:
+        if settings.replay.prioritized:
+            raise RlpipeError("the weights and the priorities would both choose rows. Set replay.prioritized=false")
+        return MixtureSampler(windows, rows, shares)
     if not (replay := settings.replay).prioritized:
         return Sampler(windows, rows)
     betas = (replay.beta, replay.final_beta)
@@ -108,7 +115,7 @@ def _belongs_on(device: torch.device, windows: Windows[Table], settings: Setting
     if device.type != "cuda" or settings.cuda.table == "host":
         return False
     room = fits(windows.storage, windows.keys, device)
-    log.info("The table %s", "goes onto the GPU" if room else "is too large for the GPU, so batches are prefetched")
+    log.info("The table %s", "goes onto the GPU" if room else "stays off the GPU, so batches are prefetched")
     return room
 
 

@@ -27,6 +27,7 @@ _CHANGEABLE = (
     "online.*",
     "data.path",
     "data.follow_links",
+    "data.frames",
     "algo.pretrained",
     "algo.table",
     "encoder.kwargs.pretrained",
@@ -62,6 +63,8 @@ def resumed_settings(path: Path, overrides: Mapping[str, Any], *, own_objective:
             raise RlpipeError(f"{key} cannot change here: the run has left it to its default")
     if (settings.algo.get("pretrained") is None) != (recorded.algo.get("pretrained") is None):
         raise RlpipeError("algo.pretrained may move, but with or without it the network differs. Start a new run")
+    if (settings.data.frames == "compact") != (recorded.data.frames == "compact"):
+        raise RlpipeError("data.frames may change, but not to or from compact, whose pixels differ. Start a new run")
     return settings.replace({"resume": str(folder.path)})
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.config.paths import changed_paths, with_absolute_paths
-from rlpipe.config.settings import FILLED_IN, NEUTRAL, RECORDED_ONLY, Settings, dotted, matches
+from rlpipe.config.settings import FILLED_IN, NEUTRAL, RECORDED_ONLY, Settings, dotted, is_neutral, matches
 from rlpipe.errors import DataError
 from rlpipe.runs import resume, seeds
 from rlpipe.runs.context import FitArguments
@@ -96,7 +96,7 @@ def _require_same_data(folder: RunFolder, settings: Settings, summary: Mapping[s
 def _group(root: Path, settings: Settings, overrides: Mapping[str, Any], swept: Collection[str]) -> Path:
     """Return the job's folder. A setting that changes no score names it only if a sweep compares its values."""
     parent = root.expanduser() / settings.task / settings.algo_name
-    needed = {key: overrides[key] for key in overrides if key in swept or not matches(key, NEUTRAL)}
+    needed = {key: overrides[key] for key in overrides if key in swept or not is_neutral(key, overrides[key])}
     for named in (overrides, needed):
         if (folder := parent / _name(named)).exists():
             return folder
@@ -127,7 +127,8 @@ def _is_same_job(recorded: Settings, wanted: Settings, named: Collection[str]) -
     return all(
         old.get(key) == new.get(key)
         for key in old.keys() | new.keys()
-        if not matches(key, _OWN_LEVELS) and (key in named or not matches(key, (*NEUTRAL, *filled_in)))
+        if not matches(key, _OWN_LEVELS)
+        and (key in named or not (matches(key, filled_in) or all(is_neutral(key, own.get(key)) for own in (old, new))))
     )
 
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from rlpipe.analysis.report.results import Cell, Result
 from rlpipe.analysis.report.tables import as_overrides, format_value
 from rlpipe.config import compose
-from rlpipe.config.settings import FILLED_IN, NEUTRAL, explained, matches
+from rlpipe.config.settings import FILLED_IN, explained, is_neutral, matches
 from rlpipe.errors import RlpipeError
 from rlpipe.runs.folder import RunFolder
 
@@ -37,7 +37,7 @@ _TASK_SETTINGS = (
     "eval.policies*",
 )
 # A reader that gives other rows shows in the fingerprint of the data.
-_IGNORED = ("seed", "data.format", "data.reader_version", "data.revisions", *NEUTRAL)
+_IGNORED = ("seed", "data.format", "data.reader_version", "data.revisions")
 
 
 class _Dataset(BaseModel):
@@ -124,7 +124,7 @@ def _method_settings(result: Result) -> dict[str, Any]:
     method: dict[str, Any] = {
         key: int(value) if isinstance(value, float) and str(value).endswith(".0") else value  # 3.0 is 3
         for key, value in result.settings.items()
-        if not matches(key, (*_IGNORED, *_TASK_SETTINGS)) and value != {}
+        if not matches(key, (*_IGNORED, *_TASK_SETTINGS)) and not is_neutral(key, value) and value != {}
     }
     if method.get("encoder.shift", 0) is None:  # a run that has left it open shifted no frame
         method["encoder.shift"] = 0
