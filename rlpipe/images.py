@@ -17,9 +17,14 @@ if TYPE_CHECKING:
 ImageSize = int | Sequence[int] | None
 
 
+class AnyOf(tuple[str, ...]):
+    """The cameras that are wanted from several sources, each of which may lack some."""
+
+
 def choose_cameras(available: Collection[str], wanted: Sequence[str] | None, source: object) -> list[str]:
     """Return the wanted cameras, or all, in the order of their names."""
-    if missing := [camera for camera in wanted or () if camera not in available]:
+    missing = [camera for camera in wanted or () if camera not in available]
+    if missing and not isinstance(wanted, AnyOf):
         raise DataError(f"{source} has no camera {missing[0]!r}. It has: {', '.join(sorted(available)) or 'none'}")
     return sorted(camera for camera in available if wanted is None or camera in wanted)
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress, islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from rlpipe.errors import DataError
 
 Key = str | tuple[str, ...]
 Size = tuple[int, int]
@@ -27,6 +29,8 @@ EPISODE = "episode"
 STEP = "step"
 INFO = "info"
 ENV_INDEX = ("info", "env_index")
+SOURCE = ("info", "source")
+TASK_INDEX = ("info", "task_index")
 IS_INIT = "is_init"
 ACTION_MASK = ("info", "action_mask")
 """Which of the discrete actions were allowed: a boolean for each."""
@@ -64,6 +68,10 @@ def within(key: Key, group: Key) -> bool:
 
 def next_key(key: Key) -> tuple[str, ...]:
     return ("next", *parts(key))
+
+
+def mask_key(key: Key) -> tuple[str, ...]:
+    return (MASK, *parts(key))
 
 
 def camera_key(camera: str) -> tuple[str, ...]:
@@ -121,6 +129,14 @@ class LazyFrames:
         for clip in self.clips:
             yield from islice(clip.decode(), clip.count)
 
+    def frame_size(self) -> Size:
+        """Return the size of the first frame."""
+        if (clip := self.clips[0]).size:
+            return clip.size
+        if (first := next(clip.decode(), None)) is None or not first.size:
+            raise DataError(f"{clip.source}: its first frame is missing or empty")
+        return first.shape[0], first.shape[1]
+
     def __getitem__(self, rows: np.ndarray) -> "LazyFrames":
         firsts = np.cumsum([0, *(clip.count for clip in self.clips)])
         numbers = np.searchsorted(firsts, rows, side="right") - 1
@@ -174,6 +190,15 @@ class Recording:
     """Each row's step as recorded, from 0. It tells an episode's true length where rows are missing."""
 
 
+class Share(NamedTuple):
+    """One of several joined sources, and its weight in every batch."""
+
+    source: str
+    weight: float
+    end: int
+    """The row after its last. It starts where the source before it ends."""
+
+
 @dataclass(kw_only=True)
 class Episodes:
     """Whole episodes, checked and with their ends decided. Frames are (N, 3, H, W), or not decoded yet."""
@@ -194,6 +219,8 @@ class Episodes:
     unflagged: np.ndarray | None = None
     """Per episode, whether it ends only because the rows do, or its stored successor is not the following row."""
     texts: Texts = field(default_factory=dict)
+    shares: Sequence[Share] = ()
+    """Empty if all rows are equally likely."""
 
     def __len__(self) -> int:
         return int(self.ends[-1]) + 1

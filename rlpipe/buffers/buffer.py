@@ -11,6 +11,7 @@ from torchrl.data.replay_buffers import ImmutableDatasetWriter, PrioritizedSampl
 from torchrl.data.replay_buffers.utils import pin_memory_output
 
 from rlpipe import schema
+from rlpipe.buffers.mixture import Mixture
 from rlpipe.buffers.table import PaddedEpisodes, Table, nested
 from rlpipe.buffers.windows import Offsets, Windows, windowed_rows
 from rlpipe.errors import DataError
@@ -41,6 +42,9 @@ class OfflineBuffer(TensorDictReplayBuffer):
             pin_memory=pin_memory and torch.cuda.is_available(),
             **options,
         )
+        self._mixture = Mixture.of(table.shares, self._drawable) if table.shares else None
+        if table.shares and type(self._sampler) is not RandomSampler:
+            raise DataError("weights and sampler would both choose the rows of a batch. Give only one of them")
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -72,7 +76,10 @@ class OfflineBuffer(TensorDictReplayBuffer):
         extras = self._transform or self._prefetch or self._pin_memory or self._service_shutdown
         if options or args[1:] or size is None or self._batch_size not in (None, size) or extras or not uniform:
             return super().sample(*args, **options)
-        index = torch.randint(len(self._drawable), (size,), generator=self._rng)
+        if self._mixture:
+            index = self._mixture.draw(size, self._rng)
+        else:
+            index = torch.randint(len(self._drawable), (size,), generator=self._rng)
         if len(self._drawable) < len(self._table.last):
             index = self._drawable.index_select(0, index)
         self._increment_counter("_sample_call_count_value", 1)
@@ -114,7 +121,10 @@ class OfflineBuffer(TensorDictReplayBuffer):
     def _sample(self, batch_size: int) -> tuple[TensorDict, dict[str, Any]]:
         with self._replay_lock:
             self._candidates._rng = self._rng
-            position, info = self._sampler.sample(self._candidates, batch_size)
+            if self._mixture and type(self._sampler) is RandomSampler:
+                position, info = self._mixture.draw(batch_size, self._rng), {}
+            else:
+                position, info = self._sampler.sample(self._candidates, batch_size)
         info["index"] = self._drawable[position]
         sample = self._sampler._set_sample_names(self._storage.get(info["index"]))
         return (self._transform(sample) if len(self._transform) else sample), info

@@ -54,11 +54,15 @@ class DeviceStorage(Storage):
 
 
 def fits(table: Table, keys: Collection[Key], device: torch.device) -> bool:
-    size = sum(part.nbytes for parts in _parts(table, keys).values() for part in parts)
+    parts = _parts(table, keys)
+    if any(key in table.decoders for key in parts):
+        return False
+    size = sum(part.nbytes for each in parts.values() for part in each)
     return size <= _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
 
 
 def _parts(table: Table, keys: Collection[Key]) -> dict[Key, list[Tensor]]:
-    parts = {key: [table.column(key)] for key in (schema.EPISODE, *keys) if key not in table.observed}
+    masks = [mask for key in keys if (mask := schema.mask_key(key)) in table.columns]
+    parts = {key: [table.column(key)] for key in (schema.EPISODE, *keys, *masks) if key not in table.observed}
     followed = (table.observed[key] for key in keys if key in table.observed)
     return parts | {key: [table.columns[key], table.final_observations[key]] for key in followed}

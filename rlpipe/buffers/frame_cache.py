@@ -6,7 +6,7 @@ import math
 import shutil
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlpipe.buffers.frame_decoder import FrameDecoder
 from rlpipe.data.fingerprints import file_digest
 from rlpipe.errors import DataError
 from rlpipe.files import atomic, file_lock, home
@@ -33,16 +34,26 @@ class Frames:
     """One camera's frames, of shape (N, 3, H, W)."""
 
     pixels: Tensor
+    """With a `decoder`, this has a shape and no values."""
     recorded_size: Size
     digest: bytes | None = None
     """Stands for the pixels in a fingerprint, where they are too many to read."""
     file: Path | None = None
+    decoder: FrameDecoder | None = None
+    """Gives the N frames, followed by each episode's final one."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Let another process map the same file. Frames in memory travel as an array, as a table's columns do."""
+        if self.decoder:
+            return Frames.on_demand, (self.decoder, len(self.pixels), self.recorded_size, self.digest)
         if self.file is None:
             return _in_memory, (self.pixels.numpy(), self.recorded_size)
         return _mapped, (self.file, tuple(self.pixels.shape), self.recorded_size, self.digest)
+
+    @classmethod
+    def on_demand(cls, decoder: FrameDecoder, count: int, recorded_size: Size, digest: bytes) -> "Frames":
+        pixels = torch.empty(count, 3, *decoder.size, dtype=torch.uint8, device="meta")
+        return cls(pixels, recorded_size, digest, decoder=decoder)
 
 
 def _in_memory(pixels: np.ndarray, recorded_size: Size) -> Frames:
@@ -54,37 +65,48 @@ def _mapped(file: Path, shape: tuple[int, ...], recorded_size: Size, digest: byt
         return Frames(torch.from_numpy(np.memmap(file, np.uint8, "r", shape=shape)), recorded_size, digest, file)
 
 
-def prepare(cameras: Mapping[str, LazyFrames | np.ndarray], image_size: ImageSize) -> dict[str, Frames]:
-    """Resize every camera's frames. Arrays stay in memory, and lazy frames go through the cache."""
-    entries = {name: _Entry(name, part, image_size) for name, part in cameras.items() if isinstance(part, LazyFrames)}
-    try:
-        _require_room([entry for entry in entries.values() if not entry.is_whole()])
-        frames = {name: entry.frames() for name, entry in entries.items()}
-    except OSError as error:
-        raise DataError(f"cannot cache frames in {_folder()} ({error}). Set RLPIPE_HOME to another folder") from error
-    for name, part in cameras.items():
-        if name not in frames:
-            pixels = torch.from_numpy(np.require(part, requirements=["W"]))
-            recorded = pixels.shape[2], pixels.shape[3]
-            frames[name] = Frames(resize(pixels, target_size(recorded, image_size)).contiguous(), recorded)
-    return frames
+@dataclass(frozen=True)
+class FrameFit:
+    """Brings a camera's decoded frames to one size. Cached or not, every frame goes through this."""
+
+    recorded_size: Size
+    """That of the camera's first frame."""
+    image_size: ImageSize
+
+    @property
+    def size(self) -> Size:
+        return target_size(self.recorded_size, self.image_size)
+
+    def require(self, shape: tuple[int, ...], clip: Clip, place: int) -> None:
+        if shape[2:] != (3,) or 0 in shape or target_size((shape[0], shape[1]), self.image_size) != self.size:
+            raise DataError(
+                f"{clip.source}: frame {place} has shape {shape}, but the camera's first has "
+                f"{(*self.recorded_size, 3)}. To resize all alike, give image_size=[HEIGHT,WIDTH] (data.image_size)"
+            )
+
+    def __call__(self, frame: np.ndarray, clip: Clip, place: int) -> np.ndarray:
+        """Return a frame of shape (H, W, 3) as (3, *size)."""
+        self.require(frame.shape, clip, place)
+        if frame.dtype != np.uint8:
+            raise DataError(f"{clip.source}: frame {place} holds {frame.dtype}, not uint8")
+        if frame.shape[:2] == self.size:
+            return frame.transpose(2, 0, 1)
+        return resize(torch.from_numpy(np.require(frame, requirements="CW")).permute(2, 0, 1), self.size).numpy()
 
 
-class _Entry:
+class CacheEntry:
     """A file in the cache: bare uint8 pixels, named by the content that they come from and their size."""
 
     def __init__(self, camera: str, lazy_frames: LazyFrames, image_size: ImageSize) -> None:
         self.camera = camera
         self.clips = lazy_frames.clips
-        if (first := next(self.clips[0].decode(), None)) is None or not first.size:
-            raise DataError(f"{self.clips[0].source}: its first frame is missing or empty")
-        height, width, _ = first.shape
-        self.recorded_size = height, width
-        self.size = target_size(self.recorded_size, image_size)
-        self.shape = (len(lazy_frames), 3, *self.size)
+        self.fit = FrameFit(lazy_frames.frame_size(), image_size)
+        for clip in self.clips:
+            self.fit.require((*(clip.size or self.fit.recorded_size), 3), clip, 0)
+        self.shape = (len(lazy_frames), 3, *self.fit.size)
         self.bytes = math.prod(self.shape)
         self.digest = self._digest()
-        self.path = _folder() / f"{self.digest.hex()[:32]}.v{_FORMAT}.uint8"
+        self.path = folder() / f"{self.digest.hex()[:32]}.v{_FORMAT}.uint8"
 
     def is_whole(self) -> bool:
         return self.path.is_file() and self.path.stat().st_size == self.bytes
@@ -94,7 +116,32 @@ class _Entry:
             with file_lock(self.path):
                 if not self.is_whole():  # another run may have had the lock first
                     self._build()
-        return _mapped(self.path, self.shape, self.recorded_size, self.digest)
+        return _mapped(self.path, self.shape, self.fit.recorded_size, self.digest)
+
+    def decode_all(self, title: str, keep: Callable[[int, np.ndarray], None]) -> None:
+        """Hand each frame's number and pixels to `keep`, from several threads."""
+        stop, counting = threading.Event(), threading.Lock()
+
+        def decode(clip: Clip, first: int) -> None:
+            done = 0
+            for _, frame in zip(range(clip.count), clip.decode(), strict=False):
+                keep(first + done, self.fit(frame, clip, done))
+                done += 1
+                with counting:
+                    bar.update()
+                if stop.is_set():
+                    return
+            if done < clip.count:
+                raise DataError(f"{clip.source}: {done:,} frames for {clip.count:,} rows")
+
+        with (
+            progress_bar(f"{title} {self.camera}", total=self.shape[0], unit="frame") as bar,
+            ThreadPoolExecutor(torch.get_num_threads()) as pool,
+        ):
+            try:
+                list(pool.map(decode, self.clips, accumulate((clip.count for clip in self.clips), initial=0)))
+            finally:
+                stop.set()  # so that an error or Ctrl-C need not wait for the other clips
 
     def _digest(self) -> bytes:
         # Checkpoints store this, so its recipe is part of their format.
@@ -109,64 +156,29 @@ class _Entry:
         return digest.digest()
 
     def _build(self) -> None:
-        firsts = accumulate((clip.count for clip in self.clips), initial=0)
-        stop, counting = threading.Event(), threading.Lock()
+        writing = threading.Lock()
 
-        def wrote_one() -> bool:
-            with counting:
-                bar.update()
-            return not stop.is_set()
+        def write(number: int, pixels: np.ndarray) -> None:
+            data = np.ascontiguousarray(pixels).data
+            with writing:
+                file.seek(number * pixels.size)
+                file.write(data)
 
-        with (
-            atomic(self.path) as partial,
-            progress_bar(f"Decoding {self.camera}", total=self.shape[0], unit="frame") as bar,
-            ThreadPoolExecutor(torch.get_num_threads()) as pool,
-        ):
-            partial.write_bytes(b"")
-            try:
-                list(pool.map(lambda clip, first: self._write(clip, partial, first, wrote_one), self.clips, firsts))
-            finally:
-                stop.set()  # so that an error or Ctrl-C need not wait for the other clips
-
-    def _write(self, clip: Clip, path: Path, first: int, go_on: Callable[[], bool]) -> None:
-        written = 0
         # Plain writes, not the map: a full disk is then an error instead of a crash.
-        with path.open("r+b") as file:
-            file.seek(first * math.prod(self.shape[1:]))
-            for _, frame in zip(range(clip.count), clip.decode(), strict=False):
-                if frame.shape != (*self.recorded_size, 3):
-                    raise DataError(
-                        f"{clip.source}: frame {written} has shape {frame.shape}, "
-                        f"but the camera's first has {(*self.recorded_size, 3)}"
-                    )
-                if frame.dtype != np.uint8:
-                    raise DataError(f"{clip.source}: frame {written} holds {frame.dtype}, not uint8")
-                pixels = frame.transpose(2, 0, 1)
-                if self.size != self.recorded_size:
-                    pixels = resize(torch.from_numpy(frame.copy()).permute(2, 0, 1), self.size).numpy()
-                file.write(np.ascontiguousarray(pixels).data)
-                written += 1
-                if not go_on():
-                    return
-        if written < clip.count:
-            raise DataError(f"{clip.source}: {written:,} frames for {clip.count:,} rows")
+        with atomic(self.path) as partial, partial.open("wb") as file:
+            self.decode_all("Decoding", write)
 
 
-def _folder() -> Path:
+def folder() -> Path:
     return home() / "frames"
 
 
-def _require_room(entries: list[_Entry]) -> None:
-    if not entries:
-        return
-    _folder().mkdir(parents=True, exist_ok=True)
-    free = shutil.disk_usage(_folder()).free
-    for entry in entries:  # what a build that was killed or is under way has written is used again
-        for leftover in _folder().glob(f".{entry.path.name}.*"):
+def free_bytes(paths: Sequence[Path]) -> int:
+    """Return the room that there is for these files of the cache."""
+    folder().mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(folder()).free
+    for path in paths:  # what a build that was killed or is under way has written is used again
+        for leftover in folder().glob(f".{path.name}.*"):
             with contextlib.suppress(FileNotFoundError):
                 free += leftover.stat().st_size
-    if (needed := sum(entry.bytes for entry in entries) + _SPARE_BYTES) > free:
-        raise DataError(
-            f"the decoded frames need {needed / 1e9:.1f} GB in {_folder()}, which has {free / 1e9:.1f} GB free. "
-            "Choose fewer cameras (data.cameras) or smaller frames (data.image_size), or move RLPIPE_HOME"
-        )
+    return max(0, free - _SPARE_BYTES)

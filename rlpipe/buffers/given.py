@@ -17,7 +17,7 @@ from rlpipe.buffers.buffer import OfflineBuffer
 from rlpipe.buffers.prioritized import send_priorities
 from rlpipe.buffers.samplers import Sampler
 from rlpipe.buffers.storage import Batch
-from rlpipe.buffers.table import PaddedEpisodes, Table
+from rlpipe.buffers.table import PaddedEpisodes, Table, nested
 from rlpipe.buffers.tensordicts import Steps, row_columns
 from rlpipe.buffers.transforms import TransformedStorage
 from rlpipe.buffers.windows import Windows
@@ -49,7 +49,7 @@ class GivenBuffer:
     def of(cls, buffer: ReplayBuffer, table: Table, steps: Steps | None) -> "GivenBuffer":
         """`steps` are those that `table` was made from, unless the buffer is from `rlpipe.load`."""
         sampler = None if type(buffer.sampler) is replay_buffers.RandomSampler else buffer.sampler
-        read: Callable[[Tensor], Batch]
+        read: Callable[[Tensor, list[schema.Key]], Batch]
         if steps is None:
             assert isinstance(buffer, OfflineBuffer)
             candidates, row_of = buffer._candidates, buffer._drawable
@@ -59,7 +59,7 @@ class GivenBuffer:
             candidates, count = buffer.storage, max(len(buffer), int(steps.positions.max()) + 1)
             row_of = torch.full((count,), -1).index_put_((steps.positions,), torch.arange(len(table)))
             of_episodes = count > len(buffer)
-            read = lambda rows: row_columns(buffer.transform(steps.data[rows]))  # noqa: E731
+            read = lambda rows, _: row_columns(buffer.transform(steps.data[rows]))  # noqa: E731
         if sampler is not None and of_episodes:
             log.warning("The buffer's sampler draws whole episodes, and training draws rows, so it is not used")
             sampler = None
@@ -135,8 +135,8 @@ class TorchRLSampler(Sampler):
         return places, weights.expand(len(places))
 
 
-def _transformed_rows(buffer: ReplayBuffer, table: Table, rows: Tensor) -> Batch:
-    batch = dict(buffer.transform(table.take(rows)).items(True, True))
+def _transformed_rows(buffer: ReplayBuffer, table: Table, rows: Tensor, keys: list[schema.Key]) -> Batch:
+    batch = dict(buffer.transform(nested(table.gather(rows, keys), rows.shape)).items(True, True))
     # TorchRL's transforms change `terminated`, and objectives read `terminal`.
     if schema.TERMINATED in batch and schema.TERMINAL in batch:
         changed = batch[schema.TERMINATED] != table.columns[schema.TERMINATED][rows]

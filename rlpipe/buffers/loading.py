@@ -72,7 +72,7 @@ def load(
         weights: With a list of sources, each one's share of every batch. By default, all rows are equally likely.
         follow_links: Allow symbolic links that lead outside the data set.
         frames: `"cache"` decodes all frames once, into a file. `"video"` decodes them as they are sampled. `"auto"`
-            chooses one of the two, and logs why.
+            chooses one of the two, and logs why. `"compact"` encodes them again, which changes their pixels slightly.
 
     Raises:
         DataError: The data is missing, damaged or inconsistent.

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +50,7 @@ class Shards:
         self.shards = np.array_split(order[held:], max(1, math.ceil((len(order) - held) / size)))
         if len(self.parts) == 1:
             log.warning("%s can only be read whole, so data.window saves no memory", sources.name)
+        self.options, self.has_read = sources.options, False
         self.held_out = self.read(order[:held])
         self.held_digests = set(holdout.digests(self.held_out)) if self.held_out else set()
         self.contents: list[_Content] = []
@@ -56,7 +58,13 @@ class Shards:
 
     def read(self, numbers: np.ndarray) -> Table | None:
         episodes = self.sources.episodes_of([self.parts[number] for number in np.sort(numbers)])
-        return None if episodes is None else build_table(episodes, self.sources.options)
+        if episodes is None:
+            return None
+        table = build_table(episodes, self.options, shards=len(self.parts) / len(numbers), quiet=self.has_read)
+        if self.options.frames == "auto":  # the first shard decides for all
+            self.options = replace(self.options, frames="video" if table.decoders else "cache")
+        self.has_read = True
+        return table
 
     def example(self) -> Table:
         """Return a few rows that show the layout: the held-out ones, or else one file's."""

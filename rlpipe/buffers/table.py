@@ -1,7 +1,7 @@
 """Read-only TorchRL storages: the table of rows, and its episodes padded to one length."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any, NoReturn
 
@@ -13,8 +13,9 @@ from torchrl.data import TensorStorage
 
 from rlpipe import schema
 from rlpipe.buffers.frame_cache import Frames
+from rlpipe.buffers.frame_decoder import decode_frames
 from rlpipe.buffers.storage import Storage
-from rlpipe.schema import Key
+from rlpipe.schema import Key, Share
 
 _steps = cache(np.array)
 
@@ -72,7 +73,8 @@ class Table(ReadOnlyStorage, Storage):
     """Every row of a data set.
 
     Inside an episode a row's successor is the following row, so only each episode's final observation is
-    stored apart. `last` marks the rows that lead to one. The columns of `cameras` may be on disk.
+    stored apart. `last` marks the rows that lead to one. The columns of `cameras` may be on disk, or have
+    no values until `gather` decodes them.
     """
 
     def __init__(
@@ -84,6 +86,7 @@ class Table(ReadOnlyStorage, Storage):
         cameras: dict[str, Frames],
         source: str,
         metadata: dict[str, Any],
+        shares: Sequence[Share] = (),
     ) -> None:
         super().__init__(columns)
         self.columns = dict(columns.items(include_nested=True, leaves_only=True))
@@ -92,10 +95,12 @@ class Table(ReadOnlyStorage, Storage):
         self.cameras = cameras
         self.source = source
         self.metadata = metadata
+        self.shares = shares
         self.ends = last.nonzero()[:, 0] + 1
         self.starts = torch.cat([self.ends.new_zeros(1), self.ends[:-1]])
         self._is_last, self._firsts, self._lasts = last.numpy(), self.starts.numpy(), self.ends.numpy() - 1
-        self._arrays = {key: column.numpy() for key, column in self.columns.items()}
+        self._arrays = {key: column.numpy() for key, column in self.columns.items() if not column.is_meta}
+        self.decoders = {schema.camera_key(name): each.decoder for name, each in cameras.items() if each.decoder}
         self.observed: dict[Key, Key] = {schema.next_key(key): key for key in final_observations}
         """The key of the observation that each successor's key follows."""
         self.keys = [*self.columns, *self.observed]
@@ -107,8 +112,9 @@ class Table(ReadOnlyStorage, Storage):
         # As arrays. Sending a tensor to another process would move it to shared memory, from under its NumPy view.
         frames = {schema.camera_key(name) for name in self.cameras}
         columns = {key: array for key, array in self._arrays.items() if key not in frames}
-        finals = {key: final.numpy() for key, final in self.final_observations.items()}
-        return _unpickled_table, (columns, self._is_last, finals, self.cameras, self.source, self.metadata)
+        finals = {key: final if final.is_meta else final.numpy() for key, final in self.final_observations.items()}
+        rest = {"source": self.source, "metadata": self.metadata, "shares": self.shares}
+        return _unpickled_table, (columns, self._is_last, finals, self.cameras, rest)
 
     @property
     def episodes(self) -> int:
@@ -118,10 +124,12 @@ class Table(ReadOnlyStorage, Storage):
         # A batch is so small that the cost of each call counts, and NumPy's is half of PyTorch's.
         rows, keys = index.numpy(), list(keys)
         records = self._records.take(rows) if self._narrow.keys() <= set(keys) else None
-        items = {}
+        items, decoded = {}, self._decoded(rows, keys) if self.decoders else {}
         for key in keys:
             if records is not None and (field := self._narrow.get(key)):
                 values = records[field].copy()
+            elif key in decoded:
+                values = decoded[key]
             else:
                 values = self._successors(key, rows) if key in self.observed else self._array(key).take(rows, 0)
             items[key] = torch.from_numpy(values)
@@ -165,6 +173,16 @@ class Table(ReadOnlyStorage, Storage):
             successors[at_end] = self.final_observations[key].numpy().take(self._lasts.searchsorted(rows[at_end]), 0)
         return successors
 
+    def _decoded(self, rows: np.ndarray, keys: list[Key]) -> dict[Key, np.ndarray]:
+        """Decode those of `keys` that have a decoder, all at once, since a frame and its successor share the work."""
+        following = np.where(self._is_last[rows], len(self) + self._lasts.searchsorted(rows), rows + 1)
+        wanted = {
+            key: (decoder, following if key in self.observed else rows)
+            for key in keys
+            if (decoder := self.decoders.get(self.observed.get(key, key)))
+        }
+        return dict(zip(wanted, decode_frames(list(wanted.values())), strict=True))
+
     def td_rows(self) -> Tensor:
         """Return the rows that have a TD target: those that are terminal or whose successor is known."""
         return (self.columns[schema.KNOWN] | self.columns[schema.TERMINAL])[:, 0].nonzero()[:, 0]
@@ -188,16 +206,15 @@ class Table(ReadOnlyStorage, Storage):
 
 
 def _unpickled_table(
-    columns: dict[Key, Any], last: np.ndarray, finals: dict[Key, Any], cameras: dict[str, Frames], *rest: Any
+    columns: dict[Key, Any], last: np.ndarray, finals: dict[Key, Any], cameras: dict[str, Frames], rest: Any
 ) -> Table:
     pixels = {schema.camera_key(name): frames.pixels for name, frames in cameras.items()}
     return Table(
         TensorDict(columns | pixels, [len(last)]),
         last=torch.from_numpy(last),
-        final_observations={key: torch.from_numpy(final) for key, final in finals.items()},
+        final_observations={key: torch.as_tensor(final) for key, final in finals.items()},
         cameras=cameras,
-        source=rest[0],
-        metadata=rest[1],
+        **rest,
     )
 
 

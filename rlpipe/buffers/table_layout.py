@@ -7,17 +7,17 @@ import torch
 from tensordict import TensorDict
 
 from rlpipe import schema
-from rlpipe.buffers import frame_cache
+from rlpipe.buffers import frame_modes
 from rlpipe.buffers.table import Table
 from rlpipe.data.episodes import ids
 from rlpipe.data.sources import LoadOptions
 from rlpipe.data.validation import NoState
 from rlpipe.errors import DataError
-from rlpipe.images import ImageSize
 from rlpipe.schema import Episodes, Key
 
 
-def build_table(episodes: Episodes, options: LoadOptions) -> Table:
+def build_table(episodes: Episodes, options: LoadOptions, *, shards: float = 1, quiet: bool = False) -> Table:
+    """Return the table. `shards` and `quiet` are for one of several shards, as in `frame_modes.prepare`."""
     if not episodes.observations:
         raise NoState(f"{episodes.source} has no state, and none of its cameras is in use")
     last, known = np.zeros(len(episodes), bool), np.ones(len(episodes), bool)
@@ -39,8 +39,9 @@ def build_table(episodes: Episodes, options: LoadOptions) -> Table:
         **{key: array[:, None] for key, array in per_row.items()},
         **stored,
     }
-    observations, cameras = _tensors(episodes.observations, options.image_size)
-    final_observations, _ = _tensors(episodes.final_observations, options.image_size)
+    cameras, final_frames = frame_modes.prepare(episodes, options, shards=shards, quiet=quiet)
+    observations = _tensors(episodes.observations, {name: frames.pixels for name, frames in cameras.items()})
+    final_observations = _tensors(episodes.final_observations, final_frames)
     for key, final in final_observations.items():
         if (after := tuple(final.shape[1:])) != (now := tuple(observations[key].shape[1:])):
             raise DataError(f"{episodes.source}: {key!r} has rows of shape {now}, but its successors have {after}")
@@ -50,22 +51,17 @@ def build_table(episodes: Episodes, options: LoadOptions) -> Table:
         TensorDict(observations | {key: _tensor(array) for key, array in columns.items()}, [len(episodes)]),
         last=_tensor(last),
         final_observations=blanks | final_observations,
-        cameras=cameras,
+        cameras={name: cameras[name] for name in sorted(cameras)},
         source=episodes.source,
         metadata=episodes.metadata,
+        shares=episodes.shares,
     )
 
 
-def _tensors(
-    parts: dict[Key, Any], image_size: ImageSize
-) -> tuple[dict[Key, torch.Tensor], dict[str, frame_cache.Frames]]:
-    cameras = frame_cache.prepare(
-        {key[-1]: parts[key] for key in parts if schema.within(key, schema.IMAGES)}, image_size
-    )
-    tensors = {
-        key: cameras[key[-1]].pixels if schema.within(key, schema.IMAGES) else _tensor(parts[key]) for key in parts
-    }
-    return tensors, {name: cameras[name] for name in sorted(cameras)}
+def _tensors(parts: dict[Key, Any], frames: dict[str, torch.Tensor]) -> dict[Key, torch.Tensor]:
+    """Return the parts in their order. A camera that `frames` lacks is left out."""
+    found = {key: frames.get(key[-1]) if schema.within(key, schema.IMAGES) else _tensor(parts[key]) for key in parts}
+    return {key: tensor for key, tensor in found.items() if tensor is not None}
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:

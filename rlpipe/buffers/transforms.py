@@ -1,6 +1,8 @@
 """Change rows on their way into a batch: with a TorchRL transform, or by shifting frames at random."""
 
+import logging
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -14,6 +16,8 @@ from rlpipe.buffers.storage import Batch, Storage
 from rlpipe.buffers.table import Table
 from rlpipe.errors import RlpipeError
 from rlpipe.schema import Key
+
+log = logging.getLogger(__name__)
 
 _NEXT_IMAGES = schema.next_key(schema.IMAGES)
 
@@ -43,11 +47,11 @@ class TransformedStorage(Storage):
     """Applies a buffer's transform to the rows of every gathering.
 
     Args:
-        read: Returns the transformed rows, given their numbers in `original`.
+        read: Returns the transformed rows, given their numbers in `original` and the keys that the transform gets.
     """
 
-    def __init__(self, original: Table, read: Callable[[Tensor], Batch]) -> None:
-        self.read = read
+    def __init__(self, original: Table, read: Callable[[Tensor, list[Key]], Batch]) -> None:
+        self.read, self.whole_row = read, original.keys
         with seeded_torch(0):
             self.table = self._transformed_once(original)
         """The rows after one pass through the transform. Statistics, fingerprints and validation use these."""
@@ -58,16 +62,16 @@ class TransformedStorage(Storage):
         return len(self.table)
 
     def gather(self, index: Tensor, keys: Iterable[Key]) -> Batch:
-        rows, gathered = self._read(index.flatten()), self.table.gather(index, keys)
+        rows, gathered = self._read(index.flatten(), self.whole_row), self.table.gather(index, keys)
         return {key: _like(rows[key], old) if key in rows else old for key, old in gathered.items()}
 
     def shifted(self, index: Tensor, offsets: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         return self.table.shifted(index, offsets)
 
-    def _read(self, rows: Tensor) -> Batch:
+    def _read(self, rows: Tensor, keys: list[Key]) -> Batch:
         try:
             with torch.no_grad():
-                batch = self.read(rows)
+                batch = self.read(rows, keys)
         except (RuntimeError, ValueError, KeyError, NotImplementedError) as error:
             cause = str(error).partition(" in tensordict ")[0].strip('"')
             hint = '. Rewards stand under "next", so give it in_keys=[("next", "reward")]' * ("'reward' not" in cause)
@@ -76,10 +80,28 @@ class TransformedStorage(Storage):
             raise RlpipeError("the buffer's transform must keep the number of rows")
         return batch
 
+    def _keys_of_pass(self, original: Table) -> list[Key]:
+        """Leave out the frames that would have to be decoded, if the transform makes nothing new of them."""
+        frames = [key for key in original.keys if original.observed.get(key, key) in original.decoders]
+        if not frames:
+            return original.keys
+        row, others = torch.zeros(1, dtype=torch.int64), [key for key in original.keys if key not in frames]
+        with seeded_torch(0), suppress(RlpipeError):
+            whole, plain = self._read(row, original.keys), original.gather(row, frames)
+            kept = all(key in whole and whole[key].shape == plain[key].shape for key in frames)
+            if kept and whole.keys() - frames == self._read(row, others).keys():
+                return others
+        log.info("The buffer's transform needs the frames, so all of them are decoded once before training")
+        return original.keys
+
     def _transformed_once(self, original: Table) -> Table:
+        keys = self._keys_of_pass(original)
         parts: dict[Key, list[Tensor]] = {}
-        for rows in torch.arange(len(original)).split(2**8 if original.cameras else 2**16):
-            for key, value in self._read(rows).items():
+        every, alone = torch.arange(len(original)), int(keys != original.keys)
+        blocks = [every[:alone], *every[alone:].split(2**8 if original.cameras else 2**16)]
+        for rows in filter(len, blocks):
+            # The first row is read whole, so that every key has its place.
+            for key, value in self._read(rows, keys if parts else original.keys).items():
                 camera = original.cameras.get(key[-1]) if schema.within(key, schema.IMAGES) else None
                 if camera and camera.pixels.shape[1:] == value.shape[1:]:
                     value = value[:0]  # too many to copy, and no statistic is taken of them
@@ -105,6 +127,9 @@ class TransformedStorage(Storage):
             columns[key] = new.float() if new.dtype == torch.float64 else new
             if schema.within(key, schema.OBSERVATION):
                 blank = new.new_zeros(original.episodes, *new.shape[1:])
+                if new.is_meta:  # its decoder has the final frames too
+                    finals[key] = blank
+                    continue
                 if (final := found.get(schema.next_key(key), blank)).numel() != blank.numel():
                     raise RlpipeError(f"the buffer's transform must give {key!r} and its successor the same shape")
                 finals[key] = _like(final, blank)
@@ -115,6 +140,7 @@ class TransformedStorage(Storage):
             cameras=cameras,
             source=original.source,
             metadata=original.metadata,
+            shares=original.shares,
         )
 
 

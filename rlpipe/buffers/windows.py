@@ -20,7 +20,8 @@ class Windows(ReadOnlyStorage, Generic[Store]):
     """Reads `keys` from a storage. Each that `offsets` covers gains a time axis, and a mask under `("mask", *key)`.
 
     An offset past an episode's edge repeats the edge, and its mask is false. Offsets for a group of keys hold for
-    all of its members that have none of their own.
+    all of its members that have none of their own. A mask is also false where the storage's own is, as for a camera
+    that a source lacks.
     """
 
     def __init__(self, storage: Store, keys: Iterable[Key], offsets: Offsets) -> None:
@@ -28,14 +29,12 @@ class Windows(ReadOnlyStorage, Generic[Store]):
         self.storage = storage
         by_depth = sorted(offsets, key=lambda group: len(schema.parts(group)))
         chosen = {key: _checked(group, offsets[group]) for group in by_depth for key in storage.leaves(group)}
-        self.offsets = chosen
+        self.offsets, keys = chosen, list(keys)
         self.keys_by_offsets: dict[tuple[int, ...], list[Key]] = {}
-        for key in keys:
+        windowed = {schema.mask_key(key) for key in keys if key in chosen}
+        for key in (key for key in keys if key not in windowed):
             self.keys_by_offsets.setdefault(chosen.get(key, ()), []).append(key)
-        self.masks = {
-            offsets: [(schema.MASK, *schema.parts(key)) for key in keys]
-            for offsets, keys in self.keys_by_offsets.items()
-        }
+        self.masks = {offsets: list(map(schema.mask_key, keys)) for offsets, keys in self.keys_by_offsets.items()}
 
     @property
     def keys(self) -> list[Key]:
@@ -62,6 +61,8 @@ class Windows(ReadOnlyStorage, Generic[Store]):
             # A mask each, since a compiled graph tells its inputs by identity.
             masks = exists.expand(len(keys), -1, -1).contiguous().unbind()
             items.update(zip(self.masks[offsets], masks, strict=True))
+            if stored := [mask for mask in self.masks[offsets] if mask in self.storage.columns]:
+                items |= {mask: exists & own for mask, own in self.storage.gather(shifted, stored).items()}
         return items
 
 
@@ -69,7 +70,8 @@ def windowed_rows(table: Table, offsets: Offsets) -> Windows[Table]:
     """Return whole rows, less the successors' frames where no window names them: they would double the reading."""
     named = {key for group in offsets for key in table.leaves(group)}
     unread = schema.next_key(schema.IMAGES)
-    keys = [key for key in table.keys if key in named or not schema.within(key, unread)]
+    skipped = [key for key in table.keys if key not in named and schema.within(key, unread)]
+    keys = [key for key in table.keys if key not in (*skipped, *map(schema.mask_key, skipped))]
     return Windows(table, [*keys, *named.intersection(table.on_request)], offsets)
 
 

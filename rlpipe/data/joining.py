@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -66,10 +67,21 @@ def _final_observations(piece: Episodes, key: Key) -> np.ndarray | LazyFrames:
     )
 
 
-def blank(part: np.ndarray | LazyFrames, rows: int) -> np.ndarray:
+def blank(part: np.ndarray | LazyFrames, rows: int) -> np.ndarray | LazyFrames:
     """Return `rows` rows of zeros, shaped like those of `part`."""
-    example = next(iter(part)).transpose(2, 0, 1) if isinstance(part, LazyFrames) else part[0]
-    return np.zeros((rows, *example.shape), example.dtype)
+    if isinstance(part, np.ndarray):
+        return np.zeros((rows, *part.shape[1:]), part.dtype)
+    black = np.zeros((*(size := part.frame_size()), 3), np.uint8)
+    clip = Clip(
+        source="black frames",
+        count=rows,
+        decode=lambda: repeat(black, rows),
+        take=lambda places: repeat(black, len(places)),
+        files=[],
+        selection=f"black {rows}".encode(),
+        size=size,
+    )
+    return LazyFrames([clip])
 
 
 def joined(parts: Sequence[Any]) -> Any:
@@ -78,13 +90,19 @@ def joined(parts: Sequence[Any]) -> Any:
         return parts[0]
     if all(isinstance(part, np.ndarray) for part in parts) and len({part.shape[1:] for part in parts}) == 1:
         return np.concatenate(parts)
-    return LazyFrames(
-        [clip for part in parts for clip in (part.clips if isinstance(part, LazyFrames) else [_clip(part)])]
-    )
+    return LazyFrames([clip for part in parts for clip in as_lazy(part).clips])
 
 
-def _clip(pixels: np.ndarray) -> Clip:
-    digest = hashlib.sha256(pixels.data).digest()
-    return Clip(
-        source="frames", count=len(pixels), decode=lambda: schema.each_frame(pixels), files=[], selection=digest
+def as_lazy(frames: np.ndarray | LazyFrames) -> LazyFrames:
+    if isinstance(frames, LazyFrames):
+        return frames
+    clip = Clip(
+        source="frames",
+        count=len(frames),
+        decode=lambda: schema.each_frame(frames),
+        take=lambda places: schema.each_frame(frames[places]),
+        files=[],
+        selection=hashlib.sha256(frames.data).digest(),
+        size=(frames.shape[2], frames.shape[3]),
     )
+    return LazyFrames([clip])

@@ -16,7 +16,7 @@ from rlpipe.images import ImageSize
 
 _FORMAT_OPTIONS = ("policy", "columns")
 """The options that only some formats take. A reader lists its own in `OPTIONS`."""
-FRAME_MODES = ("auto", "cache", "video")
+FRAME_MODES = ("auto", "cache", "video", "compact")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +46,8 @@ class LoadOptions(Repairs):
         object.__setattr__(self, "columns", ColumnRoles.of(self.columns))
         if self.frames not in FRAME_MODES:
             raise DataError(f"frames must be one of {', '.join(FRAME_MODES)}, not {shown(self.frames)}")
+        if self.weights is not None:
+            object.__setattr__(self, "weights", _weights(self.weights))
         if isinstance(self.cameras, str):
             raise DataError(f"cameras must be a list of names, such as [{self.cameras!r}]")
         if (size := self.image_size) is not None:
@@ -66,3 +68,11 @@ class LoadOptions(Repairs):
     def format_options(self) -> dict[str, Any]:
         """Return the options that were given and that only some formats take."""
         return {name: value for name in _FORMAT_OPTIONS if (value := getattr(self, name)) is not None}
+
+
+def _weights(given: Any) -> list[float]:
+    weights = given.tolist() if hasattr(given, "tolist") else given
+    numbers = isinstance(weights, list | tuple) and all(isinstance(each, Real) for each in weights)
+    if not (numbers and all(0 <= each < LARGEST for each in weights) and any(weights)):
+        raise DataError(f"weights must be a list of numbers from 0, of which one is positive, not {shown(given)}")
+    return list(map(float, weights))

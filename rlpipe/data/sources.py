@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rlpipe import hub, schema
-from rlpipe.data import texts
+from rlpipe.data import mixing, texts
 from rlpipe.data.episodes import DonesRule, marks_time_limits, split_episodes
 from rlpipe.data.globs import expanded, is_glob
 from rlpipe.data.joining import Layout, join
@@ -22,7 +22,8 @@ from rlpipe.errors import DataError, unknown_name
 from rlpipe.formats import Dataset, ReadOptions
 from rlpipe.formats.flat import parse
 from rlpipe.formats.io.errors import listing
-from rlpipe.schema import Episodes, Recording
+from rlpipe.images import AnyOf, choose_cameras
+from rlpipe.schema import Episodes, Recording, Share
 from rlpipe.tasks import TASKS, Task, locate_source, named_task, task_of_file
 
 SourceLike = str | os.PathLike[str] | Mapping[str, Any] | Recording
@@ -70,6 +71,7 @@ class Source:
         by_task = self.task.step_limit if self.task and self.task.recorded_with_limit else None
         self.time_limit = options.time_limit or by_task
         self.rule: DonesRule | None = None
+        self.task_ids = mixing.TaskIds()
         self.uses_time_limit = isinstance(source, Recording)  # it may have been cut by it already
         self.warnings: dict[str, str] = {}
         """The warnings about its values so far, by topic."""
@@ -178,9 +180,23 @@ class Sources:
         listed: Sequence[Any] = sources if isinstance(sources, list | tuple) else [sources]
         if not listed:
             raise DataError("the list of sources is empty")
-        self.each = [
-            Source(each, options, task, in_glob=is_glob(source)) for source in listed for each in expanded(source)
+        if options.weights is not None and len(options.weights) != len(listed):
+            raise DataError(
+                f"weights (data.weights) needs one number for each source in the list, but has {len(options.weights)} "
+                f"for {len(listed)}. A glob counts as one source"
+            )
+        matches = list(map(expanded, listed))
+        several = sum(map(len, matches)) > 1
+        own = replace(options, cameras=AnyOf(options.cameras)) if several and options.cameras else options
+        self.groups = [
+            [Source(each, own, task, in_glob=is_glob(source)) for each in found]
+            for source, found in zip(listed, matches, strict=True)
         ]
+        """What each entry of the list stands for: one source, or a glob's matches."""
+        self.each = list(chain.from_iterable(self.groups))
+        self.layout: Layout | None = None
+        self.task_ids = mixing.TaskIds()
+        self.renumbers = options.reader_version > 1  # an older run resumes with the task ids that it had
         self.options = options
         self.name = listing([source.name for source in self.each], 3)
         for source in self.each:
@@ -215,27 +231,51 @@ class Sources:
         return self._joined(found, whole=False) if found else None
 
     def _joined(self, found: dict[int, list[Episodes]], *, whole: bool) -> Episodes:
-        warn = self.each[0].warn
-        joined = {number: join(found.pop(number), self.each[number].name, warn) for number in list(found)}
+        warn, several = self.each[0].warn, len(self.each) > 1
+        joined = {number: self._source_joined(number, found.pop(number)) for number in list(found)}
         pieces = list(joined.values())
         for piece in pieces if whole else ():
             texts.take_written_texts(piece)
-        if len(self.each) > 1:
-            for number, piece in joined.items():
-                Layout(pieces[0]).require(piece)
-                piece.columns[schema.INFO, "source"] = np.full(len(piece), number)
-                if schema.INFO in piece.columns:
-                    piece.columns[schema.INFO, "infos"] = piece.columns.pop(schema.INFO)
-            if len(rates := {piece.metadata["fps"] for piece in pieces if piece.metadata.get("fps")}) > 1:
-                warn(f"{self.name} differ in their frame rates: {sorted(rates)}")
+        tasks = self._reconcile(joined, whole=whole) if several else {}
         (episodes,) = self.options.repaired([join(pieces, self.name, warn)], self.name, whole=whole)
-        if len(self.each) > 1:
+        if several:
             each = [_metadata_of(episodes, number, piece) for number, piece in joined.items()]
-            episodes.metadata = _shared_scalars(each) | {"sources": each}
+            episodes.metadata = mixing.joined_metadata(each) | tasks
+            episodes.shares = self._shares(episodes.columns[schema.SOURCE])
         episodes.metadata = texts.with_texts(episodes.metadata, episodes.texts)
         if skipped := [reason for source in self.each for reason in source.read_options.skipped]:
             episodes.metadata = episodes.metadata | {"skipped": skipped}
         return episodes
+
+    def _source_joined(self, number: int, pieces: list[Episodes]) -> Episodes:
+        source = self.each[number]
+        tasks = source.task_ids.renumber(pieces, [number] * len(pieces)) if self.renumbers else {}
+        episodes = join(pieces, source.name, self.each[0].warn)
+        return replace(episodes, metadata=episodes.metadata | tasks)
+
+    def _reconcile(self, sources: dict[int, Episodes], *, whole: bool) -> dict[str, Any]:
+        """Bring the sources' rows to one layout and one numbering of tasks. Return the metadata of those tasks."""
+        pieces, warn = list(sources.values()), self.each[0].warn
+        if whole:  # a shard cannot know the cameras of the others
+            mixing.fill_in_cameras(pieces, warn)
+        cameras = [key[-1] for key in pieces[0].observations if schema.within(key, schema.IMAGES)]
+        choose_cameras(cameras, self.options.cameras, self.name)
+        self.layout = self.layout or Layout(pieces[0])
+        for number, piece in sources.items():
+            self.layout.require(piece)
+            piece.columns[schema.SOURCE] = np.full(len(piece), number)
+            if schema.INFO in piece.columns:
+                piece.columns[schema.INFO, "infos"] = piece.columns.pop(schema.INFO)
+        mixing.warn_of_differences(pieces, self.name, warn)
+        return self.task_ids.renumber(pieces, list(sources)) if self.renumbers else {}
+
+    def _shares(self, numbers: np.ndarray) -> list[Share]:
+        """Return the listed sources' weights and rows, given each row's place in `each`."""
+        if self.options.weights is None:
+            return []
+        ends = numbers.searchsorted(np.cumsum([len(group) for group in self.groups])).tolist()
+        names = [listing([source.name for source in group], 3) for group in self.groups]
+        return list(map(Share, names, map(float, self.options.weights), ends))
 
 
 def _warn_of_ignored_options(sources: Sequence[Source]) -> None:
@@ -252,7 +292,7 @@ def _metadata_of(joined: Episodes, number: int, source: Episodes) -> dict[str, A
     if not source.texts:
         return source.metadata
     own = {path: joined.texts[path] for path in source.texts}
-    return texts.with_texts(source.metadata, texts.selected(own, joined.columns[schema.INFO, "source"] == number))
+    return texts.with_texts(source.metadata, texts.selected(own, joined.columns[schema.SOURCE] == number))
 
 
 def _located(source: str | os.PathLike[str], options: LoadOptions) -> tuple[Path, tuple[str, str] | None]:
@@ -262,10 +302,3 @@ def _located(source: str | os.PathLike[str], options: LoadOptions) -> tuple[Path
     if isinstance(source, str) and source == path.stem and not path.exists():
         raise DataError(f"no such file, and {unknown_name('task', source, TASKS)}")
     return path, (os.fspath(source), revision) if revision else None
-
-
-def _shared_scalars(metadata: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    def agree(name: str, value: Any) -> bool:
-        return all(isinstance(each.get(name), str | int | float) and each[name] == value for each in metadata)
-
-    return {name: value for name, value in metadata[0].items() if agree(name, value)}

@@ -75,7 +75,11 @@ class Dataset:
         episodes = torch.arange(self.table.episodes) if self.best is None else self.best
         if share and len(episodes) == 1:
             log.info("%s has one episode, so none is held out for validation", self.table.source)
-        return episodes[np.sort(holdout.shuffled(len(episodes))[: holdout.held_out_count(len(episodes), share)])]
+        # Each weighted source must keep episodes to train on.
+        ends = [each.end for each in self.table.shares[:-1]]
+        groups = episodes.tensor_split(self.table.starts[episodes].numpy().searchsorted(ends).tolist())
+        held = [np.sort(holdout.shuffled(len(each))[: holdout.held_out_count(len(each), share)]) for each in groups]
+        return torch.cat([each[own] for each, own in zip(groups, held, strict=True)])
 
     def untrained(self, held_out: Tensor) -> Tensor:
         """Return all but the best episodes, and the held-out ones with their copies, unless that would leave none."""
@@ -153,6 +157,8 @@ def open_dataset(settings: Settings, given: Loadable | None, *, images: bool) ->
     if data.window is None:
         table = build_table(sources.episodes(), options)
         return Dataset(table, official, _best_episodes(table, data), revisions=revisions)
+    if data.weights:
+        raise RlpipeError("data.weights needs every source in every batch, so it cannot be used with data.window")
     if data.best_fraction < 1:
         raise RlpipeError("data.best_fraction ranks all episodes at once, so it cannot be used with data.window")
     if options.by_number:
@@ -171,12 +177,15 @@ def _of_buffer(buffer: ReplayBuffer, data: Data, options: LoadOptions) -> Datase
         raise RlpipeError("a buffer has its rows already. Give the repairs to rlpipe.load")
     if data.window:
         raise RlpipeError("a buffer is in memory already. To read some files at a time, give them as data.path")
+    if data.weights:
+        raise RlpipeError("a buffer is one source. Give the list of sources and their weights to rlpipe.load")
     if data.qlearning_dataset:
         raise RlpipeError("a buffer has its rows already. Make it with D4RLExperienceReplay(from_env=False)")
     if isinstance(buffer, OfflineBuffer):
         table, steps = buffer._table, None
         sizes = {tuple(frames.pixels.shape[2:]): frames.recorded_size for frames in table.cameras.values()}
         unmet = {name: getattr(data, name) for name in ("time_limit", "policy", "skip_damaged", "format")}
+        unmet["frames"] = data.frames == "compact" or (data.frames == "video" and sizes and not table.decoders)
         unmet["fps"] = data.fps and data.fps != table.metadata.get("fps")
         unmet["image_size"] = data.image_size and any(target_size(sizes[now], data.image_size) != now for now in sizes)
         for name in filter(unmet.get, unmet):
@@ -219,4 +228,6 @@ def windows_for(objective: Objective, profile: Profile, table: Store) -> Windows
             f"{table.source}: the algorithm needs {', '.join(map(repr, missing))}, which the data lacks{hint}"
         )
     keys = [key for group in wanted for key in groups.get(group) or table.leaves(group)]
+    masks = [group for group in objective.in_keys if group not in wanted]
+    keys += [key for key in table.keys if any(schema.within(key, group) for group in masks)]  # those of cameras
     return Windows(table, keys, objective.windows)

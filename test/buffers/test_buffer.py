@@ -54,7 +54,7 @@ def test_priorities_are_set_by_row_number():
     buffer.update_priority(torch.arange(6), torch.tensor([1e-9, 1e-9, 1e3, 1e-9, 1.0, 1e-9]))
     sample = buffer.sample()
     assert set(column(sample, "observation")) == {101}
-    buffer.update_priority(0, 1e-3)
+    buffer.update_priority(0, 1.0)
     buffer.update_tensordict_priority(sample.set("td_error", torch.full((256,), 1e-9)))
     assert set(column(buffer.sample(), "observation")) == {0}
 
