@@ -37,6 +37,7 @@ data:
     probability: null  # that of the logged action
     action_mask: null  # the actions that were allowed
     instruction: null  # the task's text
+  reward_scale: null  # a factor on the rewards in training, or auto to measure one; by default auto for a table, or else 1
   weights: null  # with a list of sources, each one's share of every batch
   follow_links: false  # allow symbolic links that lead outside the data set
   frames: auto  # cache decodes all frames once; video decodes them as they are sampled; auto chooses; compact encodes them again

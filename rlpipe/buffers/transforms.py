@@ -146,3 +146,8 @@ class TransformedStorage(Storage):
 
 def _like(value: Tensor, example: Tensor) -> Tensor:
     return value.to(example.dtype).reshape(example.shape).contiguous()
+
+
+def scaled_rewards(scale: float, batch: Batch, rng: np.random.Generator) -> Batch:
+    """Multiply the rewards, whether they were recorded or collected online."""
+    return batch | {schema.REWARD: batch[schema.REWARD] * scale} if schema.REWARD in batch else batch

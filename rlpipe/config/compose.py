@@ -29,6 +29,8 @@ from rlpipe.formats.reader import READER_VERSION
 from rlpipe.tasks import TASKS
 
 CUSTOM = "custom"
+TABLE = "table"
+"""Stands for the task in the presets of a run on a table."""
 _SEARCH_PATH = "hydra.searchpath="
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -91,10 +93,19 @@ def _presets_for(algo: str, task: str) -> dict[str, Any]:
 
 def defaults(algo: str, task: str) -> dict[str, Any]:
     """Return the dotted settings that `algo` has on `task`, but for the task's environment. It is quick to repeat."""
-    values = dotted(_without_task(algo).model_dump())
-    for changes in _presets_for(algo, task).values():
-        values |= dotted(changes)
-    return values
+    return dotted(_without_task(algo).model_dump()) | preset(algo, task)
+
+
+def preset(algo: str, task: str) -> dict[str, Any]:
+    """Return the dotted settings that the presets change."""
+    return {key: value for changes in _presets_for(algo, task).values() for key, value in dotted(changes).items()}
+
+
+def implied_task(arguments: Sequence[str]) -> list[str]:
+    """Return `task=custom` for a command that names no task, but a table or the roles of its columns."""
+    own = r"\+*data\.columns[.=](?!\w+=null$)|data\.path=.*\.[ct]sv\b"
+    implied = any(re.match(own, each) for each in arguments) and not any(each.startswith("task=") for each in arguments)
+    return [f"task={CUSTOM}"] * implied
 
 
 @functools.cache

@@ -13,8 +13,8 @@ log = logging.getLogger(__name__)
 _LONGEST_WARMUP = 5000
 
 
-def resolve(settings: Settings, *, data_given: bool, on_gpu: bool) -> Settings:
-    """Return the settings with the online defaults and `compile` decided."""
+def resolve(settings: Settings, *, data_given: bool) -> Settings:
+    """Return the settings with the online defaults decided."""
     settings = settings.replace(_online_defaults(settings, data_given or settings.data.path is not None))
     if (online := settings.online).steps:
         if not update_schedule(settings).updates:
@@ -25,6 +25,11 @@ def resolve(settings: Settings, *, data_given: bool, on_gpu: bool) -> Settings:
             raise RlpipeError(f"online.capacity={online.capacity} cannot hold one step of online.envs={online.envs}")
     if total_updates(settings) >= 2**63:
         raise RlpipeError("train.steps, online.steps and online.updates_per_step come to too many updates to count")
+    return settings
+
+
+def with_compile_decided(settings: Settings, *, on_gpu: bool) -> Settings:
+    """Decide `compile=auto`. That depends on the run's length, which a table may set."""
     return settings.replace({"compile": _should_compile(settings, capture=settings.cuda.graph and on_gpu)})
 
 

@@ -42,7 +42,7 @@ NEUTRAL = (
     *("eval.every", "eval.video", "eval.batch_size"),
 )
 # A run fills these in where they are left open.
-FILLED_IN = ("data.holdout", "data.window_steps", "encoder.shift", "online.ratio", "online.warmup")
+FILLED_IN = ("data.holdout", "data.reward_scale", "data.window_steps", "encoder.shift", "online.ratio", "online.warmup")
 RECORDED_ONLY = ("data.reader_version", "data.revisions", "env.function")
 
 _TYPES = ("bool", "float", "str")
@@ -72,6 +72,7 @@ class Data(Section):
     format: str | None = None
     columns: dict[str, str | list[str] | None] = Field(default_factory=dict, validate_default=True)
     weights: list[Annotated[float, Field(ge=0)]] | None = None
+    reward_scale: PositiveFloat | Literal["auto"] | None = None
     follow_links: bool = False
     frames: Literal["auto", "cache", "video", "compact"] = "cache"
     reader_version: Annotated[int, Field(ge=1, le=READER_VERSION)] = 1

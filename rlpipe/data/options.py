@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any
 
 from rlpipe import formats
+from rlpipe.coding import Coding
 from rlpipe.data.repairs import LARGEST, Repairs, shown
 from rlpipe.errors import DataError
 from rlpipe.formats.io.limits import MOST_PIXELS
@@ -31,6 +32,8 @@ class LoadOptions(Repairs):
     policy: str | None = None
     format: str | None = None
     columns: ColumnRoles | Mapping[str, Names | None] | None = None
+    coding: Coding | None = None
+    """A policy's, to read a table with. By default one is fitted to the table."""
     weights: Sequence[float] | None = None
     follow_links: bool = False
     frames: str = "auto"

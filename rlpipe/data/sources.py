@@ -17,6 +17,7 @@ from rlpipe.data.episodes import DonesRule, marks_time_limits, split_episodes
 from rlpipe.data.globs import expanded, is_glob
 from rlpipe.data.joining import Layout, join
 from rlpipe.data.options import LoadOptions
+from rlpipe.data.tables import TableSource, with_tables
 from rlpipe.data.validation import require_finite
 from rlpipe.errors import DataError, unknown_name
 from rlpipe.formats import Dataset, ReadOptions
@@ -56,7 +57,10 @@ class Source:
         self.pin: tuple[str, str] | None = None
         """For data from the hub: its name as it was given, and the revision that was read."""
         self.task: Task | None = task
-        if isinstance(source, Recording | Mapping):
+        (source,) = with_tables([source], options)
+        if isinstance(source, TableSource):
+            self.content, self.name = source, source.name
+        elif isinstance(source, Recording | Mapping):
             given = source if isinstance(source, Recording) else parse(source, "the given arrays", self.read_options)
             self.content, self.name = copy.deepcopy(given), given.source  # the table must not share the caller's arrays
         elif is_glob(source):
@@ -180,6 +184,7 @@ class Sources:
         listed: Sequence[Any] = sources if isinstance(sources, list | tuple) else [sources]
         if not listed:
             raise DataError("the list of sources is empty")
+        listed = with_tables(listed, options)
         if options.weights is not None and len(options.weights) != len(listed):
             raise DataError(
                 f"weights (data.weights) needs one number for each source in the list, but has {len(options.weights)} "

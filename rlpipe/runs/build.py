@@ -9,7 +9,7 @@ import torch
 
 from rlpipe.buffers.shards import ShardSampler
 from rlpipe.config.compose import CUSTOM
-from rlpipe.config.resolve import resolve
+from rlpipe.config.resolve import resolve, with_compile_decided
 from rlpipe.config.settings import Settings, dotted
 from rlpipe.config.unused import warn_of_unused
 from rlpipe.errors import RlpipeError
@@ -47,12 +47,13 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
     ranks = Ranks.of_launcher()
     device = choose_device(first.device, ranks.local if ranks.world_size > 1 else None)
     precision = Precision(device, first.amp)
-    settings = resolve(first, data_given=given.data is not None, on_gpu=device.type == "cuda")
+    settings = resolve(first, data_given=given.data is not None)
     _join(ranks, settings, device)
 
     with ExitStack() as exits:
         # The data
         settings, dataset, envs = open_data(settings, given, exits)
+        settings = with_compile_decided(settings, on_gpu=device.type == "cuda")
         # The objective
         settings, objective, profile, held_out, untrained = make_objective_for(settings, given, dataset, envs)
     context = RunContext(precision, ranks, given, profile, dataset, held_out, untrained)

@@ -23,6 +23,7 @@ from rlpipe.buffers.table import Table
 from rlpipe.buffers.table_layout import build_table
 from rlpipe.buffers.tensordicts import readable, recording_of, steps_in
 from rlpipe.buffers.windows import Store, Windows
+from rlpipe.coding import Coding
 from rlpipe.config.settings import Data, Settings
 from rlpipe.data.fingerprints import InfoHashes
 from rlpipe.data.sources import LoadOptions, Sources
@@ -133,11 +134,11 @@ class ShardedDataset(Dataset):
         return self.shards.scan()
 
 
-def open_dataset(settings: Settings, given: Loadable | None, *, images: bool) -> Dataset:
+def open_dataset(settings: Settings, given: Loadable | None, *, images: bool, coding: Coding | None = None) -> Dataset:
     """Load the data of a run, or take what `rlpipe.fit` was `given`. Without `images`, no camera is decoded."""
     task, data = TASKS.get(settings.task), settings.data
     named = data.model_dump(include={each.name for each in fields(LoadOptions)} - {"cameras"})
-    options = LoadOptions(cameras=data.cameras if images else [], **named)
+    options = LoadOptions(cameras=data.cameras if images else [], coding=coding, **named)
     if isinstance(given, OfflineBuffer) or (isinstance(given, ReplayBuffer) and not is_plain(given)):
         return _of_buffer(given, data, options)
     if given is None and data.path is None and not (task and task.has_data):

@@ -67,7 +67,9 @@ def fit(
         if objective is not None:
             arguments, given = _with_typed_arguments(arguments, given, objective)
         custom = [f"task={compose.CUSTOM}"] * ((data is not None or env is not None) and "task" not in typed)
-        settings = compose.compose([*search_path, *custom, *arguments]).replace(paths)
+        settings = compose.compose([*search_path, *(custom or compose.implied_task(arguments)), *arguments]).replace(
+            paths
+        )
         return train(_with_env_function(settings, given), given)
 
 

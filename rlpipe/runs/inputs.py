@@ -20,6 +20,7 @@ from rlpipe.errors import RlpipeError
 from rlpipe.objectives import Objective
 from rlpipe.policies.profile import Profile
 from rlpipe.policies.scaling import replace_statistics
+from rlpipe.runs import tables
 from rlpipe.runs.context import FitArguments
 from rlpipe.runs.dataset import DEFAULT_HOLDOUT, Dataset, ShardedDataset, open_dataset, windows_for
 from rlpipe.runs.objective import (
@@ -46,8 +47,9 @@ def open_data(
     envs = _make_envs(settings, given, exits)  # first, so that a missing simulator does not wait for frames to decode
     dataset, (images, can_read_images) = None, reads_images(settings, given)
     if given.data is not None or settings.needs_data:
+        coding = tables.stored_coding(settings)
         try:
-            dataset = open_dataset(settings, given.data, images=images)
+            dataset = open_dataset(settings, given.data, images=images, coding=coding)
         except NoState:
             if images or not can_read_images or settings.data.cameras is not None:
                 raise
@@ -55,6 +57,8 @@ def open_data(
             settings = settings.replace({"data.cameras": list(dataset.table.cameras)})
         if dataset.revisions:
             settings = settings.replace({"data.revisions": dataset.revisions})
+        tables.require_same_actions(coding, dataset.table)
+        settings = tables.with_table_defaults(settings, given.typed, dataset.table, own_objective=bool(given.objective))
         wanted = settings.eval.episodes or settings.online.steps
         if wanted and settings.task == CUSTOM and not settings.has_simulator and not settings.resume:
             settings = with_recorded_env(settings, dataset.table, images=images)
@@ -66,7 +70,7 @@ def open_data(
             "The buffer's transform does not apply to the environment. If it changes observations or actions, "
             "give an environment that does the same as env="
         )
-    return settings, dataset, envs
+    return tables.with_reward_scale(settings, dataset.table if dataset else None), dataset, envs
 
 
 def reads_images(settings: Settings, given: FitArguments) -> tuple[bool, bool]:
@@ -159,6 +163,7 @@ def _profile(
     logged = profile.logged_actions
     if settings.online.steps or len(logged or ()) == profile.action_count:
         logged = None
+    profile = replace(profile, reward_scale=float(data.reward_scale or 1))
     return replace(profile, envs=settings.env.ids, logged_actions=logged, encoder=encoder_settings(settings.encoder))
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlpipe import schema
-from rlpipe.buffers.batch_loader import BatchLoader
+from rlpipe.buffers.batch_loader import BatchLoader, BatchTransform
 from rlpipe.buffers.device_storage import DeviceStorage, fits
 from rlpipe.buffers.given import TorchRLSampler
 from rlpipe.buffers.mixture import MixtureSampler
@@ -18,7 +18,7 @@ from rlpipe.buffers.ring import Ring
 from rlpipe.buffers.samplers import Sampler, usable_rows
 from rlpipe.buffers.shards import ShardSampler
 from rlpipe.buffers.table import Table
-from rlpipe.buffers.transforms import RandomShift
+from rlpipe.buffers.transforms import RandomShift, scaled_rewards
 from rlpipe.buffers.windows import Windows
 from rlpipe.config.resolve import total_updates, update_schedule
 from rlpipe.config.settings import Settings
@@ -71,11 +71,15 @@ def make_phases(
 ) -> list[Phase]:
     profile, precision, ranks, size = context.profile, context.precision, context.ranks, settings.train.batch_size
 
+    transforms: list[BatchTransform] = [RandomShift(shift)] if (shift := settings.encoder.shift) else []
+    if profile.reward_scale != 1:
+        transforms.append(partial(scaled_rewards, profile.reward_scale))
+
     def loader(sizes: dict[Sampler, int]) -> BatchLoader:
         made = BatchLoader(
             sizes,
             seed=settings.seed,
-            transforms=[RandomShift(shift)] if (shift := settings.encoder.shift) else [],
+            transforms=transforms,
             device=precision.device,
             rank=ranks.rank,
             world_size=ranks.world_size,

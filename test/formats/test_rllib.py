@@ -292,9 +292,7 @@ def test_interleaved_episodes_come_whole_from_all_files_and_from_each_part(tmp_p
 def test_other_tables_are_not_claimed_and_their_columns_are_listed(tmp_path):
     pq.write_table(pa.table({"obs": [0.5], "action": [1], "item": ["tea"]}), tmp_path / "0.parquet")
     for source in (tmp_path, tmp_path / "0.parquet"):
-        with pytest.raises(
-            rlpipe.DataError, match="Parquet table in no known format, with the columns obs, action, item"
-        ):
+        with pytest.raises(rlpipe.DataError, match="is a table with the columns obs, action, item"):
             rlpipe.load(source)
 
 

@@ -29,7 +29,7 @@ from rlpipe.runs.evaluate import evaluate_run
 from rlpipe.runs.folder import RunFolder
 from rlpipe.training.checkpoints import Checkpoints
 
-STACKED = ["awac", "bc", "bc_best", "cql", "discrete_cql", "dt", "iql", "rebrac", "td3_bc"]
+STACKED = ["awac", "bc", "bc_best", "cql", "discrete_cql", "discrete_iql", "dt", "iql", "rebrac", "td3_bc"]
 # It draws noise and has two kinds of update, and is the quickest such to trace.
 NOISY = ("algo=td3_bc", "algo.hidden=[]", "checkpoint.every=5", "checkpoint.keep=9")
 
