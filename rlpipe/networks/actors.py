@@ -99,12 +99,12 @@ class CategoricalActor(_Actor):
         super().__init__(inputs=inputs, hidden=hidden, outputs=outputs)
         self.greedy = Greedy()
 
-    def forward(self, observation: Observation) -> Tensor:
-        return self.greedy(self.net(observation))
+    def forward(self, observation: Observation, mask: Tensor | None = None) -> Tensor:
+        return self.greedy(self.net(observation), mask)
 
-    def imitation_loss(self, observation: Observation, action: Tensor) -> Tensor:
-        """Return each row's negative log-likelihood, with shape (B, 1)."""
-        return -self.net(observation).log_softmax(-1).gather(-1, action[..., None])
+    def imitation_loss(self, observation: Observation, action: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Return each row's negative log-likelihood among the actions that `mask` allows, with shape (B, 1)."""
+        return -masked(self.net(observation), mask).log_softmax(-1).gather(-1, action[..., None])
 
 
 class Greedy(nn.Module):
@@ -116,8 +116,13 @@ class Greedy(nn.Module):
         super().__init__()
         self.register_buffer("allowed", None, persistent=False)
 
-    def forward(self, values: Tensor, *, keepdim: bool = False) -> Tensor:
-        return torch.argmax(values if self.allowed is None else values.where(self.allowed, -torch.inf), -1, keepdim)
+    def forward(self, values: Tensor, mask: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
+        return torch.argmax(masked(masked(values, self.allowed), mask), -1, keepdim)
+
+
+def masked(values: Tensor, mask: Tensor | None) -> Tensor:
+    """Return the actions' values, with minus infinity for those that `mask` does not allow."""
+    return values if mask is None else values.where(mask, -torch.inf)
 
 
 def with_noise(action: Tensor, spread: float | Tensor, clip: float | None = None) -> Tensor:

@@ -51,5 +51,5 @@ class QNetwork(nn.Module):
             outputs = value + advantages - advantages.mean(-1, keepdim=True)
         return outputs.reshape(*features.shape[:-1], -1)
 
-    def forward(self, observation: Observation, head: Tensor | None = None) -> Tensor:
-        return self.greedy(self.values(observation, head))
+    def forward(self, observation: Observation, head: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        return self.greedy(self.values(observation, head), mask)

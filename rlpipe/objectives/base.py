@@ -13,7 +13,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from rlpipe.networks.encoders import encoders_in
 from rlpipe.objectives.arguments import plain_arguments
 from rlpipe.objectives.stages import Descend, Stage
-from rlpipe.schema import ACTION, Key
+from rlpipe.schema import ACTION, REWARD, Key
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -70,6 +70,9 @@ class Objective(TensorDictModuleBase):
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         outputs = TensorDict()
+        scale = self.__dict__.get("_reward_scale", 1)  # the trainer's batches are scaled already, and skip this method
+        if scale != 1 and (reward := batch.get(REWARD, None)) is not None:
+            batch = batch.copy().set(REWARD, reward * scale)
         for stage in self.stages():
             if isinstance(stage, Descend):
                 outputs.update(stage.evaluate(batch))

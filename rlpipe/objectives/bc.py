@@ -23,7 +23,8 @@ class BC(Objective):
 
     def __init__(self, profile: Profile, *, hidden: Sequence[PositiveInt], lr: PositiveFloat) -> None:
         super().__init__()
-        self.in_keys = [OBSERVATION, ACTION]
+        self.in_keys = [OBSERVATION, ACTION, *profile.mask_keys]
+        self.mask_keys = profile.mask_keys
         actor_class = DeterministicActor if profile.action_count is None else CategoricalActor
         self.actor = actor_class(inputs=ObservationEncoder(profile), hidden=hidden, outputs=profile.action_size)
         self.policy = Policy(profile, self.actor)
@@ -35,4 +36,5 @@ class BC(Objective):
 
     def actor_loss(self, batch: TensorDictBase) -> Tensor:
         state, action = self.policy.preprocess(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
-        return self.actor.imitation_loss(state, action).mean() / self.values_per_action
+        masks = [batch[key] for key in self.mask_keys]
+        return self.actor.imitation_loss(state, action, *masks).mean() / self.values_per_action

@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlpipe.networks.actors import CategoricalActor
+from rlpipe.networks.actors import CategoricalActor, masked
 from rlpipe.networks.encoders import ObservationEncoder
 from rlpipe.objectives import losses
 from rlpipe.objectives.base import Objective, frozen_copy
@@ -37,7 +37,8 @@ class DiscreteCQL(Objective):
     ) -> None:
         super().__init__()
         losses.require_discrete_actions(profile, "discrete_cql")
-        self.in_keys, self.out_keys = list(losses.TRANSITION_KEYS), [PRIORITY]
+        self.in_keys, self.out_keys = [*losses.TRANSITION_KEYS, *profile.mask_keys], [PRIORITY]
+        self.windows = dict.fromkeys(profile.mask_keys, (0, 1))
         # Its outputs are the actions' values here, and it chooses the highest.
         self.critic = CategoricalActor(inputs=ObservationEncoder(profile), hidden=hidden, outputs=profile.action_size)
         self.critic_target = frozen_copy(self.critic)
@@ -54,11 +55,12 @@ class DiscreteCQL(Objective):
     def critic_loss(self, batch: TensorDictBase) -> dict[str, Tensor]:
         with torch.no_grad():
             next_state = self.policy.preprocess(batch[NEXT_OBSERVATION])
-            next_q = self.critic_target.net(next_state).gather(-1, self.critic(next_state)[:, None])
+            best = self.critic(next_state, losses.action_mask_at(batch, 1))
+            next_q = self.critic_target.net(next_state).gather(-1, best[:, None])
             target = losses.td_target(batch[REWARD], batch[TERMINAL], next_q, self.discount)
         values = self.critic.net(self.policy.preprocess(batch[OBSERVATION]))
         q = values.gather(-1, self.policy.to_unit(batch[ACTION])[:, None])
-        gap = (values.logsumexp(-1, keepdim=True) - q).mean()
+        gap = (masked(values, losses.action_mask_at(batch, 0)).logsumexp(-1, keepdim=True) - q).mean()
         return {
             "loss_critic": losses.replay_mean(batch, nn.functional.smooth_l1_loss(q, target, reduction="none")),
             "loss_gap": self.alpha * gap,

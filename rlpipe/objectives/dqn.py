@@ -16,7 +16,17 @@ from rlpipe.objectives.losses import Share
 from rlpipe.objectives.stages import Adam, Descend, Stage, Track
 from rlpipe.policies.heads import HeadPolicy
 from rlpipe.policies.profile import Profile
-from rlpipe.schema import ACTION, ENV_INDEX, KNOWN, NEXT_OBSERVATION, OBSERVATION, PRIORITY, REWARD, TERMINAL
+from rlpipe.schema import (
+    ACTION,
+    ACTION_MASK,
+    ENV_INDEX,
+    KNOWN,
+    NEXT_OBSERVATION,
+    OBSERVATION,
+    PRIORITY,
+    REWARD,
+    TERMINAL,
+)
 
 
 class DQN(Objective):
@@ -52,13 +62,14 @@ class DQN(Objective):
         )
         self.critic_target = frozen_copy(self.critic)
         self.policy = HeadPolicy(profile, self.critic)
-        self.in_keys = [*losses.MULTI_STEP_KEYS, *([ENV_INDEX] if self.critic.heads > 1 else [])]
+        self.in_keys = [*losses.MULTI_STEP_KEYS, *([ENV_INDEX] if self.critic.heads > 1 else []), *profile.mask_keys]
         self.out_keys = [PRIORITY]
         # Only the window's last successor is read. Past an episode's end, that is its last row's.
         self.windows = {
             OBSERVATION: (0, n_step - 1),
             NEXT_OBSERVATION: (n_step - 1,),
             **dict.fromkeys((REWARD, TERMINAL, KNOWN), range(n_step)),
+            **dict.fromkeys(profile.mask_keys, (n_step,)),
         }
         self.double, self.discount, self.lr, self.target_every = double, discount, lr, target_every
         self.epsilon_start, self.epsilon_end, self.epsilon_steps = epsilon_start, epsilon_end, epsilon_steps
@@ -89,7 +100,8 @@ class DQN(Objective):
                 states,
             )
             values = self.critic_target.values(last, head)
-            best = self.critic.greedy(self.critic.values(last, head) if self.double else values, keepdim=True)
+            allowed = _last_mask(batch)
+            best = self.critic.greedy(self.critic.values(last, head) if self.double else values, allowed, keepdim=True)
             ended = (batch[TERMINAL] & usable).any(1)
             target = losses.td_target(rewards, ended, values.gather(-1, best), self.discount ** usable.sum(1))
         first = tree_map(lambda values: values[:, 0], states)
@@ -99,6 +111,13 @@ class DQN(Objective):
             "q_mean": q.mean(),
             **losses.priorities(batch, (q - target).abs()),
         }
+
+
+def _last_mask(batch: TensorDictBase) -> Tensor | None:
+    """Return the actions that are allowed where the target bootstraps: n steps on, or in an episode's last row."""
+    if (allowed := losses.action_mask_at(batch, 0)) is None:
+        return None
+    return allowed.where(batch[KNOWN][:, -1], batch[ACTION_MASK][:, 0])
 
 
 def _per_row(flags: Tensor, axes: int) -> Tensor:

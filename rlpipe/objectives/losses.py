@@ -56,6 +56,13 @@ def usable_steps(batch: TensorDictBase) -> Tensor:
     return batch[_REWARD_MASK][..., None] & (batch[schema.KNOWN] | terminal) & ~after_terminal
 
 
+def action_mask_at(batch: TensorDictBase, place: int) -> Tensor | None:
+    """Return the allowed actions at one place of their window, if the data has them. Past an episode's end, all are."""
+    if (masks := batch.get(schema.ACTION_MASK, None)) is None:
+        return None
+    return masks[:, place] | ~batch[schema.MASK, *schema.ACTION_MASK][:, place, None]
+
+
 def replay_mean(batch: TensorDictBase, errors: Tensor) -> Tensor:
     """Average (B, 1) errors, with the importance weights of a prioritised batch."""
     weights = batch.get(schema.PRIORITY_WEIGHT, None)
@@ -84,16 +91,24 @@ def advantage_weights(advantage: Tensor, beta: float, largest: float) -> Tensor:
     return (beta * advantage.detach()).exp().clamp(max=largest)
 
 
+class NeedsContinuousActions(DataError):
+    """The algorithm cannot take the data's discrete actions."""
+
+
 def require_continuous_actions(profile: Profile, algorithm: str) -> None:
     if profile.action_count is not None:
-        raise DataError(
-            f"{algorithm} needs continuous actions, but these are discrete. Try algo=discrete_cql, algo=dqn or algo=bc"
+        raise NeedsContinuousActions(
+            f"{algorithm} needs continuous actions, but these are discrete. "
+            "Try algo=discrete_iql, algo=discrete_cql, algo=dqn or algo=bc"
         )
 
 
 def require_discrete_actions(profile: Profile, algorithm: str) -> None:
     if profile.action_count is None:
-        raise DataError(f"{algorithm} needs discrete actions, but these are continuous. Try algo=sac or algo=iql")
+        advice = (
+            "algo=iql, or name the action in data.columns.categorical" if profile.coding else "algo=sac or algo=iql"
+        )
+        raise DataError(f"{algorithm} needs discrete actions, but these are continuous. Try {advice}")
 
 
 def refuse_encoder_settings(profile: Profile, algorithm: str) -> None:
@@ -117,7 +132,7 @@ class RewardScaling(nn.Module):
                 raise DataError(
                     "return scaling needs recorded episodes whose returns differ. Set algo.return_span=null"
                 )
-            scale *= return_span / profile.return_span
+            scale *= return_span / (profile.return_span * profile.reward_scale)
         # A buffer, so that it travels with the critic that it was learned with.
         self.register_buffer("scale", torch.tensor(scale))
         self.shift = shift

@@ -25,7 +25,8 @@ class HeadPolicy(Policy):
         self.chunk_spec = ChunkSpec(export_metadata={"envs": self.envs} if self.envs else {})
 
     def extra_examples(self, count: int) -> dict[Key, Tensor]:
-        return {schema.ENV_INDEX: torch.arange(count) % len(self.envs)} if self.envs else {}
+        heads = {schema.ENV_INDEX: torch.arange(count) % len(self.envs)} if self.envs else {}
+        return super().extra_examples(count) | heads
 
     def routing(self, env: str, count: int) -> dict[Key, Tensor]:
         if self.envs and env not in self.envs:
@@ -39,4 +40,4 @@ class HeadPolicy(Policy):
         if head is None or (can_inspect(head) and ((head < 0) | (head >= len(self.envs))).any()):
             names = ", ".join(f"{index} for {name}" for index, name in enumerate(self.envs))
             raise DataError(f"the policy needs {schema.ENV_INDEX!r}: {names}")
-        return self.module.actor(observation, head)
+        return self.module.actor(observation, head, self._mask(tensordict))

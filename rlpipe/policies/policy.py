@@ -12,10 +12,15 @@ from tensordict.nn import InteractionType, TensorDictModule, dispatch, set_inter
 from torch import Tensor, nn
 
 from rlpipe import schema
+from rlpipe.coding import CODING, Coding
 from rlpipe.errors import DataError
+from rlpipe.networks.actors import CategoricalActor
 from rlpipe.networks.encoders import Observation, encoders_in
+from rlpipe.networks.q import QNetwork
 from rlpipe.policies.columns import find_inputs
+from rlpipe.policies.inputs import can_inspect
 from rlpipe.policies.profile import Profile
+from rlpipe.policies.rows import RowCoder, columns_of, is_table
 from rlpipe.policies.scaling import Scaling
 from rlpipe.schema import Key, Size
 
@@ -84,8 +89,19 @@ class Policy(TensorDictModule):
         self.vectors, self.cameras = profile.vector_inputs, dict(profile.cameras)
         self.action_count, self.logged_actions = profile.action_count, self.module.logged_actions
         self.fps = profile.fps
+        self.coding = Coding.of({CODING: profile.coding})
+        """How a table's columns and labels map to its inputs and actions, if it was trained on one."""
+        self._coder = self.coding and RowCoder(self.coding)
+        read = {schema.ACTION, *map(schema.name_of, self.vectors)}
+        self.names = {key: list(names) for key, names in profile.names.items() if key in read}
+        """The names of the values in its action and its state, where the source has them."""
+        self.parts = {key: dict(widths) for key, widths in profile.parts.items() if key in read}
+        self.instructions = list(profile.instructions)
+        self.has_action_mask = profile.has_action_mask
+        """Whether it was trained with the allowed actions. An exported file then needs them as an input."""
         self.chunk_spec = ChunkSpec()
         self.optional_keys: list[Key] = [schema.IS_INIT]
+        self.optional_keys += [schema.ACTION_MASK] * bool(self.action_count and (self.coding or self.has_action_mask))
         """What `act` passes on if it is given, besides `in_keys` and `reset_infos`."""
         self.reset_infos: list[Key] = []
         """The infos that it needs from each reset."""
@@ -98,20 +114,30 @@ class Policy(TensorDictModule):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         inputs, _ = self._read(tensordict)
         observation = (TensorDict(inputs) if self.encoded_inputs else tensordict).get(schema.OBSERVATION)
-        return tensordict.set(schema.ACTION, self.from_unit(self._act(self.preprocess(observation), tensordict)))
+        action = self.from_unit(self._act(self.preprocess(observation), tensordict))
+        if (mask := self._mask(tensordict)) is not None:  # a user's own actor knows of no mask
+            action = action.where(mask.gather(-1, action[..., None])[..., 0], mask.float().argmax(-1))
+        return tensordict.set(schema.ACTION, action)
 
     @torch.no_grad()
-    def act(self, observation: Any, *, reward: float | np.ndarray | None = None) -> np.ndarray | int:
+    def act(self, observation: Any, *, reward: float | np.ndarray | None = None) -> Any:
         """Return the action for one step: a NumPy array, or a number if it is discrete. Batches work too.
 
         Call `reset` at the start of each episode, since some policies remember earlier steps.
+        A policy that was trained on a table returns the logged label or number.
 
         Args:
             observation: An array, or a flat or nested dict with the source's own column names. Frames may be
-                (H, W, 3) or (3, H, W). Keys that the policy does not need are ignored.
+                (H, W, 3) or (3, H, W). Keys that the policy does not need are ignored. A table's row has its labels,
+                None for a gap, and any action mask. Many rows are a dict of columns, or a data frame.
             reward: What the previous action earned. Of rlpipe's policies, only Decision Transformer reads it.
         """
-        inputs = find_inputs(observation, self.input_types, [*self.in_keys, *self.reset_infos, *self.optional_keys])
+        if self._coder and is_table(observation):
+            observation = self._coder.inputs(columns_of(observation))
+        optional = [*self.in_keys, *self.reset_infos, *self.optional_keys]
+        inputs = find_inputs(observation, self.input_types, optional, self.parts)
+        if self._coder and self.has_action_mask and schema.ACTION_MASK not in inputs:
+            self._coder.warn("mask", "The logs had an action mask, but this row has none, so every action is allowed")
         if reward is not None:
             inputs |= find_inputs({schema.LAST_REWARD: reward}, {}, [schema.LAST_REWARD])
         single = all(inputs[key].ndim == len(shape) for key, shape in self.inputs.items())
@@ -119,6 +145,8 @@ class Policy(TensorDictModule):
         with _greedy_mode(self):
             action = self(batch.to(self.module.mean.device))[schema.ACTION].cpu()
         action = action.float() if action.is_floating_point() else action
+        if self._coder:
+            return self._coder.decoded(action.numpy(), single=single)
         if single and self.action_count is not None and action.numel() == 1:
             return int(action)
         return (action[0] if single else action).numpy()
@@ -129,7 +157,10 @@ class Policy(TensorDictModule):
 
     def extra_examples(self, count: int) -> dict[Key, Tensor]:
         """Return a batch of what an exported file takes besides observations and noise."""
-        return {}
+        if not self.has_action_mask:
+            return {}
+        choices = self.action_count or 1
+        return {schema.ACTION_MASK: (torch.arange(count)[:, None] + torch.arange(choices)) % min(2, choices) == 0}
 
     @property
     def recorded_sizes(self) -> dict[str, Size]:
@@ -182,7 +213,19 @@ class Policy(TensorDictModule):
         return self.module.from_unit(action)
 
     def _act(self, observation: Any, tensordict: TensorDictBase) -> Tensor:
-        return self.module.actor(observation)
+        if isinstance(actor := self.module.actor, CategoricalActor | QNetwork):
+            return actor(observation, mask=mask) if (mask := self._mask(tensordict)) is not None else actor(observation)
+        return actor(observation)
+
+    def _mask(self, tensordict: TensorDictBase) -> Tensor | None:
+        """Return the allowed actions, if this policy takes them and they are given."""
+        if schema.ACTION_MASK not in self.optional_keys or (mask := tensordict.get(schema.ACTION_MASK, None)) is None:
+            return None
+        if mask.shape[-1:] != (self.action_count,):
+            raise DataError(f"the action mask needs {self.action_count} flags, but has the shape {tuple(mask.shape)}")
+        if can_inspect(mask) and not mask.any(-1).all():
+            raise DataError("the action mask allows no action")
+        return mask.bool()
 
     def _read(self, tensordict: TensorDictBase) -> tuple[dict[Key, Tensor], torch.Size]:
         """Check and return the inputs that this call needs, and the shape of their batch."""

@@ -42,6 +42,16 @@ class Profile:
     logged_actions: Sequence[int] | None = None
     """The discrete actions that occur in the data of an offline run. A policy picks no other."""
     encoder: EncoderSettings | None = None
+    reward_scale: float = 1.0
+    """The rewards in a training batch have been multiplied by this. `return_span` and `best_return` have not."""
+    has_action_mask: bool = False
+    coding: str | None = None
+    """A table's `Coding`, as JSON."""
+    names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The names of the values in `action` and `observation/state`, where the source has them."""
+    parts: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """For those same keys, the source's columns that were joined, with their widths."""
+    instructions: Sequence[str] = ()
 
     def to_plain(self) -> dict[str, Any]:
         """Return all but `encoder` as tensors and plain values, which `torch.load` reads with `weights_only`."""
@@ -77,6 +87,11 @@ class Profile:
     @property
     def inputs(self) -> dict[Key, tuple[int, ...]]:
         return {key: kind.shape for key, kind in self.input_types.items()}
+
+    @property
+    def mask_keys(self) -> list[Key]:
+        """The key of the allowed actions, if the data has them."""
+        return [schema.ACTION_MASK] * self.has_action_mask
 
     @property
     def observation_size(self) -> int:

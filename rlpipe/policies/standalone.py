@@ -1,5 +1,6 @@
 """A policy as a pure function of plain tensors, which is what an exported file holds."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -56,6 +57,9 @@ class Standalone(nn.Module):
             facts["action_count"] = policy.action_count
         else:
             facts |= {name: getattr(policy.module, name).tolist() for name in ("action_low", "action_high")}
+        facts |= {name: value for name in ("names", "parts", "instructions") if (value := getattr(policy, name))}
+        if policy.coding:
+            facts["coding"] = json.loads(policy.coding.to_json())
         return facts | dict(self.spec.export_metadata)
 
     def _examples(self, count: int, generator: torch.Generator) -> dict[Key, Tensor]:
@@ -93,7 +97,8 @@ class PlainModulePolicy(Policy):
             return any(schema.within(schema.camera_key(camera), group) for group in module.in_keys)
 
         cameras = {name: camera for name, camera in profile.cameras.items() if is_read(name)}
-        super().__init__(replace(profile, cameras=cameras), module)
+        reads_mask = profile.has_action_mask and schema.ACTION_MASK in module.in_keys
+        super().__init__(replace(profile, cameras=cameras, has_action_mask=reads_mask), module)
 
     def predict_chunk(self, inputs: TensorDictBase) -> Tensor:
         return self.module.actor(inputs)[schema.ACTION]

@@ -1,6 +1,7 @@
 """Describe a policy in plain values and rebuild it from them, so that a checkpoint holds no code."""
 
 import importlib
+import json
 import math
 import pkgutil
 from collections.abc import Mapping
@@ -25,6 +26,7 @@ for _package in (networks, policies):
     for _module in pkgutil.iter_modules(_package.__path__, f"{_package.__name__}."):
         importlib.import_module(_module.name)
 
+_OF_SOURCE = ("names", "parts", "instructions")
 _MOST_PARTS = 10_000
 _LARGEST_SIZE = 10**6
 _UNSTORED_VALUES = 10**7  # for schedules, codes of positions and the like
@@ -54,6 +56,12 @@ def describe(policy: nn.Module) -> dict[str, Any] | None:
         description["acting"] = policy.acting
     if policy.logged_actions:
         description["logged_actions"] = policy.logged_actions
+    if policy.coding:
+        description["coding"] = policy.coding.to_json()
+    if policy.has_action_mask:
+        description["has_action_mask"] = True
+    if source := {name: value for name in _OF_SOURCE if (value := getattr(policy, name))}:
+        description["source"] = json.dumps(source)  # as one text, since it may be long
     if policy.reads_images or policy.cameras:
         description["cameras"] = {name: tuple(camera) for name, camera in policy.cameras.items()}
     return description
@@ -126,5 +134,8 @@ def _blank_profile(description: dict[str, Any]) -> Profile:
         fps=description["fps"],
         vectors=vectors,
         logged_actions=description.get("logged_actions"),
+        coding=description.get("coding"),
+        has_action_mask=bool(description.get("has_action_mask")),
+        **{name: value for name, value in json.loads(description.get("source", "{}")).items() if name in _OF_SOURCE},
         cameras={name: Camera(*sizes) for name, sizes in description.get("cameras", {}).items()},
     )

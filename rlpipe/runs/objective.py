@@ -5,6 +5,7 @@ import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -13,6 +14,7 @@ import torch
 from pydantic import ConfigDict, Field, TypeAdapter, validate_call
 from torchrl.data import ReplayBuffer
 
+from rlpipe import schema
 from rlpipe.buffers.buffer import OfflineBuffer
 from rlpipe.buffers.loading import load
 from rlpipe.config import compose
@@ -24,7 +26,7 @@ from rlpipe.objectives.arguments import DESCRIBED, plain
 from rlpipe.policies.profile import Profile
 from rlpipe.policies.size_limit import SizeLimit
 from rlpipe.runs.isolation import torch_defaults
-from rlpipe.runs.profile import profile_of
+from rlpipe.runs.profile import profile_of, reward_scale_of
 
 ObjectiveFactory = Callable[[Profile], Objective]
 
@@ -53,7 +55,10 @@ def make_objective(algo: str, buffer: ReplayBuffer, **changes: Any) -> Objective
     settings = compose.compose([f"task={compose.CUSTOM}", f"algo={algo}"])
     table = (buffer if isinstance(buffer, OfflineBuffer) else load(buffer))._table
     profile = profile_of(table, images=objective_class(settings.algo).reads_images)
-    objective = build_objective(settings.algo | changes, profile if profile.inputs else profile_of(table))
+    profile = profile if profile.inputs else profile_of(table)
+    if profile.coding and schema.REWARD in table.columns:
+        profile = replace(profile, reward_scale=reward_scale_of(table))
+    objective = build_objective(settings.algo | changes, profile)
     objective.load_pretrained()
     return objective
 
@@ -76,6 +81,7 @@ def call_factory(factory: ObjectiveFactory, profile: Profile) -> Objective:
     if not isinstance(objective := factory(profile), Objective):
         raise RlpipeError(f"objective= made a {type(objective).__name__}, which is no rlpipe.objectives.Objective")
     objective.__dict__["_profile"] = profile  # checkpoints keep it, to make the same objective again
+    objective.__dict__["_reward_scale"] = profile.reward_scale
     return objective
 
 
@@ -170,6 +176,7 @@ def build_objective(algo: Mapping[str, Any], profile: Profile) -> Objective:
     own = kind.__module__.startswith("rlpipe.")
     with explained("algo."), _within_limits(algo, objective) if own else nullcontext():
         checks(constructor)(objective, profile, **{key: algo[key] for key in algo if key != TARGET})
+    objective.__dict__["_reward_scale"] = profile.reward_scale
     return objective
 
 

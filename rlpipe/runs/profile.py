@@ -1,7 +1,7 @@
 """Measure a data set or an environment for an objective, and check that the two fit."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rlpipe import schema
 from rlpipe.buffers.table import Table
+from rlpipe.coding import CODING, Coding
 from rlpipe.data.statistics import Statistics
 from rlpipe.envs.observing import offered_by, require_fit, robot_in
 from rlpipe.envs.spaces import is_frame
@@ -102,6 +103,14 @@ def profile_of(
         trained = ~torch.isin(table.columns[schema.EPISODE], untrained)
 
     actions, space = table.columns[schema.ACTION], None if env is None else env.action_space
+    coding, roles = Coding.of(table.metadata), table.metadata.get("columns")
+    has_mask = schema.ACTION_MASK in table.columns and bool(
+        coding or (isinstance(roles, Mapping) and "action_mask" in roles)
+    )
+    if coding and coding.labels and space is None:
+        count = count or len(coding.labels)
+    elif has_mask and space is None:
+        count = count or table.columns[schema.ACTION_MASK].shape[-1]
     discrete = bool(count) or not actions.is_floating_point() if space is None else isinstance(space, Discrete)
     if count and (actions.shape[1:].numel() > 1 or (space is not None and getattr(space, "n", None) != count)):
         raise RlpipeError(
@@ -120,6 +129,8 @@ def profile_of(
         fields |= Statistics.of(actions[trained].float()).named("action")
         fields["action_low"], fields["action_high"] = _bounds(actions[trained], space, low, high)
     fields |= Statistics.of(observations[trained]).named("observation")
+    if coding:  # dividing by its spread would make a rare label outweigh all else
+        fields["observation_std"] = fields["observation_std"] * torch.tensor(coding.is_number)
     infos = {key: column.numpy() for key, column in table.columns.items() if schema.within(key, schema.INFO)}
     fields["info_ranges"] = {
         key: torch.tensor(np.array([info.min(0), info.max(0)], float)) for key, info in infos.items()
@@ -128,9 +139,34 @@ def profile_of(
     return Profile(
         vectors=vectors,
         cameras=seen,
+        has_action_mask=has_mask and discrete,
+        coding=table.metadata[CODING] if coding else None,
+        **_source_fields(table.metadata),
         fps=_rate(table.metadata.get("fps") or (env.metadata.get("render_fps") if env is not None else None)),
         **fields,
     )
+
+
+def reward_scale_of(table: Table) -> float:
+    """Return the factor that gives the rewards a standard deviation of 1, or a size of 1 if all are equal."""
+    rewards = table.columns[schema.REWARD].double()
+    return 1 / (float(rewards.std(correction=0)) or float(rewards.abs().max()) or 1)
+
+
+def _source_fields(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the names, the joined columns and the instructions. A source may have other things under these keys."""
+
+    def entries(key: str, kind: Any) -> dict[Any, Any]:
+        found = metadata.get(key)
+        return (
+            {name: each for name, each in found.items() if isinstance(each, kind)} if isinstance(found, Mapping) else {}
+        )
+
+    return {
+        "names": {key: list(map(str, names)) for key, names in entries("names", list | tuple | np.ndarray).items()},
+        "parts": {key: {str(name): int(own[name]) for name in own} for key, own in entries("parts", Mapping).items()},
+        "instructions": list(entries("tasks", str).values()),
+    }
 
 
 def profile_of_env(

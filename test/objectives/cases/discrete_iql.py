@@ -1,0 +1,1 @@
+DISCRETE = True
