@@ -218,6 +218,8 @@ class Episodes:
     """For a source with `dones` alone: per episode, its length if it ends in one, or else 0."""
     unflagged: np.ndarray | None = None
     """Per episode, whether it ends only because the rows do, or its stored successor is not the following row."""
+    kept_apart: bool = False
+    """The source stores each episode by itself, so its ends do not rest on flags."""
     texts: Texts = field(default_factory=dict)
     shares: Sequence[Share] = ()
     """Empty if all rows are equally likely."""

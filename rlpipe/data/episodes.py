@@ -71,6 +71,7 @@ def split_episodes(
         metadata=recording.metadata,
         undecided=None if recording.dones is None else np.where(terminal[ends], lengths, 0),
         unflagged=~marked[ends],
+        kept_apart=recording.episode_lengths is not None,
     )
 
 
