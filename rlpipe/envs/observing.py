@@ -1,6 +1,6 @@
 """Turn an environment's observations into a policy's inputs, and check that the two fit."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import gymnasium
@@ -31,7 +31,10 @@ def observe(
             if not np.isfinite(inputs[key]).all():
                 raise RlpipeError(f"{name_of(env)} gave a NaN or infinite {schema.name_of(key)}: {inputs[key]}")
         for name, size in cameras.items():
-            frame = _render(env, name, size) if robot else parts[schema.camera_key(name)]
+            if schema.camera_key(name) not in parts and not _has_camera(env, name):  # `require_fit` has allowed it
+                frame = np.zeros((*size, 3), np.uint8)
+            else:
+                frame = _render(env, name, size) if robot else parts[schema.camera_key(name)]
             inputs[schema.camera_key(name)] = frame.transpose(2, 0, 1).copy()
     except (KeyError, TypeError, ValueError) as error:
         raise RlpipeError(f"{name_of(env)} gave an observation outside {env.observation_space}: {error!r}") from error
@@ -102,8 +105,13 @@ def require_fit(
     cameras: Mapping[str, Size],
     action: tuple[int, ...],
     source: str,
+    optional: Collection[str] = (),
 ) -> None:
-    """Check the shapes of one observation and one action. A discrete action has the shape ()."""
+    """Check the shapes of one observation and one action. A discrete action has the shape ().
+
+    The environment may lack the `optional` cameras.
+    """
+    cameras = {camera: size for camera, size in cameras.items() if camera not in optional or _has_camera(env, camera)}
     name, actions = name_of(env), env.action_space
     if not (isinstance(actions, Box) or (isinstance(actions, Discrete) and actions.start == 0)):
         raise RlpipeError(f"{name} has actions in {actions}. rlpipe needs a Box, or a Discrete from 0")
@@ -128,6 +136,10 @@ def require_fit(
     if robot:
         for camera, size in cameras.items():
             _render(env, camera, size)  # a renderer's fault must show before training
+
+
+def _has_camera(env: gymnasium.Env, camera: str) -> bool:
+    return camera in robot.cameras if (robot := robot_in(env)) else schema.camera_key(camera) in offered_by(env)
 
 
 def _render(env: gymnasium.Env, camera: str, size: Size) -> np.ndarray:

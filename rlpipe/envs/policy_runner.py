@@ -82,6 +82,6 @@ class PolicyRunner:
 def require_policy_fit(env: gymnasium.Env, policy: Any, name: str) -> None:
     """Check a policy against the environment's spaces. A user's module that declares no inputs passes."""
     if hasattr(policy, "vectors"):
-        require_fit(env, policy.vectors, policy.recorded_sizes, policy.action_shape, name)
+        require_fit(env, policy.vectors, policy.recorded_sizes, policy.action_shape, name, policy.optional_cameras)
         if (policy.action_count or 0) > getattr(env.action_space, "n", np.inf):
             raise DataError(f"{name} chooses among {policy.action_count} actions, but there are {env.action_space}")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from rlpipe.images import is_present
 from rlpipe.networks.mlp import StackedLayerNorm, StackedLinear, in_fp32, start_orthogonal
 from rlpipe.networks.registry import register, settings_from
 
@@ -25,11 +26,14 @@ class WorldModel(nn.Module):
         width: int,
         channels: int,
         critics: int,
+        optional: Sequence[int] = (),
     ) -> None:
         super().__init__()
         self.settings = settings_from(locals())
         self.action_size = action_size
-        self.encoder = Encoder(state_size, frame_sizes, latent_size, width=(width + 1) // 2, channels=channels)
+        self.encoder = Encoder(
+            state_size, frame_sizes, latent_size, width=(width + 1) // 2, channels=channels, optional=optional
+        )
         self.dynamics = nn.Sequential(*_mish_layers(latent_size + action_size, width), *_to_latent(width, latent_size))
         self.rewards = _Head(_mish_layers(latent_size + action_size, width), nn.Linear(width, 1))
         self.pi = _Head(_mish_layers(latent_size, width), nn.Linear(width, action_size))
@@ -49,12 +53,20 @@ class WorldModel(nn.Module):
 
 
 class Encoder(nn.Module):
-    """The mean of one latent from the state and one from each camera."""
+    """The mean of one latent from the state and one from each camera. Those at the `optional` places may be absent."""
 
     def __init__(
-        self, state_size: int, frame_sizes: Sequence[Sequence[int]], latent_size: int, *, width: int, channels: int
+        self,
+        state_size: int,
+        frame_sizes: Sequence[Sequence[int]],
+        latent_size: int,
+        *,
+        width: int,
+        channels: int,
+        optional: Sequence[int] = (),
     ) -> None:
         super().__init__()
+        self.optional = optional
         self.state = None
         if state_size:
             self.state = nn.Sequential(nn.Linear(state_size, width), nn.ELU(), *_to_latent(width, latent_size))
@@ -62,7 +74,12 @@ class Encoder(nn.Module):
 
     def forward(self, state: Tensor | None, images: Sequence[Tensor]) -> Tensor:
         latents = [encoder(frames - 0.5) for encoder, frames in zip(self.cameras, images, strict=True)]
-        return torch.stack([*latents, *([self.state(state)] if self.state else [])]).float().mean(0)
+        stacked = torch.stack([*latents, *([self.state(state)] if self.state else [])]).float()
+        if not self.optional:
+            return stacked.mean(0)
+        always = torch.ones_like(stacked[0, ..., 0], dtype=torch.bool)
+        present = torch.stack([is_present(images[n]) if n in self.optional else always for n in range(len(stacked))])
+        return (stacked * present[..., None]).sum(0) / present.sum(0).clamp(min=1)[..., None]
 
 
 class _Head(nn.Module):

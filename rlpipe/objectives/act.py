@@ -51,6 +51,7 @@ class ACT(planning.ChunkImitation):
             state_size=profile.observation_size,
             action_size=profile.action_size,
             cameras=len(profile.cameras),
+            optional=profile.optional_places,
             chunk=chunk,
             width=width,
             heads=heads,

@@ -53,6 +53,7 @@ class Diffusion(planning.ChunkImitation):
             state_size=profile.observation_size,
             action_size=profile.action_size,
             cameras=len(profile.cameras),
+            optional=profile.optional_places,
             history=history,
             horizon=horizon,
             widths=widths,

@@ -59,6 +59,7 @@ class TDMPC(Objective):
         self.model = WorldModel(
             state_size=profile.observation_size,
             frame_sizes=[camera.size for camera in profile.cameras.values()],
+            optional=profile.optional_places,
             action_size=profile.action_size,
             latent_size=latent_size,
             width=width,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlpipe import schema
 from rlpipe.errors import DataError
-from rlpipe.policies.inputs import Input
+from rlpipe.policies.inputs import Input, OptionalCamera
 from rlpipe.schema import Key
 
 _PREFIXES = ("observation.", "", "observations.", "obs.")
@@ -24,16 +24,19 @@ def find_inputs(
 ) -> dict[Key, Tensor]:
     """Return a checked tensor for each key of `types`, and one for each `optional` key that is there.
 
-    `parts` has the source's columns that were joined into an input, with their widths.
+    An optional camera may be absent. `parts` has the source's columns in each joined input, with their widths.
     """
     given = dict(_leaves(observation, ())) if hasattr(observation, "items") else {schema.OBSERVATION: observation}
     values = {_spelling(name): value for name, value in given.items()}
     inputs = {}
     for key, kind in types.items():
-        names = kind.names(key, only_one=sum(type(other) is type(kind) for other in types.values()) == 1)
+        alike = sum(isinstance(other, type(kind)) or isinstance(kind, type(other)) for other in types.values())
+        names = kind.names(key, only_one=alike == 1)
         names = [prefix + name for name in names for prefix in _PREFIXES] + [schema.OBSERVATION] * (len(types) == 1)
         own = (parts or {}).get(schema.name_of(key), {})
         value = _joined(values, own, _first(values, names), kind.shape)
+        if value is None and isinstance(kind, OptionalCamera):
+            continue
         if value is None:
             needed = ", ".join(
                 name for each in types for name in (parts or {}).get(schema.name_of(each)) or [_dotted(each)]

@@ -87,6 +87,13 @@ class Camera(NamedTuple):
         return torch.randint(256, (*batch, 3, *self.recorded_size), dtype=torch.uint8, generator=generator)
 
 
+class OptionalCamera(Camera):
+    """A camera that some of the data lacked. Black frames stand for it where it is absent."""
+
+    def encoder(self, settings: EncoderSettings) -> ImageEncoder:
+        return ImageEncoder(settings, self.size, optional=True)
+
+
 Input = Vector | Camera
 
 

@@ -1,5 +1,6 @@
 """The base of all policies: raw observations in, the environment's actions out."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,8 @@ from rlpipe.policies.profile import Profile
 from rlpipe.policies.rows import RowCoder, columns_of, is_table
 from rlpipe.policies.scaling import Scaling
 from rlpipe.schema import Key, Size
+
+log = logging.getLogger(__name__)
 
 PolicyClass = TypeVar("PolicyClass", bound=type["Policy"])
 
@@ -87,6 +90,9 @@ class Policy(TensorDictModule):
         """The shape of one action. It is () for discrete actions."""
         self.input_types, self.encoded_inputs = profile.input_types, profile.encoded_inputs
         self.vectors, self.cameras = profile.vector_inputs, dict(profile.cameras)
+        self.optional_cameras = [name for name in profile.cameras if name in profile.optional_cameras]
+        """The cameras that it can act without, since some of its data lacked them."""
+        self._told_absent: set[Key] = set()
         self.action_count, self.logged_actions = profile.action_count, self.module.logged_actions
         self.fps = profile.fps
         self.coding = Coding.of({CODING: profile.coding})
@@ -140,7 +146,7 @@ class Policy(TensorDictModule):
             self._coder.warn("mask", "The logs had an action mask, but this row has none, so every action is allowed")
         if reward is not None:
             inputs |= find_inputs({schema.LAST_REWARD: reward}, {}, [schema.LAST_REWARD])
-        single = all(inputs[key].ndim == len(shape) for key, shape in self.inputs.items())
+        single = all(inputs[key].ndim == len(shape) for key, shape in self.inputs.items() if key in inputs)
         batch = TensorDict({key: value[None] for key, value in inputs.items()}, [1]) if single else TensorDict(inputs)
         with _greedy_mode(self):
             action = self(batch.to(self.module.mean.device))[schema.ACTION].cpu()
@@ -233,13 +239,20 @@ class Policy(TensorDictModule):
         images = self.needs_images or schema.IMAGES in tensordict.keys(include_nested=True)
         images = images or bool(tensordict.get(schema.IS_INIT, torch.tensor(False)).any())
         wanted = self.input_types if images else self.vectors
-        if missing := [key for key in wanted if key not in found]:
+        absent = [key for key in map(schema.camera_key, self.optional_cameras) if key in wanted and key not in found]
+        absent = absent if len(absent) < len(self.inputs) else []  # it needs something to go by
+        if missing := [key for key in wanted if key not in found and key not in absent]:
             raise DataError(f"the policy needs a tensor under {missing[0]!r}, but got the keys {found}")
-        inputs = {key: self.input_types[key].check(key, tensordict.get(key)) for key in wanted}
+        inputs = {key: self.input_types[key].check(key, tensordict.get(key)) for key in wanted if key in found}
         batches = {key: value.shape[: -len(self.inputs[key])] for key, value in inputs.items()}
         batch = next(iter(batches.values()), tensordict.batch_size)
         if any(other != batch for other in batches.values()):
             raise DataError(f"the policy's inputs differ in their batch shapes: {batches}")
+        for key in absent:
+            inputs[key] = self.module.mean.new_zeros(*batch, *self.inputs[key], dtype=torch.uint8)
+            if key not in self._told_absent:
+                self._told_absent.add(key)
+                log.warning("The observation has no camera %r, so the policy acts without it", key[-1])
         return inputs, batch
 
     def _read_rows(self, tensordict: TensorDictBase) -> tuple[dict[Key, Tensor], torch.Size]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from rlpipe import schema
 from rlpipe.errors import RlpipeError
 from rlpipe.networks.encoders import EncoderSettings
-from rlpipe.policies.inputs import Camera, Input, Vector
+from rlpipe.policies.inputs import Camera, Input, OptionalCamera, Vector
 from rlpipe.schema import Key
 
 
@@ -52,6 +52,8 @@ class Profile:
     parts: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     """For those same keys, the source's columns that were joined, with their widths."""
     instructions: Sequence[str] = ()
+    optional_cameras: Sequence[str] = ()
+    """The cameras that some source lacks."""
 
     def to_plain(self) -> dict[str, Any]:
         """Return all but `encoder` as tensors and plain values, which `torch.load` reads with `weights_only`."""
@@ -78,7 +80,15 @@ class Profile:
     @property
     def encoded_inputs(self) -> dict[Key, Camera]:
         """The inputs that are not part of the state. Each gets an encoder of its own."""
-        return {schema.camera_key(name): camera for name, camera in self.cameras.items()}
+        return {
+            schema.camera_key(name): OptionalCamera(*camera) if name in self.optional_cameras else camera
+            for name, camera in self.cameras.items()
+        }
+
+    @property
+    def optional_places(self) -> list[int]:
+        """The places of the optional cameras among `cameras`."""
+        return [place for place, name in enumerate(self.cameras) if name in self.optional_cameras]
 
     @property
     def input_types(self) -> dict[Key, Input]:

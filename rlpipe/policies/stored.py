@@ -64,6 +64,8 @@ def describe(policy: nn.Module) -> dict[str, Any] | None:
         description["source"] = json.dumps(source)  # as one text, since it may be long
     if policy.reads_images or policy.cameras:
         description["cameras"] = {name: tuple(camera) for name, camera in policy.cameras.items()}
+    if policy.optional_cameras:
+        description["optional_cameras"] = policy.optional_cameras
     return description
 
 
@@ -137,5 +139,6 @@ def _blank_profile(description: dict[str, Any]) -> Profile:
         coding=description.get("coding"),
         has_action_mask=bool(description.get("has_action_mask")),
         **{name: value for name, value in json.loads(description.get("source", "{}")).items() if name in _OF_SOURCE},
+        optional_cameras=description.get("optional_cameras", ()),
         cameras={name: Camera(*sizes) for name, sizes in description.get("cameras", {}).items()},
     )

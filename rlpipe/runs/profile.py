@@ -92,6 +92,7 @@ def profile_of(
         for name, frames in table.cameras.items()
         if name in chosen
     }
+    optional = [name for name in seen if schema.mask_key(schema.camera_key(name)) in table.columns]
     keys = _vector_keys(table.final_observations, bool(seen))
     vectors = {key: tuple(table.columns[key].shape[1:]) for key in keys}
     if keys == [schema.OBSERVATION]:
@@ -119,7 +120,7 @@ def profile_of(
     if env is not None:
         action_shape = () if actions.shape[1:].numel() == 1 and discrete else actions.shape[1:]
         sizes = {name: camera.recorded_size for name, camera in seen.items()}
-        require_fit(env, vectors, sizes, action_shape, table.source)
+        require_fit(env, vectors, sizes, action_shape, table.source, optional)
 
     fields: dict[str, Any] = {}
     if discrete:
@@ -142,6 +143,7 @@ def profile_of(
         has_action_mask=has_mask and discrete,
         coding=table.metadata[CODING] if coding else None,
         **_source_fields(table.metadata),
+        optional_cameras=optional,
         fps=_rate(table.metadata.get("fps") or (env.metadata.get("render_fps") if env is not None else None)),
         **fields,
     )
