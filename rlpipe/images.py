@@ -29,6 +29,11 @@ def choose_cameras(available: Collection[str], wanted: Sequence[str] | None, sou
     return sorted(camera for camera in available if wanted is None or camera in wanted)
 
 
+def is_present(frames: Tensor) -> Tensor:
+    """Tell which frames of shape (..., 3, H, W) are not all black. A black one stands for a camera that is absent."""
+    return frames.flatten(-3).amax(-1) > 0
+
+
 def target_size(recorded: Size, wanted: ImageSize) -> Size:
     """Return the size to resize to. `wanted` is a height and a width, or an upper limit on the shorter side."""
     if wanted is None:

@@ -38,6 +38,7 @@ class TaskIds:
     def __init__(self) -> None:
         self.ids: dict[Hashable, int] = {}
         self.tasks: dict[int, Hashable] = {}
+        self.highest = -1
 
     def renumber(self, pieces: Sequence[Episodes], sources: Sequence[int]) -> dict[str, Any]:
         """Change the pieces' rows and metadata, given the number of each one's source. Return metadata for all."""
@@ -63,11 +64,11 @@ class TaskIds:
     def _assign(self, tasks: Mapping[int, Hashable]) -> dict[int, int]:
         new = {index: self.ids[task] for index, task in tasks.items() if task in self.ids}
         new |= {index: index for index in tasks if index not in new and index not in self.tasks}
-        free = count(max([*self.tasks, *new.values()]) + 1)
+        free = count(max([self.highest, *new.values()]) + 1)
         new |= {index: next(free) for index in tasks if index not in new}
         for index, task in tasks.items():
             self.ids.setdefault(task, new[index])
-            self.tasks[new[index]] = task
+            self.tasks[new[index]], self.highest = task, max(self.highest, new[index])
         return new
 
 

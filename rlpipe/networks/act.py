@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.errors import RlpipeError
+from rlpipe.images import is_present
 from rlpipe.networks.mlp import in_fp32
 from rlpipe.networks.planner import Planner, sinusoids
 from rlpipe.networks.registry import register, settings_from
@@ -38,12 +39,15 @@ class ACTNetwork(Planner):
         blocks: Sequence[int],
         imagenet: bool,
         distinct_queries: bool,
+        optional: Sequence[int] = (),
     ) -> None:
+        """`optional` has the places of the cameras that may be absent. No token attends to an absent one."""
         super().__init__()
         self.settings = settings_from(locals())
         if width % heads or width % 2:
             raise RlpipeError(f"algo.width={width} must be even, and a multiple of algo.heads={heads}")
         self.history, self.chunk, self.width, self.distinct_queries = 1, chunk, width, distinct_queries
+        self.optional = optional
 
         def layers(count: int, *, cross: bool = False) -> nn.ModuleList:
             return nn.ModuleList(_Layer(width, heads, feedforward, dropout, cross=cross) for _ in range(count))
@@ -95,23 +99,35 @@ class ACTNetwork(Planner):
         """Return standardised actions."""
         parts, places = [self.embed_latent(latent)[:, None]], [self.token_positions[:]]
         parts += [self.embed_state(state)] if self.embed_state else []
-        for frames in images:
+        absent = {}
+        for camera, frames in enumerate(images):
             assert self.backbone and self.embed_cells
             cells = self.embed_cells(self.backbone(frames[:, 0]))
+            if camera in self.optional:
+                absent[len(parts)] = ~is_present(frames)
             parts.append(cells.flatten(2).mT)
             places.append(self._cell_positions(*cells.shape[2:]))
         memory, positions = torch.cat(parts, dim=1).float(), torch.cat(places)
+        ignored = _ignored(parts, absent)
         for layer in self.encoder:
-            memory = layer(memory, positions)
+            memory = layer(memory, positions, ignored=ignored)
         # One copy serves the whole batch until the first look at the memory.
         tokens = self.queries[None] if self.distinct_queries else torch.zeros_like(self.queries[None])
         for layer in self.decoder:
-            tokens = layer(tokens, self.queries, memory=(memory, positions))
+            tokens = layer(tokens, self.queries, memory=(memory, positions, ignored))
         return in_fp32(self.head, self.norm(tokens))
 
     def _cell_positions(self, height: int, width: int) -> Tensor:
         axes = [torch.arange(1, side + 1, device=self.queries.device) * 2 * math.pi / side for side in (height, width)]
         return sinusoids(torch.cartesian_prod(*axes), self.width // 2).flatten(1)
+
+
+def _ignored(parts: list[Tensor], absent: dict[int, Tensor]) -> Tensor | None:
+    """Return which tokens of the joined parts to ignore, given (B, 1) flags for some of the parts."""
+    if not absent:
+        return None
+    never = torch.zeros_like(next(iter(absent.values())))
+    return torch.cat([absent.get(place, never).expand(-1, part.shape[1]) for place, part in enumerate(parts)], dim=1)
 
 
 class _Layer(nn.Module):
@@ -133,7 +149,7 @@ class _Layer(nn.Module):
         positions: Tensor,
         *,
         ignored: Tensor | None = None,
-        memory: tuple[Tensor, Tensor] | None = None,
+        memory: tuple[Tensor, Tensor, Tensor | None] | None = None,
         first_only: bool = False,
     ) -> Tensor:
         """With `first_only`, compute just the first token's output."""
@@ -143,8 +159,8 @@ class _Layer(nn.Module):
         attended = self.attention(keys[:, wanted], keys, tokens, key_padding_mask=ignored, need_weights=False)[0]
         tokens = self.norms[0](tokens[:, wanted] + self.dropout(attended))
         if memory is not None and self.cross_attention:
-            values, places = memory
+            values, places, absent = memory
             tokens = tokens.expand(values.shape[0], -1, -1)
-            attended = self.cross_attention(tokens + positions, values + places, values, need_weights=False)[0]
+            attended = self.cross_attention(tokens + positions, values + places, values, absent, need_weights=False)[0]
             tokens = self.norms[2](tokens + self.dropout(attended))
         return self.norms[1](tokens + self.dropout(self.feedforward(tokens)))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.errors import RlpipeError
+from rlpipe.images import is_present
 from rlpipe.networks.planner import Planner, sinusoids
 from rlpipe.networks.registry import register, settings_from
 from rlpipe.networks.unet import GROUPS, UNet
@@ -41,7 +42,9 @@ class DiffusionNetwork(Planner):
         prediction: str,
         sampler: str,
         sampling_steps: int,
+        optional: Sequence[int] = (),
     ) -> None:
+        """`optional` has the places of the cameras that may be absent. An absent one's features are zeros."""
         super().__init__()
         self.settings = settings_from(locals())
         if horizon % (factor := 2 ** (len(widths) - 1)) or horizon < history:
@@ -57,6 +60,7 @@ class DiffusionNetwork(Planner):
             self.export_obstacle = f"DDPM draws fresh noise at every denoising step. {advice}"
 
         self.backbone = Backbone(blocks, imagenet=imagenet) if cameras else None
+        self.optional = optional
         self.keypoints = KeypointEncoder(self.backbone.channels, keypoints) if self.backbone else None
         sizes = [history * (state_size + cameras * 2 * keypoints), *condition_hidden]
         layers = [layer for before, after in pairwise(sizes) for layer in (nn.Linear(before, after), nn.Mish())]
@@ -76,10 +80,11 @@ class DiffusionNetwork(Planner):
 
     def condition(self, state: Tensor | None, images: list[Tensor]) -> Tensor:
         features = [] if state is None else [state]
-        for frames in images:
+        for camera, frames in enumerate(images):
             assert self.backbone and self.keypoints
             maps = self.backbone(crop(frames.flatten(0, 1), self.crop_share, at_random=self.training))
-            features.append(self.keypoints(maps).float().unflatten(0, frames.shape[:2]))
+            points = self.keypoints(maps).float().unflatten(0, frames.shape[:2])
+            features.append(points.where(is_present(frames)[..., None], 0) if camera in self.optional else points)
         return self.mix(torch.cat(features, dim=-1).flatten(1))
 
     def denoise(self, noisy: Tensor, steps: Tensor, condition: Tensor) -> Tensor:

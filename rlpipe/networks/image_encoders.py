@@ -9,6 +9,7 @@ from pydantic import Field, ValidationError, validate_call
 from torch import Tensor, nn
 
 from rlpipe.errors import RlpipeError
+from rlpipe.images import is_present
 from rlpipe.networks.encoders import EncoderSettings
 from rlpipe.networks.mlp import start_orthogonal
 from rlpipe.networks.vision import RESNET_18, Backbone
@@ -66,10 +67,13 @@ class ImageEncoder(nn.Module):
 
     A class of the user's is called with the settings' `kwargs` alone. It maps (B, 3, H, W) floats from 0 to 1 to one
     tensor of shape (B, ...), and may have a method `load_pretrained()`.
+
+    Where an `optional` camera is absent, its features are zeros.
     """
 
-    def __init__(self, settings: EncoderSettings, frame_size: Size) -> None:
+    def __init__(self, settings: EncoderSettings, frame_size: Size, *, optional: bool = False) -> None:
         super().__init__()
+        self.optional = optional
         if isinstance(settings.name, type):
             self.network = _custom(settings.name, dict(settings.kwargs))
             self.size = _output_size(self.network, frame_size)
@@ -79,7 +83,8 @@ class ImageEncoder(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         features = self.network(frames.reshape(-1, *frames.shape[-3:]))
-        return features.float().reshape(*frames.shape[:-3], self.size)
+        features = features.float().reshape(*frames.shape[:-3], self.size)
+        return features.where(is_present(frames)[..., None], 0) if self.optional else features
 
     def load_pretrained(self) -> None:
         if load := getattr(self.network, "load_pretrained", None):
