@@ -106,12 +106,25 @@ class Videos:
             }
 
     def clip(self, episode: Episode, feature: str, timestamps: np.ndarray) -> Clip:
+        """Return an episode's frames. For the audit and `exclude_episodes`, a fault shows only when they are read."""
+        readable: list[int] = []
+        try:
+            return self._clip(episode, feature, timestamps, readable)
+        except DataError as error:
+            if not self.options.non_finite:
+                raise
+            decode = partial(_until_fault, file := episode.videos[feature].file, readable, str(error))
+            return Clip(source=str(file), count=len(timestamps), decode=decode, files=[file], selection=b"damaged")
+
+    def _clip(self, episode: Episode, feature: str, timestamps: np.ndarray, readable: list[int]) -> Clip:
         """With one frame per row, row i shows frame i, whatever the clock said. Otherwise timestamps decide."""
         span = episode.videos[feature]
         video, source = open_video(span.file), f"{span.file}, episode {episode.index}"
         seconds, half = span.start + timestamps.astype(np.float64), 0.5 / video.rate
         nearest, own = video.seconds.searchsorted(seconds - half), self._frames_of(episode, feature, video)
-        numbers = np.array(own) if len(own) == len(seconds) else self._by_time(video, own, nearest, seconds, episode)
+        numbers = np.array(own)
+        if len(own) != len(seconds):
+            numbers = self._by_time(video, own, nearest, seconds, episode, readable)
         if np.array_equal(numbers, nearest):
             return video.clip(numbers, source=source, selection=seconds.tobytes())  # as runs and caches have named it
         self.options.corrected("some rows showed another row's frame")
@@ -129,23 +142,30 @@ class Videos:
         return range(*video.seconds.searchsorted([span.start - half, span.end - half]))
 
     def _by_time(
-        self, video: Video, own: range, nearest: np.ndarray, seconds: np.ndarray, episode: Episode
+        self, video: Video, own: range, nearest: np.ndarray, seconds: np.ndarray, episode: Episode, readable: list[int]
     ) -> np.ndarray:
+        """Return each row's frame. If one has none, put those of the rows before it in `readable`, and raise."""
         half = 0.5 / video.rate
         errors = abs(np.append(video.seconds, np.inf)[nearest] - seconds)
         counts = f"episode {episode.index} has {len(seconds):,} rows and {len(own):,} frames"
         outside = (nearest < own.start) | (nearest >= own.stop)
         if self.options.reader_version == 1 and own and (errors <= half).all():
             return nearest.clip(own.start, own.stop - 1)  # a run that began on this episode must be able to go on
-        if len(absent := seconds[outside | ~(errors <= half * (1 + 1e-6))]):
+        if len(absent := np.flatnonzero(outside | ~(errors <= half * (1 + 1e-6)))):
             shared = own.stop == len(video) and own.start > 0
             doubt = ". If the frames were lost earlier in the file, the episodes before are shifted too" * shared
             cause = f"the video may be cut short, or its encoder dropped frames: {counts}{doubt}"
-            raise DataError(f"{video.path}: no frame at {absent[0]:.3f} s; {cause}")
+            readable += nearest[: absent[0]].tolist()
+            raise DataError(f"{video.path}: no frame at {seconds[absent[0]]:.3f} s; {cause}")
         if errors.max() > _ON_TIME * half:
             text = f"{counts} in {video.path.name}, at other times. Each row gets the frame nearest to its timestamp"
             self.options.say_of(logging.WARNING, self.root, text, topic=f"{self.root}: nearest frames")
         return nearest
+
+
+def _until_fault(file: Path, readable: list[int], fault: str) -> Iterator[np.ndarray]:
+    yield from open_video(file).frames(np.array(readable)) if readable else ()
+    raise DataError(fault)
 
 
 def embedded_clip(files: Sequence[Path], feature: str, rows: np.ndarray, options: ReadOptions) -> Clip:
