@@ -15,7 +15,7 @@ setup: .venv/installed
 .venv/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --upgrade pip
-	$(BIN)/python -m pip install --editable '.[adroit,aloha,highway,pettingzoo,pusht,xarm,onnx,slurm,tensorboard,wandb,d4rl,dev]'
+	$(BIN)/python -m pip install --editable '.[adroit,aloha,highway,pettingzoo,pusht,umi,xarm,onnx,slurm,tensorboard,wandb,d4rl,dev]'
 	$(BIN)/python -m pip install --no-deps gym-xarm==0.1.1 # it declares a MuJoCo that it does not need
 	touch $@
 

@@ -34,8 +34,8 @@ def lazy_frames(decode: Callable[[range], Iterator[np.ndarray]], rows: range, *,
 
 def as_rgb(frame: np.ndarray, source: str) -> np.ndarray:
     """Return a grey or a channels-first frame with shape (H, W, 3)."""
-    if frame.ndim == 2:
-        return np.repeat(frame[..., None], 3, axis=2)
+    if frame.shape[2:] in ((), (1,)) and frame.ndim > 1:
+        return np.repeat(np.atleast_3d(frame), 3, axis=2)
     if frame.ndim != 3 or 3 not in (frame.shape[0], frame.shape[2]):
         raise DataError(f"{source} has the shape {frame.shape}, and is neither grey nor RGB")
     return frame if frame.shape[2] == 3 else frame.transpose(1, 2, 0)
