@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from rlpipe.errors import DataError
+from rlpipe.formats import plugins
 from rlpipe.formats.io.contents import describe
 from rlpipe.formats.io.errors import reading
 from rlpipe.formats.io.paths import confined_to, require_inside
@@ -21,7 +22,7 @@ __all__ = ["Dataset", "ReadOptions", "modules", "names"]
 
 @functools.cache
 def modules() -> dict[str, ModuleType]:
-    """Return the readers by name, in the order in which they are tried."""
+    """Return the built-in readers by name, in the order in which they are tried."""
     found = {each.name: importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)}
     readers = {name: module for name, module in found.items() if hasattr(module, "matches")}
     return dict(sorted(readers.items(), key=lambda pair: (-getattr(pair[1], "RANK", Rank.NORMAL), pair[0])))
@@ -29,20 +30,18 @@ def modules() -> dict[str, ModuleType]:
 
 def names() -> list[str]:
     """Return the names that `format=` takes."""
-    return sorted(modules())
+    return sorted([*modules(), *_plugins()])
 
 
 class Dataset:
     """A file or a folder, with its reader. All that the reader opens is kept inside it, and named in any error."""
 
-    def __init__(self, path: Path, format: str | None = None) -> None:
+    def __init__(self, path: Path, format: str | None = None, *, follow_links: bool = False) -> None:
         """`format` names the reader. Without it, the content decides."""
-        self.format = format
-        with reading(path), confined_to(path, path):
-            if not path.exists():
-                raise DataError(f"{path}: no such file")
+        self.format, self.follow_links = format, follow_links
+        with reading(path), confined_to(path, path, follow_links=follow_links):
             require_inside(path)
-            self.path, self.reader = path, _detect(path) if format is None else modules()[format]
+            self.path, self.reader = path, _reader(format or _detect(path))
             self.root = self.reader.root_of(path) if hasattr(self.reader, "root_of") else path
 
     def parts(self, options: ReadOptions) -> list[Any]:
@@ -67,15 +66,15 @@ class Dataset:
     @contextmanager
     def _reading(self) -> Iterator[None]:
         """Keep the reader inside the data set. An error names the path, and any `format` that does not fit it."""
-        with confined_to(self.path, self.root):
+        with confined_to(self.path, self.root, follow_links=self.follow_links):
             try:
                 with reading(self.path):
                     yield
             except DataError as error:
-                if self.format is None or self._matches():
+                if self.format is None or self._matches() or self.format not in modules():
                     raise
                 try:
-                    cause = f"It looks like format={_detect(self.path).__name__.rpartition('.')[2]}"
+                    cause = f"It looks like format={_detect(self.path)}"
                 except DataError:
                     cause = str(error)
                 raise DataError(f"{self.path} cannot be read as format={self.format}. {cause}") from error
@@ -91,15 +90,32 @@ class Dataset:
         return {name: value for name, value in options.format_options.items() if name in taken}
 
 
-def _detect(path: Path) -> ModuleType:
+def _plugins() -> dict[str, plugins.Plugin]:
+    return plugins.installed(tuple(modules()))
+
+
+def _reader(name: str) -> Any:
+    return modules().get(name) or _plugins()[name]
+
+
+def _candidates() -> Iterator[str]:
+    """Yield the readers in the order in which they are tried. Installed ones come just before the fallbacks."""
+    fallbacks = [name for name, module in modules().items() if getattr(module, "RANK", None) == Rank.FALLBACK]
+    yield from (name for name in modules() if name not in fallbacks)
+    yield from _plugins()
+    yield from fallbacks
+
+
+def _detect(path: Path) -> str:
     faults = []
-    for reader in modules().values():
+    for name in _candidates():
         try:
-            if reader.matches(path):
-                return reader
+            if _reader(name).matches(path):
+                return name
         except DataError as error:
             if not path.is_dir():
                 raise
             faults.append(error)  # a stray file that one reader cannot open must not hide a folder from the others
-    known = "; ".join(sorted(reader.TITLE for reader in modules().values()))
-    raise faults[0] if faults else DataError(f"{path}: {describe(path)}. rlpipe reads: {known}")
+    known = "; ".join(sorted({_reader(name).TITLE for name in names()}))
+    broken = "".join(f". Note that {plugin.fault}" for plugin in _plugins().values() if plugin.fault)
+    raise faults[0] if faults else DataError(f"{path}: {describe(path)}. rlpipe reads: {known}{broken}")

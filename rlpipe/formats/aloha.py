@@ -1,7 +1,9 @@
 """Read and write ALOHA's layout: one HDF5 file per episode, with raw or JPEG frames."""
 
+import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,20 +12,24 @@ import numpy as np
 
 from rlpipe.errors import DataError
 from rlpipe.files import atomic
+from rlpipe.formats import robot_columns
 from rlpipe.formats.columns import join
 from rlpipe.formats.io.errors import listing, missing_keys
-from rlpipe.formats.io.frames import decode_image
+from rlpipe.formats.io.frames import as_rgb, decode_image, is_16_bit, lazy_frames
 from rlpipe.formats.io.hdf5 import Array, Group, first_whole, hdf5_files, open_hdf5
 from rlpipe.formats.reader import NoSteps, ReadOptions
-from rlpipe.images import choose_cameras
-from rlpipe.schema import Clip, LazyFrames, Recording
+from rlpipe.formats.robot_columns import Images
+from rlpipe.formats.roles import ColumnRoles
+from rlpipe.formats.selection import Selection, select_columns
+from rlpipe.schema import TEXTS, Clip, LazyFrames, Recording
 
 TITLE = "ALOHA HDF5 (a file or a folder)"
-FPS = 50  # the files do not say
+OPTIONS = ("columns",)
+FPS = 50  # ALOHA's own files do not say
 
-_IMAGES = "observations/images"
+_IMAGES = "observations/images/"
 _OBSERVED = {"observations/qpos": "state", "observations/env_state": "environment_state"}
-_END_OF_JPEG = b"\xff\xd9"
+_START_OF_JPEG, _END_OF_JPEG = b"\xff\xd8", b"\xff\xd9"
 
 
 def matches(path: Path) -> bool:
@@ -33,38 +39,42 @@ def matches(path: Path) -> bool:
     )
 
 
-def parts(path: Path, options: ReadOptions) -> list[Path]:
+def parts(path: Path, options: ReadOptions, *, columns: ColumnRoles | None = None) -> list[Path]:
     return hdf5_files(path) if path.is_dir() else [path]
 
 
-def read(path: Path, options: ReadOptions) -> Iterator[Recording]:
-    episodes = options.each(options.parts or parts(path, options), partial(_Episode.read, options=options))
+def read(path: Path, options: ReadOptions, *, columns: ColumnRoles | None = None) -> Iterator[Recording]:
+    episodes = options.each(options.parts or parts(path, options), partial(_Episode.read, path, columns, options))
     first = None
     files: list[str] = []
     for group in ([episode] for episode in episodes) if options.streaming else filter(None, [list(episodes)]):
         _require_alike(path, [first := first or group[0], *group][not files :])
         files += [episode.file.name for episode in group]
-        yield _recording(str(group[0].file if options.streaming else path), group, files)
+        yield _recording(str(group[0].file if options.streaming else path), group, files, options)
 
 
-def _recording(source: str, episodes: Sequence["_Episode"], files: list[str]) -> Recording:
-    shared = [name for name in episodes[0].arrays if all(name in episode.arrays for episode in episodes)]
+def _recording(source: str, episodes: Sequence["_Episode"], files: list[str], options: ReadOptions) -> Recording:
+    first, lengths = episodes[0], [episode.length for episode in episodes]
+    every = dict.fromkeys(name for episode in episodes for name in episode.arrays)
+    shared = [name for name in every if all(name in episode.arrays for episode in episodes)]
+    if lacking := [name for name in every if name not in shared]:
+        options.say(logging.WARNING, f"{source}: not all episodes have {listing(lacking)}, which is left out")
     arrays = {name: join(name, {str(episode.file): episode.arrays[name] for episode in episodes}) for name in shared}
-    observations: dict[str, np.ndarray | LazyFrames] = {
-        ours: arrays.pop(theirs) for theirs, ours in _OBSERVED.items() if theirs in arrays
-    }
-    for camera in episodes[0].compressed:
-        observations[f"images/{camera}"] = LazyFrames([episode.clip(camera) for episode in episodes])
-    # A mobile robot's base is driven too, so its two velocities follow the joints.
-    actions = np.column_stack([arrays.pop(name) for name in ("action", "base_action") if name in arrays])
-    return Recording(
-        source=source,
-        observations=observations,
-        actions=actions,
-        episode_lengths=[episode.length for episode in episodes],
-        infos={name.removeprefix("observations/"): array for name, array in arrays.items()},
-        metadata={"fps": FPS, "files": files},
+    observed = {part: names for part, names in first.selection.observed.items() if set(names) <= set(shared)}
+    roles = {role: names for role, names in first.selection.roles.items() if not set(names) & set(lacking)}
+    selection = replace(first.selection, observed=observed, roles=roles)
+    recording = selection.recording(
+        source,
+        arrays,
+        frames={camera: LazyFrames([episode.clip(camera) for episode in episodes]) for camera in first.compressed},
+        metadata={"fps": first.fps or FPS, "files": files, TEXTS: robot_columns.text_columns(arrays, selection)},
+        episode_lengths=lengths,
     )
+    assert isinstance(recording.infos, dict)
+    recording.infos = {name.removeprefix("observations/"): array for name, array in recording.infos.items()}
+    if all(numbers := [re.search(r"\d{1,18}$", episode.file.stem) for episode in episodes]):
+        recording.infos.setdefault("episode_index", np.repeat([int(each[0]) for each in numbers if each], lengths))
+    return recording
 
 
 def write(
@@ -90,58 +100,88 @@ def write(
 class _Episode:
     file: Path
     length: int
+    selection: Selection
     arrays: dict[str, np.ndarray]
+    fps: float | None
     compressed: dict[str, bool]
     """By camera."""
     frames: dict[str, tuple[Path, Callable[[range], Iterator[np.ndarray]]]]
     """By camera: the file that holds them, past any links, and what reads them."""
 
     @classmethod
-    def read(cls, path: Path, options: ReadOptions) -> "_Episode":
+    def read(cls, folder: Path, columns: ColumnRoles | None, options: ReadOptions, path: Path) -> "_Episode":
         with open_hdf5(path) as file:
-            datasets = {
-                name: item
-                for name in (*file, *(f"observations/{name}" for name in file.get("observations") or ()))
-                if isinstance(item := file.get(name), Array) and item.ndim and name != "compress_len"
-            }
-            if missing := [name for name in ("action", "observations/qpos") if name not in datasets]:
-                raise missing_keys(path, missing, datasets)
-            if not (length := len(datasets["action"])):
+            items = {name: item for name, item in file.arrays().items() if name != "compress_len"}
+            own = {"action": "action", "observation": "observations/qpos"}
+            if missing := [name for role, name in own.items() if not (name in items or getattr(columns, role, None))]:
+                raise missing_keys(path, missing, items)
+            images = _images(path, items, columns, options)
+            cameras = {camera: items[name] for camera, name in images.cameras.items()}
+            others = images.others(items) | robot_columns.text_attributes(attributes := file.attrs)
+            observed = {part: [name] for name, part in _OBSERVED.items() if name in items}
+            selection = select_columns(
+                folder if columns is None else path,
+                others,
+                columns,
+                options,
+                observed=observed,
+                # A mobile robot's base is driven too, so its two velocities follow the joints.
+                own=ColumnRoles(
+                    action=tuple(name for name in ("action", "base_action") if name in items),
+                    instruction=robot_columns.instruction_in(others),
+                ),
+                cameras=images.cameras,
+                left_out=images.left_out,
+            )
+            if not (length := len(items[action := selection.roles["action"][0]])):
                 raise NoSteps(path)
-            names = [name for name in file.get(_IMAGES) or () if "depth" not in name.lower()]
-            cameras = {name: file[_IMAGES][name] for name in choose_cameras(names, options.cameras, path)}
-            needed = [datasets[name] for name in (*_OBSERVED, "base_action") if name in datasets]
-            for item in (*needed, *cameras.values()):
+            for item in (*(items[name] for name in selection.numeric), *cameras.values()):
                 if len(item) != length:
-                    raise DataError(f"{path}: {item.name[1:]!r} has {len(item):,} rows and 'action' has {length:,}")
-            arrays = {
-                name: item[()]
-                for name, item in datasets.items()
-                if len(item) == length and item.ndim <= 2 and item.dtype.kind in "biuf"
-            }
-            for name in ("action", "base_action", *_OBSERVED):
-                if name in arrays:
-                    options.require_finite(arrays[name], f"{path}: {name!r}")
-                elif name in datasets:
+                    raise DataError(f"{path}: {item.name[1:]!r} has {len(item):,} rows and {action!r} has {length:,}")
+            unread = [name for name in others if name.startswith(_IMAGES) and name not in selection.numeric]
+            arrays = robot_columns.read_columns({n: others[n] for n in others if n not in unread}, selection, [length])
+            for name in selection.numeric:
+                if arrays[name].dtype.kind not in "biuf" or (arrays[name].ndim > 2 and columns is None):
                     raise DataError(f"{path}: {name!r} must hold one vector of numbers per step")
+                options.require_finite(arrays[name], f"{path}: {name!r}")
             compressed = {name: _is_compressed(item, path) for name, item in cameras.items()}
             for item in cameras.values():
                 item.require_frames()
-            return cls(
-                path, length, arrays, compressed, {name: (item.file, item.rows()) for name, item in cameras.items()}
-            )
+            frames = {name: (item.file, item.rows()) for name, item in cameras.items()}
+            return cls(path, length, selection, arrays, robot_columns.rate_in(attributes), compressed, frames)
 
     def clip(self, camera: str) -> Clip:
         (file, rows), source = self.frames[camera], f"{self.file}, camera {camera!r}"
-        decode = partial(_decode, rows, self.length, source)
-        return Clip(source=source, count=self.length, decode=decode, files=[file], selection=camera.encode())
+        (clip,) = lazy_frames(partial(_decode, rows, source), range(self.length), file=file, name=camera).clips
+        return replace(clip, source=source, selection=camera.encode())
+
+
+def _images(path: Path, items: Mapping[str, Array], columns: ColumnRoles | None, options: ReadOptions) -> Images:
+    names = {name: name.removeprefix(_IMAGES).replace("/", "_") for name in items if name.startswith(_IMAGES)}
+    if options.reader_version == 1:
+        cameras = [name for name in names if name.count("/") == 2 and "depth" not in names[name].lower()]
+        return Images.of(path, items, {name: names[name] for name in cameras}, cameras, columns, options)
+    cameras = [name for name in names if _is_camera(items[name])]
+    elsewhere = [name for name, item in items.items() if name not in names and robot_columns.is_image(item)]
+    names |= {name: name.removeprefix("observations/").replace("/", "_") for name in elsewhere}
+    cameras += [name for name in elsewhere if items[name].shape[3:] == (3,) and items[name].dtype == np.uint8]
+    return Images.of(path, items, names, cameras, columns, options)
+
+
+def _is_camera(item: Array) -> bool:
+    """Tell whether an array holds 8-bit frames, raw or encoded. Depth may be encoded too, as 16-bit PNG."""
+    if item.ndim not in (1, 2) or item.dtype.kind not in "uOS" or not len(item):
+        return robot_columns.is_camera(item)
+    item.require_frames()
+    first = np.asarray(item[:1][0]).tobytes()
+    return first.startswith((_START_OF_JPEG, b"\x89PNG")) and not is_16_bit(first)
 
 
 def _is_compressed(frames: Array, path: Path) -> bool:
     """Tell JPEG rows from raw frames by the shape: the attributes `sim` and `compress` are often wrong."""
     if frames.ndim in (1, 2):
         return True
-    if frames.ndim == 4 and frames.shape[3] == 3 and frames.dtype == np.uint8:
+    if frames.shape[3:] in ((), (1,), (3,)) and frames.dtype == np.uint8:
         return False
     raise DataError(
         f"{path}: {frames.name[1:]!r} holds neither JPEG rows nor uint8 frames of shape (steps, height, width, 3). "
@@ -164,14 +204,15 @@ def _require_alike(folder: Path, episodes: Sequence[_Episode]) -> None:
             raise DataError(f"{folder}: only one of {first.file.name} and {episode.file.name} has a 'base_action'")
 
 
-def _decode(rows: Callable[[range], Iterator[np.ndarray]], length: int, camera: str) -> Iterator[np.ndarray]:
-    for step, row in enumerate(rows(range(length))):
-        if row.ndim == 3:
-            yield row
+def _decode(stored: Callable[[range], Iterator[np.ndarray]], camera: str, steps: range) -> Iterator[np.ndarray]:
+    for step, row in zip(steps, stored(steps), strict=True):
+        source = f"{camera}, frame {step}"
+        if row.ndim > 1:
+            yield as_rgb(row, source)
             continue
         # `compress_len` is no help: its rows follow an order of cameras that is not saved.
-        data, source = row.tobytes().rstrip(b"\0"), f"{camera}, frame {step}"
-        if _END_OF_JPEG not in data[-16:]:
+        data = row.tobytes().rstrip(b"\0")
+        if not data.startswith(b"\x89PNG") and _END_OF_JPEG not in data[-16:]:
             raise DataError(f"{source}: not a whole JPEG")
         # The recorders hand RGB frames to OpenCV, which takes them for BGR.
         yield decode_image(data, source)[..., ::-1]

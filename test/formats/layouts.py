@@ -3,11 +3,15 @@
 import base64
 import json
 import pickle
+import shutil
+import struct
 import zipfile
+import zlib
 from dataclasses import dataclass, field
 from functools import partial
 
 import cv2
+import google_crc32c
 import h5py
 import lz4.frame
 import msgpack
@@ -193,12 +197,148 @@ def pusht(folder, episodes, codec="blosc"):
         "data/state": np.pad(seen, ((0, 0), (0, 3))),
         "data/action": flat(episodes, "actions"),
         "data/img": flat(episodes, "frames", NOW).astype(seen.dtype),
-        "meta/episode_ends": np.cumsum(list(map(len, episodes))),
+        "data/keypoint": np.zeros((len(seen), 9, 2)),
+        "data/n_contacts": np.zeros((len(seen), 1)),
     }
-    for name, values in arrays.items():
+    return zarr_store(folder, arrays, list(map(len, episodes)), codec)
+
+
+def zarr_store(folder, arrays, lengths, codec="blosc"):
+    for name, values in (arrays | {"meta/episode_ends": np.cumsum(lengths)}).items():
         zarr_array(folder / name, values, numcodecs.get_codec({"id": codec}))
     text(folder / ".zgroup", {"zarr_format": 2})
     return folder
+
+
+def replay_buffer(folder, episodes):
+    arrays = {"robot_joint": flat(episodes, "seen", NOW), "image": flat(episodes, "frames", NOW)}
+    arrays |= {name[:-1]: flat(episodes, name) for name in ("actions", "rewards", "terminals")}
+    return zarr_store(folder, {f"data/{name}": arrays[name] for name in arrays}, list(map(len, episodes)))
+
+
+def zipped(store, path, prefix=""):
+    """Move a folder's files into a zip."""
+    files = sorted(file for file in store.rglob("*") if file.is_file())
+    with zipfile.ZipFile(path, "w") as archive:
+        for file in files:
+            archive.write(file, f"{prefix}{file.relative_to(store)}")
+    shutil.rmtree(store)
+    return path
+
+
+def umi(folder, episodes):
+    """It stores the actions too, as some forks do, since the tests' actions are not its poses."""
+    seen, store = flat(episodes, "seen", NOW), folder / "store"
+    poses = {"eef_pos": seen[:, :1], "eef_rot_axis_angle": seen[:, 1:], "demo_end_pose": seen}
+    arrays = {f"data/robot0_{name}": values for name, values in poses.items()}
+    zarr_array(store / "data/image", flat(episodes, "frames", NOW), numcodecs.Zlib(), rows=1)
+    zarr_store(store, arrays | {"data/action": flat(episodes, "actions")}, list(map(len, episodes)))
+    return zipped(store, folder / "dataset.zarr.zip")
+
+
+def libero(folder, episodes):
+    """Two demonstrations in each file."""
+    for first in range(0, len(episodes), 2):
+        path = robomimic(folder, episodes[first : first + 2]).replace(folder / f"task_{first}_demo.hdf5")
+        with h5py.File(path, "a") as file:
+            file["data"].attrs["problem_info"] = json.dumps({"language_instruction": f"task {first}"})
+    return folder
+
+
+def maniskill(folder, episodes):
+    arrays = {}
+    for number, episode in enumerate(episodes):
+        own = {"actions": episode.actions, "rewards": episode.rewards, "env_states/actors/cube": episode.seen}
+        own |= {"terminated": episode.terminals, "truncated": episode.timeouts}
+        own |= {"obs/agent/qpos": episode.seen[:, :1], "obs/extra/tcp_pose": episode.seen[:, 1:]}
+        own["obs/sensor_data/image/rgb"] = episode.frames()
+        arrays |= {f"traj_{number}/{name}": values for name, values in own.items()}
+    text(folder / "trajectory.json", {"env_info": {"env_kwargs": {"sim_config": {"control_freq": FPS}}}})
+    hdf5(folder / "trajectory.h5", arrays)
+    return folder
+
+
+def varint(number):
+    number %= 2**64
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+
+def message(number, data):
+    return varint(number << 3 | 2) + varint(len(data)) + data
+
+
+def example(values):
+    """A `tf.train.Example` of arrays and lists of byte strings."""
+
+    def feature(value):
+        if isinstance(value, list):
+            return message(1, b"".join(message(1, item) for item in value))
+        if value.dtype.kind == "f":
+            return message(2, message(1, value.astype("<f4").tobytes()))
+        return message(3, message(1, b"".join(varint(int(number)) for number in value.flat)))
+
+    entries = (message(1, key.encode()) + message(2, feature(value)) for key, value in values.items())
+    return message(1, b"".join(message(1, entry) for entry in entries))
+
+
+def tfrecord(payloads):
+    def checked(data):
+        crc = google_crc32c.value(data)
+        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+    return b"".join(checked(struct.pack("<Q", len(payload))) + checked(payload) for payload in payloads)
+
+
+def tfds_feature(values, encoding):
+    """Return what `features.json` says of a column, and what a record holds of it."""
+    if values.dtype.kind == "U":
+        return {"text": {}}, [each.encode() for each in values]
+    spec = {"shape": {"dimensions": list(map(str, values.shape[1:]))}, "dtype": values.dtype.name}
+    if encoding in ("png", "jpeg"):
+        return {"image": spec | {"encodingFormat": encoding}}, encoded(values[..., ::-1], f".{encoding}")
+    raw = [row.tobytes() for row in values.astype(values.dtype.newbyteorder("<"))]
+    stored = {"none": values, "bytes": raw, "zlib": list(map(zlib.compress, raw))}[encoding]
+    return {"tensor": spec | {"encoding": encoding}}, stored
+
+
+def tfds(folder, splits, encodings=(), per_shard=2):
+    """Each episode of a split is a dict of arrays by their keys, such as `steps/action`."""
+    tree, listed = {}, []
+    for split, episodes in splits.items():
+        payloads = []
+        for episode in episodes:
+            stored = {}
+            for key, values in episode.items():
+                node = tree
+                for name in key.split("/"):
+                    node = node.setdefault("featuresDict", {}).setdefault("features", {}).setdefault(name, {})
+                    node = node.setdefault("sequence", {}).setdefault("feature", {}) if name == "steps" else node
+                leaf, stored[key] = tfds_feature(np.asarray(values), dict(encodings).get(key, "none"))
+                node.update(leaf)
+            payloads.append(example(stored))
+        shards = [payloads[first : first + per_shard] for first in range(0, len(payloads), per_shard)]
+        folder.mkdir(parents=True, exist_ok=True)
+        for number, shard in enumerate(shards):
+            (folder / f"made-{split}.tfrecord-{number:05}-of-{len(shards):05}").write_bytes(tfrecord(shard))
+        listed.append({"name": split, "shardLengths": [str(len(shard)) for shard in shards]})
+    text(folder / "dataset_info.json", {"name": "made", "fileFormat": "tfrecord", "splits": listed})
+    text(folder / "features.json", tree)
+    return folder
+
+
+def rlds(folder, episodes, final_observation):
+    def steps(episode):
+        rows = slice(None) if final_observation else NOW
+        own = {"observation/state": episode.seen[rows], "observation/image": episode.frames()[rows]}
+        for name, values in (("action", episode.actions), ("reward", episode.rewards)):
+            own[name] = np.concatenate([values, np.zeros_like(values[:1])])[rows]
+        last = np.arange(len(own["action"])) == len(own["action"]) - 1
+        own |= {"is_last": last, "is_terminal": last & bool(episode.terminals[-1].any())}
+        own["language_instruction"] = np.full(len(last), "push")
+        return {f"steps/{name}": values for name, values in own.items()} | {"episode_id": [episode.first]}
+
+    encodings = {"steps/observation/image": "png", "steps/action": "zlib"}
+    return tfds(folder, {"train": list(map(steps, episodes))}, encodings)
 
 
 def minari(folder, episodes, kind="hdf5"):
@@ -335,6 +475,12 @@ LAYOUTS = {
     "comde": Layout(comde, "rewards"),
     "xarm": Layout(xarm, f"{_ALL} frames"),
     "pusht": Layout(pusht, "frames"),
+    "zarr": Layout(replay_buffer, "rewards terminals frames"),
+    "umi": Layout(umi, "frames"),
+    "libero": Layout(libero, f"{_ALL} frames"),
+    "maniskill": Layout(maniskill, f"{_ALL} frames"),
+    "rlds-final-action": Layout(partial(rlds, final_observation=False), "rewards terminals frames"),
+    "rlds-final-observation": Layout(partial(rlds, final_observation=True), f"{_ALL} frames"),
     **{f"minari-{kind}": Layout(partial(minari, kind=kind), f"{_ALL} frames") for kind in ("hdf5", "arrow", "parquet")},
     **{f"lerobot-{each}": Layout(partial(lerobot, version=each), "rewards frames") for each in ("v1", "v2.1", "v3.0")},
     "lerobot-png": Layout(partial(lerobot, version="v3.0", video=False), "rewards frames"),

@@ -1,11 +1,15 @@
+import shutil
+
+import cv2
 import h5py
 import numpy as np
 import pytest
 import torch
 
 import rlpipe
-from helpers import column, where
+from helpers import column, command, fit, summary, where
 from recordings import numbers, write_aloha
+from rlpipe.data.sources import LoadOptions, Sources
 
 both_kinds = pytest.mark.parametrize("jpeg", [False, True], ids=["raw", "jpeg"])
 
@@ -87,3 +91,74 @@ def test_a_cut_file_and_a_cut_jpeg_are_named(tmp_path):
     file.write_bytes(file.read_bytes()[:3000])
     with pytest.raises(rlpipe.DataError, match=r"episode_1\.hdf5.*cut short"):
         rlpipe.load(tmp_path)
+
+
+def test_cameras_go_by_their_content_and_nothing_is_dropped_without_a_word(tmp_path, caplog):
+    write_aloha(tmp_path, [2], jpeg=True, cameras=["depth_cam_rgb"])
+    deep = np.full((2, 24, 32), 4000, np.uint16)
+    packed = np.stack([cv2.imencode(".png", each)[1] for each in deep])
+    more = {"images/thermal": deep, "images/range": packed, "images_depth/top": deep, "hands/force": np.ones(2)}
+    edit(tmp_path / "episode_0.hdf5", {f"observations/{name}": more[name] for name in more} | {"gains": np.ones(9)})
+    rows = rlpipe.load(tmp_path)[:]
+    assert list(rows["observation", "images"].keys()) == ["depth_cam_rgb"]
+    assert column(rows, "info", "hands", "force") == [1, 1]
+    assert (
+        all(f"'observations/{name}' is left out" in caplog.text for name in list(more)[:3]) and "gains" in caplog.text
+    )
+
+
+def test_a_released_run_keeps_its_cameras(tmp_path):
+    write_aloha(tmp_path, [2], cameras=["depth_cam_rgb", "top"])
+    assert [key[-1] for key in Sources(tmp_path, LoadOptions(reader_version=1)).episodes().observations] == [
+        "state",
+        "top",
+    ]
+
+
+def test_columns_attributes_and_the_files_numbers(tmp_path):
+    write_aloha(tmp_path, [1, 2], joints=1, first=7, base_action=0.5, target=9)
+    for number, text in ((7, "pour"), (8, "stir")):
+        with h5py.File(tmp_path / f"episode_{number}.hdf5", "r+") as file:
+            file["language_raw"], file.attrs["fps"] = [text.encode()], 30
+    columns = {"observation": ["observations/qvel", "observations/qpos"], "action": "target"}
+    buffer = rlpipe.load(tmp_path, columns=columns)
+    rows = buffer[:]
+    assert (rows["observation", "state"][2].tolist(), rows["action"][2].tolist()) == ([1, 2], [9, 9])
+    assert (column(rows, "info", "episode_index"), column(rows, "info", "task_index")) == ([7, 8, 8], [0, 1, 1])
+    assert (buffer.metadata["fps"], buffer.metadata["tasks"]) == (30, {0: "pour", 1: "stir"})
+    assert buffer.metadata["names"]["observation/state"] == columns["observation"]
+
+
+def test_a_folder_of_links_needs_follow_links(tmp_path):
+    (chosen := tmp_path / "chosen").mkdir()
+    for file in write_aloha(tmp_path / "store").iterdir():
+        (chosen / file.name).symlink_to(file)
+    with pytest.raises(rlpipe.DataError, match=r"follow_links=True \(data.follow_links=true .* --follow-links"):
+        rlpipe.load(chosen)
+    assert len(rlpipe.load(chosen, follow_links=True)) == 8
+    shutil.rmtree(tmp_path / "store")
+    with pytest.raises(rlpipe.DataError, match=r"episode_0\.hdf5: no such file. It is a link to .*store"):
+        rlpipe.load(chosen, follow_links=True)
+
+
+@pytest.mark.slow
+def test_every_command_follows_links(tmp_path):
+    (chosen := tmp_path / "chosen").mkdir()
+    for file in write_aloha(tmp_path / "store").iterdir():
+        (chosen / file.name).symlink_to(file)
+    for words in (("audit", chosen), ("convert", chosen, tmp_path / "copy", "--to=minari")):
+        refused, followed = (command(f"rlpipe.{words[0]}", *words[1:], *flag) for flag in ([], ["--follow-links"]))
+        assert "--follow-links" in refused.stdout + refused.stderr
+        assert "leads outside" not in followed.stdout + followed.stderr
+    fit("algo=bc", f"data.path={chosen}", "data.follow_links=true", "data.window=1", f"out={tmp_path / 'run'}")
+    assert len(rlpipe.load(tmp_path / "copy")) == summary(tmp_path / "run")["dataset"]["rows"] == 8
+
+
+def test_follow_links_holds_for_links_in_hdf5_too(tmp_path):
+    other = write_aloha(tmp_path / "other", [2]) / "episode_0.hdf5"
+    edit(
+        write_aloha(tmp_path / "set", [2]) / "episode_0.hdf5", {"action": h5py.ExternalLink(other, "observations/qpos")}
+    )
+    with pytest.raises(rlpipe.DataError, match=r"external link .* follow_links=True"):
+        rlpipe.load(tmp_path / "set")
+    assert rlpipe.load(tmp_path / "set", follow_links=True)[1]["action"].tolist() == [1] * 4

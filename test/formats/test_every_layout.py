@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -115,10 +116,23 @@ def test_no_link_leads_outside_but_the_source_may_be_one(tmp_path, name):
     unread = ".zgroup"
     for path in [each for each in source.rglob("*") if each.name != unread] if source.is_dir() else ():
         path.symlink_to(moved := path.rename(tmp_path / "elsewhere"))
-        with pytest.raises(rlpipe.DataError, match=r"a link leads outside the data set, to .*elsewhere.* Put a copy"):
+        with pytest.raises(rlpipe.DataError, match=r"leads outside the data set, to .*elsewhere.*--follow-links"):
             rlpipe.load(link)
         path.unlink()
         moved.rename(path)
+
+
+@pytest.mark.heavy
+@every_layout
+@pytest.mark.parametrize("linked", ["files", pytest.param("folders", marks=pytest.mark.slow)])
+def test_a_set_of_links_loads_with_follow_links(tmp_path, name, linked):
+    """As in DVC's cache, what the links lead to has no suffix."""
+    source = LAYOUTS[name](made := tmp_path / "set", some())
+    (tmp_path / "cache").mkdir()
+    paths = [path for path in made.rglob("*") if path.is_file()] if linked == "files" else list(made.iterdir())
+    for number, path in enumerate(paths):
+        path.symlink_to(path.rename(tmp_path / f"cache/{number}"))
+    assert_rows(replace(LAYOUTS[name], options=LAYOUTS[name].options | {"follow_links": True}), source, some())
 
 
 @pytest.mark.heavy

@@ -1,10 +1,13 @@
+import json
+
 import h5py
 import numpy as np
 import pytest
 
 import rlpipe
-from helpers import column, where, write
+from helpers import column, fit, where, write
 from recordings import frame, numbers
+from rlpipe.data.sources import LoadOptions, Sources
 
 
 def demo(number, steps=2):
@@ -52,3 +55,73 @@ def test_a_raw_recording_is_named(tmp_path):
     with pytest.raises(rlpipe.DataError, match="demo_1 has 'states' but no 'obs'"):
         rlpipe.load(path)
     assert column(rlpipe.load(path, skip_damaged=True)[:], "info", "demo") == [0, 0]
+
+
+def libero(path, text, lengths=(2, 3, 3)):
+    arrays = {}
+    for number, length in enumerate(lengths):
+        steps, last = np.arange(length, dtype=float)[:, None], np.uint8(np.arange(length) == length - 1)
+        own = {"actions": -steps, "rewards": last, "dones": last, "states": np.zeros((length, len(text)))}
+        own |= {"obs/ee_states": np.add(steps, [1, 2]), "obs/ee_pos": steps + 1, "obs/ee_ori": steps + 2}
+        own |= {"obs/joint_states": steps, "obs/agentview_rgb": np.stack(list(map(frame, range(length))))}
+        arrays |= {f"data/demo_{number}/{name}": values for name, values in own.items()}
+    with h5py.File(write(path, arrays), "a") as file:
+        file["data"].attrs["problem_info"] = json.dumps({"language_instruction": text})
+        file["data"].attrs["env_args"] = json.dumps({"env_kwargs": {"control_freq": 20}})
+    return path
+
+
+def test_a_libero_suite_keeps_each_instruction_and_ends_in_terminals(tmp_path):
+    libero(tmp_path / "b_demo.hdf5", '"turn on the stove"', [1])
+    single = libero(tmp_path / "a_demo.hdf5", "open the drawer")
+    buffer = rlpipe.load(tmp_path)
+    rows, tasks = buffer[:], buffer.metadata["tasks"]
+    assert [tasks[index] for index in column(rows, "info", "task_index")] == ["open the drawer"] * 8 + [
+        "turn on the stove"
+    ]
+    assert (where(rows, "terminal"), where(rows, "timeout"), buffer.metadata["fps"]) == ([1, 4, 7, 8], [], 20)
+    assert (column(rows, "info", "file"), buffer.metadata["files"][1]) == ([0] * 8 + [1], "b_demo.hdf5")
+    assert set(rows["observation"].keys()) == {"ee_states", "joint_states", "images"}
+    assert rlpipe.load(single).metadata["tasks"] == {0: "open the drawer"}
+    (tmp_path / "c_demo.hdf5").write_bytes(single.read_bytes()[:999])
+    with pytest.raises(rlpipe.DataError, match=r"c_demo\.hdf5"):
+        rlpipe.load(tmp_path)
+    assert len(rlpipe.load(tmp_path, skip_damaged=True)) == 9
+
+
+def with_objects(path):
+    parts = {"object": np.ones((2, 3)), "depth_gauge": np.ones((2, 1)), "thermal": np.full((2, 8, 8), 4000, np.uint16)}
+    parts["depth_cam_rgb"] = np.stack([frame(7)] * 2)
+    arrays = {f"data/demo_0/{group}/{name}": parts[name] for group in ("obs", "next_obs") for name in parts}
+    return write(path, demo(0) | arrays | {"data/demo_0/src_demo_inds": [1, 2, 3]})
+
+
+def test_object_poses_stand_apart_beside_a_camera_and_images_go_by_their_type(tmp_path, caplog):
+    seen = rlpipe.load(path := with_objects(tmp_path / "image.hdf5"))[:]["observation"]
+    assert set(seen.keys()) == {"pos", "depth_gauge", "environment_state", "images"}
+    assert set(seen["images"].keys()) == {"wrist_image", "depth_cam_rgb"}
+    assert all(name in caplog.text for name in ("'obs/thermal' is left", "'obs/wrist_depth' is left", "src_demo_inds"))
+    assert set(rlpipe.load(path, cameras=[])[:]["observation"].keys()) == {"pos", "depth_gauge", "object"}
+
+
+@pytest.mark.heavy
+def test_a_policy_with_a_camera_never_gets_the_poses(tmp_path):
+    path = with_objects(tmp_path / "image.hdf5")
+    fit("algo=bc", f"data.path={path}", "data.cameras=[wrist_image]", "train.steps=1", f"out={tmp_path / 'run'}")
+    assert {key[-1] for key in rlpipe.load_policy(tmp_path / "run").inputs} == {"pos", "depth_gauge", "wrist_image"}
+
+
+def test_a_released_run_keeps_its_columns_and_flags(tmp_path):
+    old = Sources(with_objects(tmp_path / "image.hdf5"), LoadOptions(reader_version=1)).episodes()
+    assert [key[-1] for key in old.observations] == ["object", "pos", "thermal", "depth_cam_rgb", "wrist_image"]
+    old = Sources(libero(tmp_path / "a.hdf5", "open"), LoadOptions(reader_version=1, cameras=[])).episodes()
+    assert [key[-1] for key in old.observations] == ["ee_ori", "ee_pos", "ee_states", "joint_states"]
+    assert np.flatnonzero(old.columns["next", "timeout"]).tolist() == [4, 7]
+
+
+def test_columns_choose_the_state_and_its_successors(tmp_path):
+    columns = {"observation": ["obs/thermal", "obs/pos"], "action": ["actions", "obs/object"], "reward": "obs/pos"}
+    rows = rlpipe.load(path := with_objects(tmp_path / "image.hdf5"), columns=columns, cameras=[])[:]
+    assert rows["next", "observation", "state"][:, -2:].tolist() == [[4000, 1], [4000, 2]]
+    assert (rows["action"].tolist(), column(rows, "next", "reward")) == ([[0, 0, 1, 1, 1]] * 2, [0, 1])
+    assert where(rlpipe.load(path, columns={"observation": "actions"})[:], "known") == [0]

@@ -64,3 +64,11 @@ def test_a_cut_file_is_named(tmp_path):
     file.write_bytes(file.read_bytes()[:5000])
     with pytest.raises(rlpipe.DataError, match=r"buffer\.pkl.*cut short"):
         rlpipe.load(tmp_path)
+
+
+def test_other_entries_are_kept_or_named_and_columns_choose_among_them(tmp_path, caplog):
+    write_pickle(tmp_path, xarm_data() | {"infos": {"force": np.arange(7.0)}, "seed": 3, "ragged": [[1], [1, 2]]})
+    assert column(rlpipe.load(tmp_path)[:], "info", "infos", "force") == [*range(7)]
+    assert "not used: infos/force, seed, ragged" in caplog.text
+    rows = rlpipe.load(tmp_path, columns={"cost": "infos/force", "terminal": "dones", "action": "rewards"})[:]
+    assert (column(rows, "next", "reward")[6], column(rows, "action")[6], where(rows, "terminal")) == (-6, 7, [2, 4])

@@ -21,7 +21,7 @@ from rlpipe.formats.io import limits
 from rlpipe.formats.io.errors import reading
 from rlpipe.formats.io.frames import as_rgb, decode_image, lazy_frames
 from rlpipe.formats.io.hdf5_heaps import CheckedFile, require_local_heap
-from rlpipe.formats.io.paths import by_number, is_inside, require_inside
+from rlpipe.formats.io.paths import FOLLOW_LINKS, by_number, may_follow, require_inside
 from rlpipe.schema import LazyFrames
 
 _FILES_TO_TRY = 8
@@ -184,10 +184,11 @@ class Group:
             return self.get(os.fsdecode(links.get_val(stored)), hops + 1)
         file, target = map(os.fsdecode, links.get_val(stored))
         other = self.file.parent / file
-        if not is_inside(other):
+        if not may_follow(other):
             raise DataError(
                 f"{source} is an external link that leads outside the data set, to {file}. "
-                "Save its values in the file, as h5py's Group.copy does with expand_external=True"
+                "Save its values in the file, as h5py's Group.copy does with expand_external=True, "
+                f"or give {FOLLOW_LINKS}"
             )
         if other not in self.owner.linked:
             self.owner.linked[other] = _File(other, self.owner.stack).root()
@@ -255,7 +256,8 @@ def root_names(path: Path) -> set[str]:
 def first_whole(files: Sequence[Path], test: Callable[[Group], bool]) -> bool:
     """Apply `test` to the first HDF5 file that opens. A damaged one must not hide the folder's format."""
     faults = []
-    for path in islice(filter(h5py.is_hdf5, files), _FILES_TO_TRY):
+    # A link to a file that is gone counts, so that the error says so.
+    for path in islice((file for file in files if h5py.is_hdf5(file) or not file.exists()), _FILES_TO_TRY):
         try:
             with open_hdf5(path) as file:
                 return test(file)

@@ -11,13 +11,18 @@ from pathlib import Path, PurePosixPath
 from rlpipe import hub
 from rlpipe.errors import DataError
 
-_DATA_SET: ContextVar[tuple[str, str] | None] = ContextVar("data_set", default=None)
+FOLLOW_LINKS = "follow_links=True (data.follow_links=true in training, --follow-links elsewhere)"
+
+_DATA_SET: ContextVar[tuple[str, str, bool] | None] = ContextVar("data_set", default=None)
 
 
 @contextmanager
-def confined_to(source: Path, root: Path) -> Iterator[None]:
-    """Inside this block, only the `source` that the user named and what lies in `root` may be opened."""
-    token = _DATA_SET.set((os.fspath(source), os.fspath(root)))
+def confined_to(source: Path, root: Path, *, follow_links: bool = False) -> Iterator[None]:
+    """Inside this block, only the `source` that the user named and what lies in `root` may be opened.
+
+    With `follow_links`, so may whatever a link there leads to.
+    """
+    token = _DATA_SET.set((os.fspath(source), os.fspath(root), follow_links))
     try:
         yield
     finally:
@@ -33,24 +38,30 @@ def beneath(root: Path, relative: str) -> Path:
     return root / relative
 
 
-def is_inside(path: Path) -> bool:
-    """Tell whether a path that a file refers to lies in the data set, once all links are followed."""
-    found = _DATA_SET.get()
-    return found is not None and Path(os.path.realpath(path)).is_relative_to(os.path.realpath(found[1]))
+def may_follow(path: Path) -> bool:
+    """Tell whether a link that is stored in a file may lead to this path."""
+    if (found := _DATA_SET.get()) is None:
+        return False
+    _, root, follow_links = found
+    return follow_links or Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root))
 
 
 def require_inside(path: Path | str) -> os.stat_result:
     """Return the status of a file or folder. Refuse a pipe, a device, and a link that leads outside the data set."""
     name = os.fspath(path)
-    source, root = _DATA_SET.get() or (name, name)
-    if name != source and _passes_link(root, name):
+    source, root, follow_links = _DATA_SET.get() or (name, name, False)
+    if not follow_links and name != source and _passes_link(root, name):
         real_root, target = Path(os.path.realpath(root)), Path(os.path.realpath(path))
         if not any(map(target.is_relative_to, (real_root, *hub.blob_folders(real_root)))):
             raise DataError(
-                f"{path}: a link leads outside the data set, to {target}. Put a copy or a hard link in its place, "
-                "or name what it leads to as a source"
+                f"{path}: a link leads outside the data set, to {target}. Put a copy in its place or, if you trust "
+                f"the data set, give {FOLLOW_LINKS}"
             )
-    status = os.stat(name)  # noqa: PTH116, as there may be a file per episode, and pathlib is slow
+    try:
+        status = os.stat(name)  # noqa: PTH116, as there may be a file per episode, and pathlib is slow
+    except FileNotFoundError as error:
+        link = f". It is a link to {os.path.realpath(name)}, which does not exist" * Path(name).is_symlink()
+        raise DataError(f"{path}: no such file{link}") from error
     if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
         raise DataError(f"{path} is a pipe or a device, not a file")
     return status
