@@ -70,7 +70,7 @@ class Source:
                 member.read_options = self.read_options
         else:
             self.path, self.pin = _located(source, options)
-            self.content = Dataset(self.path, options.format)
+            self.content = Dataset(self.path, options.format, follow_links=options.follow_links)
             self.name, self.task = str(self.path), task or named_task(source) or task_of_file(self.path.name)
         by_task = self.task.step_limit if self.task and self.task.recorded_with_limit else None
         self.time_limit = options.time_limit or by_task
