@@ -23,7 +23,7 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlpipe.config.settings import RECORDED_ONLY, Settings, dotted, validated
+from rlpipe.config.settings import RECORDED_ONLY, Settings, dotted, matches, validated
 from rlpipe.errors import RlpipeError, import_extra, unknown_name
 from rlpipe.formats.reader import READER_VERSION
 from rlpipe.tasks import TASKS
@@ -224,7 +224,7 @@ def explain(error: Exception, overrides: Sequence[str]) -> RlpipeError:
     if missing := re.match(r"Could not override '([\w.]+)'", text):
         others = [override for override in overrides if override.startswith(("task=", "algo=", _SEARCH_PATH))]
         known = list(dotted(compose(others).model_dump(exclude={"algo_name"})))
-        known = [key for key in known if key not in RECORDED_ONLY]
+        known = [key for key in known if not matches(key, RECORDED_ONLY)]
         hint = f". To add it, write +{missing[1]}=VALUE" if missing[1].startswith(_OPEN_SECTIONS) else ""
         return RlpipeError(unknown_name("setting", missing[1], known) + hint)
     return RlpipeError(text.partition("\nSee https")[0].partition("\nConfig search path")[0].strip())

@@ -43,7 +43,7 @@ NEUTRAL = (
 )
 # A run fills these in where they are left open.
 FILLED_IN = ("data.holdout", "data.reward_scale", "data.window_steps", "encoder.shift", "online.ratio", "online.warmup")
-RECORDED_ONLY = ("data.reader_version", "data.revisions", "env.function")
+RECORDED_ONLY = ("data.reader_version", "data.columns_read*", "data.revisions", "env.function")
 
 _TYPES = ("bool", "float", "str")
 
@@ -77,6 +77,8 @@ class Data(Section):
     frames: Literal["auto", "cache", "video", "compact"] = "cache"
     reader_version: Annotated[int, Field(ge=1, le=READER_VERSION)] = 1
     """It is recorded, and never typed."""
+    columns_read: dict[str, list[str]] | None = None
+    """The source's columns that played each role, whoever chose them. It is recorded too."""
     revisions: list[tuple[str, Annotated[str, Field(pattern=f"^({COMMIT}|{LOCAL})$")]]] | None = None
     """Each source from the hub, with the revision that was read. It is recorded too."""
     policy: str | None = None

@@ -45,6 +45,7 @@ class Source:
         self.read_options = ReadOptions(
             cameras=options.cameras,
             format_options=options.format_options,
+            fps=options.fps,
             reader_version=options.reader_version,
             follow_links=options.follow_links,
             in_glob=in_glob or is_glob(source),
@@ -204,8 +205,9 @@ class Sources:
         self.renumbers = options.reader_version > 1  # an older run resumes with the task ids that it had
         self.options = options
         self.name = listing([source.name for source in self.each], 3)
+        said, self.corrections = self.each[0].read_options.said, self.each[0].read_options.corrections
         for source in self.each:
-            source.read_options = replace(source.read_options, said=self.each[0].read_options.said)
+            source.read_options = replace(source.read_options, said=said, corrections=self.corrections)
         _warn_of_ignored_options(self.each)
 
     def parts(self) -> list[Part]:

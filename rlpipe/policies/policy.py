@@ -151,6 +151,8 @@ class Policy(TensorDictModule):
         with _greedy_mode(self):
             action = self(batch.to(self.module.mean.device))[schema.ACTION].cpu()
         action = action.float() if action.is_floating_point() else action
+        if not action.isfinite().all():  # some drivers report a failed reading as the largest float
+            raise DataError("the action is not finite. The observation may be far larger than any in the data")
         if self._coder:
             return self._coder.decoded(action.numpy(), single=single)
         if single and self.action_count is not None and action.numel() == 1:

@@ -53,6 +53,8 @@ class Dataset:
     """The user's buffer, if it has a sampler or a transform of its own."""
     revisions: list[tuple[str, str]] | None = None
     """The sources from the hub, each with the revision that was read."""
+    corrections: set[str] = field(default_factory=set)
+    """How its rows differ from those that an older run's release read. Shards add to it as they are read."""
     info_hashes: InfoHashes = field(default_factory=InfoHashes)
 
     def scan(self) -> Iterator[Table]:
@@ -157,7 +159,9 @@ def open_dataset(settings: Settings, given: Loadable | None, *, images: bool, co
         sources = Sources(qlearning_recording(first, terminate_on_end=False), options, first.task)
     if data.window is None:
         table = build_table(sources.episodes(), options)
-        return Dataset(table, official, _best_episodes(table, data), revisions=revisions)
+        return Dataset(
+            table, official, _best_episodes(table, data), revisions=revisions, corrections=sources.corrections
+        )
     if data.weights:
         raise RlpipeError("data.weights needs every source in every batch, so it cannot be used with data.window")
     if data.best_fraction < 1:
@@ -169,7 +173,9 @@ def open_dataset(settings: Settings, given: Loadable | None, *, images: bool, co
         )
     share = DEFAULT_HOLDOUT if data.holdout is None else data.holdout
     shards = Shards(sources, size=data.window, holdout_share=share)
-    return ShardedDataset(shards.example(), official, revisions=revisions, shards=shards)
+    return ShardedDataset(
+        shards.example(), official, revisions=revisions, corrections=sources.corrections, shards=shards
+    )
 
 
 def _of_buffer(buffer: ReplayBuffer, data: Data, options: LoadOptions) -> Dataset:

@@ -34,6 +34,7 @@ from rlpipe.runs.objective import (
 )
 from rlpipe.runs.profile import profile_of_env, profile_of_tables, warn_if_out_of_bounds
 from rlpipe.runs.recorded_env import with_recorded_env
+from rlpipe.runs.resume import columns_read
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ def open_data(
                 raise
             dataset, images = open_dataset(settings, given.data, images=True), True
             settings = settings.replace({"data.cameras": list(dataset.table.cameras)})
+        settings = settings.replace({"data.columns_read": columns_read(dataset)})
         if dataset.revisions:
             settings = settings.replace({"data.revisions": dataset.revisions})
         tables.require_same_actions(coding, dataset.table)

@@ -263,7 +263,9 @@ def _bounds(actions: Tensor, space: gymnasium.Space | None, low: Bound, high: Bo
 
 def warn_if_out_of_bounds(actions: Tensor, low: Tensor, high: Tensor, *, source: str) -> None:
     slack = 1e-3 * (high - low)
-    if share := float(((actions < low - slack) | (actions > high + slack)).flatten(1).any(1).float().mean()):
+    if len(actions) and (
+        share := float(((actions < low - slack) | (actions > high + slack)).flatten(1).any(1).float().mean())
+    ):
         log.warning(
             "%s: %.3g%% of the actions lie outside the policy's bounds of %g to %g, so it cannot repeat them",
             *(source, 100 * share, low.min(), high.max()),

@@ -109,6 +109,12 @@ def test_act_is_the_policys_own_call_and_both_refuse_nan(algo):
             call(torch.tensor([0, torch.nan]))
 
 
+def test_act_refuses_an_observation_that_overflows():
+    policy = rlpipe.make_objective("bc", rlpipe.load(point_data()), **tiny("bc")).policy
+    with pytest.raises(rlpipe.DataError, match="the action is not finite"):
+        policy.act(np.full(2, np.finfo(np.float32).max))
+
+
 def test_a_subclass_acts_through_its_own_forward():
     class Doubled(rlpipe.Policy):
         def forward(self, tensordict):

@@ -37,7 +37,7 @@ _TASK_SETTINGS = (
     "eval.policies*",
 )
 # A reader that gives other rows shows in the fingerprint of the data.
-_IGNORED = ("seed", "data.format", "data.reader_version", "data.revisions")
+_IGNORED = ("seed", "data.format", "data.reader_version", "data.columns_read*", "data.revisions")
 
 
 class _Dataset(BaseModel):

@@ -146,13 +146,3 @@ def _indexed(path: Path, *identity: int) -> Video:
             packets=table[:, :2].copy(),
             spans=np.stack([keys, order], axis=1)[shown].astype(np.int32),
         )
-
-
-def frames_at(path: Path, seconds: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield the frame within half a period of each time, so that rounding cannot shift a row."""
-    video = open_video(path)
-    half = 0.5 / video.rate
-    numbers = video.seconds.searchsorted(seconds - half)
-    if len(absent := seconds[~(np.append(video.seconds, np.inf)[numbers] <= seconds + half)]):
-        raise DataError(f"{path}: no frame at {absent[0]:.3f} s; the video may be cut short")
-    yield from video.frames(numbers)
