@@ -97,6 +97,7 @@ def test_bad_metadata_is_named(tmp_path, changes, message):
         ("v1_video/pusht", 161, 1, 22.74, 1),
         ("v1_video/xarm_lift_medium", 25, 1, 9.70, 1),
         ("v1_png/xarm_lift_medium", 25, 1, 9.70, 1),
+        ("v2.0_gr00t", 2096, 5, 5.0, 1),
         ("v2.1_g1", 736, 2, None, 1),
         ("v3.0_rebot", 871, 1, None, 0),
     ],
