@@ -1,13 +1,14 @@
 """Stream a source's episodes into another format."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlpipe import formats
+from rlpipe.data import mixing
 from rlpipe.data.sources import LoadOptions, Source, SourceLike
 from rlpipe.data.validation import ROUNDING
 from rlpipe.errors import RlpipeError
@@ -44,12 +45,18 @@ def convert(given: SourceLike, target: Path, kind: str, options: LoadOptions) ->
 def _stream(source: Source, result: Result) -> Iterator[Episodes]:
     of_task = _task_metadata(source.task)
     expected: dict[Key, np.ndarray] = {}
+    task_ids = mixing.TaskIds()
+    first: dict[str, Any] = {}
     with progress_bar("Converting", unit="row", unit_scale=True, delay=3) as bar:
         for episodes in source.stream():
             if not expected:
+                first = {name: episodes.metadata[name] for name in ("names", "fps") if name in episodes.metadata}
                 expected = {key: column[:0].copy() for key, column in episodes.columns.items()}
             _match_columns(episodes, expected, source)
-            episodes.metadata = of_task | episodes.metadata
+            _match_labels(episodes, first, source)
+            # A writer stores one list of tasks, and each file or episode may number its own from 0.
+            tasks = task_ids.renumber([episodes], [0])
+            episodes.metadata = of_task | episodes.metadata | tasks
             yield episodes
             result.episodes, result.rows = result.episodes + len(episodes.ends), result.rows + len(episodes)
             bar.update(len(episodes))
@@ -66,6 +73,13 @@ def _match_columns(episodes: Episodes, expected: dict[Key, np.ndarray], source: 
         if key not in episodes.columns or episodes.columns[key].shape[1:] != example.shape[1:]:
             source.warn(f"{source.name}: some episodes lack {key!r} in its usual shape, and get zeros there")
             episodes.columns[key] = np.zeros((len(episodes), *example.shape[1:]), example.dtype)
+
+
+def _match_labels(episodes: Episodes, first: dict[str, Any], source: Source) -> None:
+    """Give the episodes the names and the rate of the first ones, and warn once if theirs differ."""
+    pair = replace(episodes, source="its first episode", metadata=first), replace(episodes, source=source.name)
+    mixing.warn_of_differences(pair, f"The episodes of {source.name}", source.warn)
+    episodes.metadata = episodes.metadata | first
 
 
 def _task_metadata(task: Task | None) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from rlpipe.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
+_MOST_COLUMNS = 10_000  # a run's settings are limited in size, and a table can be very wide
 _CHANGEABLE = (
     "train.steps",
     "online.*",
@@ -81,12 +82,7 @@ def restore(trainer: Trainer, settings: Settings, dataset: Dataset | None, finge
     if online := checkpoint["training"]["phases"].get(OnlinePhase.name):
         _require_same_online_settings(settings, folder.recorded(), online["ring"]["written"])
     if changed := fingerprints.changed_since(Fingerprints.of(checkpoint)):
-        raise DataError(
-            f"{dataset.table.source if dataset else 'no data'} differs from the data that the run was "
-            f"trained on, in {', '.join(changed)}. "
-            "If Python gave it as data=, give that again, or its source in place of a loaded buffer. "
-            f"To go on with other data, start a new run with init={folder.path}"
-        )
+        _require_correction(changed, dataset, folder)
     if checkpoint["step"] > settings.train.steps and not online:
         raise RlpipeError(
             f"train.steps={settings.train.steps}, but the run has made {checkpoint['step']} updates already"
@@ -135,6 +131,37 @@ def initialise(objective: Objective, settings: Settings, dataset: Dataset | None
         table = dataset.table
         low, high = policy.module.action_low.cpu(), policy.module.action_high.cpu()
         warn_if_out_of_bounds(table.columns[schema.ACTION], low, high, source=table.source)
+
+
+def columns_read(dataset: Dataset) -> dict[str, list[str]] | None:
+    """Return the source's columns by role, for the run to record, if its reader tells them."""
+    found = dataset.table.metadata.get("columns")
+    if not isinstance(found, dict) or not all(isinstance(names, list) for names in found.values()):
+        return None  # a user's own metadata may have that name
+    if sum(map(len, found.values())) > _MOST_COLUMNS:
+        return None
+    return {str(role): list(map(str, names)) for role, names in found.items()}
+
+
+def _require_correction(changed: list[str], dataset: Dataset | None, folder: RunFolder) -> None:
+    """Refuse data that has changed, unless this release corrects how the run's own release read it."""
+    source = dataset.table.source if dataset else "no data"
+    if dataset and dataset.corrections:
+        log.warning(
+            "%s gives other rows than the run was trained on, because its release misread it: %s. The run goes on with "
+            "the corrected rows",
+            source,
+            "; ".join(sorted(dataset.corrections)),
+        )
+        return
+    before, now = folder.recorded().data.columns_read or {}, (dataset and columns_read(dataset)) or {}
+    roles = [role for role in before | now if before.get(role) != now.get(role)] if before and now else []
+    columns = "".join(f"Its {role} was {before.get(role, [])}, and is {now.get(role, [])}. " for role in roles)
+    raise DataError(
+        f"{source} differs from the data that the run was trained on, in {', '.join(changed)}. {columns}"
+        "If Python gave it as data=, give that again, or its source in place of a loaded buffer. "
+        f"To go on with other data, start a new run with init={folder.path}"
+    )
 
 
 def _require_same_online_settings(settings: Settings, recorded: Settings, collected: int) -> None:

@@ -7,10 +7,10 @@ import subprocess
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from lerobot_edits import edit_info, edit_rows
 
 import rlpipe
 from helpers import ROOT, column
+from lerobot_edits import edit_info, edit_rows
 from recordings import write_lerobot
 from rlpipe.data import conversion
 from rlpipe.data.sources import LoadOptions
@@ -104,3 +104,15 @@ def test_lerobot_reads_the_output(real, tmp_path, name):
         np.testing.assert_allclose(
             read["colours"][f"observation.images.{camera}"], (frames / 255).mean((2, 3)), atol=0.02
         )
+
+
+@pytest.mark.parametrize("kind", conversion.TARGETS)
+def test_the_tasks_of_a_globs_sets_stay_apart(tmp_path, caplog, kind):
+    robot(tmp_path / "sets/a"), edit_info(robot(tmp_path / "sets/b"), {"action": {"dtype": "", "names": ["y", "x"]}})
+    (tmp_path / "sets/b/meta/tasks.jsonl").write_text(
+        '{"task_index": 0, "task": "Close it"}\n{"task_index": 1, "task": "Wipe"}'
+    )
+    buffer = rlpipe.load(convert(f"{tmp_path}/sets/*", tmp_path / "out", kind, cameras=[]))
+    assert instructions(buffer) == TASKS + ["Close it"] * 5 + ["Wipe"] * 3 + ["Close it"] * 4
+    assert buffer.metadata["names"] == NAMES
+    assert caplog.text.count("names the values of 'action' in another order") == 1

@@ -3,10 +3,10 @@ import logging
 
 import numpy as np
 import pytest
-from lerobot_edits import edit_info, edit_rows
 
 import rlpipe
 from helpers import column, where
+from lerobot_edits import edit_info, edit_rows
 from recordings import write_lerobot
 from rlpipe.data.sources import LoadOptions, Source
 

@@ -1,9 +1,9 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from lerobot_edits import CAMERA, IMAGE, edit_episodes, edit_info, videos
 
 import rlpipe
+from lerobot_edits import CAMERA, IMAGE, edit_episodes, edit_info, videos
 from recordings import numbers, write_lerobot
 
 ALL = list(range(12))

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lerobot_edits import CAMERA, IMAGE, edit_episodes, edit_info, edit_rows, spans, videos
 
 import rlpipe
+from lerobot_edits import CAMERA, IMAGE, edit_episodes, edit_info, edit_rows, spans, videos
 from recordings import frame, numbers, write_lerobot, write_video
 from rlpipe.data.sources import LoadOptions, Source
 
