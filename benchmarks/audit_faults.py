@@ -23,13 +23,15 @@ Data = dict[str, np.ndarray]
 """Arrays under D4RL's names, and `frames` where there is a camera."""
 Planted = list[int] | None
 """The rows that a finding should name. None if the data has no place for the fault."""
+Source = tuple[str, Path | rlpipe.Recording]
 
 PATTERNS = (
     "d4rl/*.hdf5",
     "minari/*/*/*-v*",
     "rllib/*/*",
     "lerobot/v1_*/*",
-    "lerobot/v[23]*",
+    "lerobot/v2.1*",
+    "lerobot/v3*",
     "pusht/*.zarr",
     "robomimic/*.hdf5",
     "d3rlpy/*.h5",
@@ -37,7 +39,7 @@ PATTERNS = (
 MOST_FRAMES = 800
 
 
-def arrays_of(path: Path, report: Audit) -> Data:
+def arrays_of(path: Path | rlpipe.Recording, report: Audit) -> Data:
     """Return the rows as `load` gives them, with all of the state in one vector, and one camera."""
     cameras = [key[-1] for key in report.ranges if key[:2] == ("observation", "images")]
     cameras = cameras[: int(report.table.lengths.sum() <= MOST_FRAMES)]
@@ -240,23 +242,26 @@ def is_found(kind: str, rows: list[int], before: Audit, after: Audit) -> bool:
     return bool(new - old)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def arguments(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path, help="the folder of real files that the tests read")
     parser.add_argument("--trials", type=int, default=10, help="per file and kind of fault")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kinds", nargs="+", default=[*(fault.__name__ for fault in FAULTS), "missing_frames"])
-    given = parser.parse_args()
     logging.getLogger("rlpipe").addHandler(logging.NullHandler())
+    return parser.parse_args()
+
+
+def measure(sources: list[Source], given: argparse.Namespace) -> None:
     planted, missed = Counter(), defaultdict(Counter)
     print("Errors and warnings on the untouched files:")
-    for number, path in enumerate(path for pattern in PATTERNS for path in sorted(given.data.glob(pattern))):
-        name, untouched = str(path.relative_to(given.data)), audit(path)
+    for number, (name, path) in enumerate(sources):
+        untouched = audit(path)
         print(name)
         for finding in untouched.findings:
             if finding.fault.severity != "info":
                 print(f"    {finding.fault.severity}: {finding.headline[:150]}", flush=True)
-        if "missing_frames" in given.kinds and any(path.rglob("*.mp4")):
+        if "missing_frames" in given.kinds and isinstance(path, Path) and any(path.rglob("*.mp4")):
             found = [finds_missing_frames(path, np.random.default_rng([given.seed, number, n])) for n in range(3)]
             planted["missing_frames"] += len(found)
             missed["missing_frames"] += Counter({name: found.count(False)})
@@ -279,6 +284,12 @@ def main() -> None:
         where = ", ".join(f"{name} ({count})" for name, count in missed[kind].items())
         print(f"| {kind} | {planted[kind]} | {1 - missed[kind].total() / planted[kind]:.1%} | {where} |")
     print(f"| all | {planted.total()} | {1 - sum(map(Counter.total, missed.values())) / planted.total():.1%} | |")
+
+
+def main() -> None:
+    given = arguments(__doc__)
+    paths = [path for pattern in PATTERNS for path in sorted(given.data.glob(pattern))]
+    measure([(str(path.relative_to(given.data)), path) for path in paths], given)
 
 
 if __name__ == "__main__":

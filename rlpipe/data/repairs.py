@@ -14,12 +14,15 @@ from rlpipe.data.joining import blank, joined
 from rlpipe.data.texts import selected
 from rlpipe.data.validation import require_finite
 from rlpipe.errors import DataError
+from rlpipe.formats import episode_ids
+from rlpipe.formats.io.errors import listing
 from rlpipe.schema import Episodes, LazyFrames
 
 log = logging.getLogger(__name__)
 
 LARGEST = 2**62
 """Counts of rows and steps stay below this, so that int64 holds them."""
+_NAMED = 20
 
 
 def shown(value: object) -> str:
@@ -29,6 +32,25 @@ def shown(value: object) -> str:
     except ValueError:
         return "a number of thousands of digits"
     return text if len(text) <= 80 else f"{text[:80]}..."
+
+
+def source_ids(piece: Episodes) -> list[Any]:
+    """Return the source's own id of each episode, or None where it has none."""
+    firsts = piece.ends + 1 - piece.lengths()
+    for path in (tuple(name.split("/")) for name in episode_ids.NAMES):
+        column = piece.columns.get((schema.INFO, *path), piece.texts.get(path))
+        if column is not None and len(column) == len(piece) and np.size(column[0]) == 1:
+            own = column[firsts].ravel().tolist() if isinstance(column, np.ndarray) else [column[at] for at in firsts]
+            return list(map(_plain_id, own))
+    return [None] * len(firsts)
+
+
+def _plain_id(value: Any) -> int | str | None:
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else str(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if isinstance(value, int | None) else str(value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +84,9 @@ class Repairs:
             return
         cuts, excluded = _numbers("cut_at", self.cut_at), _numbers("exclude_episodes", self.exclude_episodes)
         rows = episodes = timeouts = 0
+        ids: list[Any] = []
         for piece in pieces:
+            ids += source_ids(piece) if len(excluded) else ()
             kept = np.isin(np.arange(len(piece.ends)) + episodes, excluded, invert=True)
             own_cuts = cuts[(rows <= cuts) & (cuts < rows + len(piece))] - rows
             kept_rows = np.repeat(kept, piece.lengths())
@@ -78,9 +102,17 @@ class Repairs:
             ("exclude_episodes", excluded, episodes, "episode"),
         ):
             if count and len(numbers) and numbers[-1] >= count:
-                raise DataError(f"{source}: {name} names {unit} {numbers[-1]}, but the last is {count - 1}")
+                hint = _positions_of(excluded, ids) if numbers is excluded else ""
+                raise DataError(f"{source}: {name} names {unit} {numbers[-1]}, but the last is {count - 1}{hint}")
         if episodes and len(excluded) == episodes:
             raise DataError(f"{source}: exclude_episodes leaves none of its {episodes:,} episodes")
+        if episodes and len(excluded):
+            named = [f"{at}" if ids[at] is None else f"{at} (id {ids[at]!r})" for at in excluded.tolist()]
+            hint = _positions_of(excluded, ids)
+            level = logging.WARNING if hint else logging.INFO
+            log.log(
+                level, "%s: leaving out the episodes at these positions: %s%s", source, listing(named, _NAMED), hint
+            )
         if self.timeout_at is not None and episodes and not timeouts and whole:
             log.warning("timeout_at=%d changes nothing: %s has no episode of that length", self.timeout_at, source)
 
@@ -89,6 +121,16 @@ class Repairs:
         terminal, timeout = (piece.columns[flag].copy() for flag in (schema.TERMINAL, schema.TIMEOUT))
         terminal[rows], timeout[rows] = False, True
         return replace(piece, columns=piece.columns | {schema.TERMINAL: terminal, schema.TIMEOUT: timeout})
+
+
+def _positions_of(numbers: np.ndarray, ids: list[Any]) -> str:
+    """Say which positions to give, if the numbers could have been meant as the source's ids of other episodes."""
+    typed = set(map(str, numbers.tolist()))
+    meant = {at: own for at, own in enumerate(ids) if str(own) in typed}
+    if set(meant) <= set(numbers.tolist()):
+        return ""
+    places = listing([f"id {own!r} is at position {at}" for at, own in meant.items()], _NAMED)
+    return f". exclude_episodes counts by position, and not by the source's ids: {places}"
 
 
 def _numbers(name: str, given: Sequence[int] | None) -> np.ndarray:

@@ -12,6 +12,7 @@ from rlpipe.schema import Episodes, Key
 _ROWS = 2**17
 _VALUES = 2**22
 _WIDEST = 256
+_SAMPLE = 5000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +30,11 @@ class Block:
     zero_reward: np.ndarray
     """Per row, whether its reward is 0 or absent."""
     final_observations: np.ndarray
-    """Per episode, as are `known` and `unflagged`."""
+    """Per episode, as are `known`, `unflagged` and `at_will`."""
     known: np.ndarray
     unflagged: np.ndarray
+    at_will: np.ndarray
+    """Whether a person may have ended it: the source keeps its episodes apart, or has no rewards."""
     following: np.ndarray | None = None
     """The first state of the next block, with shape (1, D)."""
 
@@ -62,6 +65,7 @@ class Block:
             final_observations=successors,
             known=episodes.known,
             unflagged=np.zeros(len(episodes.ends), bool) if episodes.unflagged is None else episodes.unflagged,
+            at_will=np.full(len(episodes.ends), episodes.kept_apart or schema.REWARD not in episodes.columns),
         )
 
 
@@ -70,6 +74,11 @@ def flat_states(parts: Mapping[Key, Any], rows: int) -> np.ndarray:
     arrays = [parts[key].reshape(rows, -1) for key in sorted(parts) if not schema.within(key, schema.IMAGES)]
     every = (sum(array.shape[1] for array in arrays) - 1) // _WIDEST + 1
     return np.concatenate([np.empty((rows, 0), np.float32), *(array[:, ::every] for array in arrays)], axis=1)
+
+
+def sample(values: np.ndarray) -> np.ndarray:
+    """Draw rows at random, since evenly spaced ones could all be at one hour of the day."""
+    return values[np.random.default_rng(0).integers(len(values), size=_SAMPLE)] if len(values) > _SAMPLE else values
 
 
 def merge_blocks(blocks: Iterable[Block]) -> Iterator[Block]:

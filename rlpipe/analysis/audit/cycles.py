@@ -1,13 +1,14 @@
-"""Find the columns that wrap around in ordinary steps, such as the hour of the day or an angle in degrees."""
+"""Find the columns that wrap around in ordinary steps with a period of their own, such as the day of the month."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from rlpipe.analysis.audit.blocks import sample
+
 # A wrap spans the column's range, less at most this many ordinary steps. A month may end on its 28th day.
 _SLACK = 3
 _FEWEST_WRAPS = 3
-_SAMPLE = 5000
 
 
 @dataclass(frozen=True)
@@ -21,16 +22,16 @@ class Cycles:
     def of(cls, states: np.ndarray, sizes: np.ndarray, flagged: np.ndarray) -> "Cycles":
         """Fit on the absolute change of each state within its episode. `flagged` are those between episodes."""
         shortest = np.full(states.shape[1], np.inf)
-        sample, half = _sample(sizes), np.ptp(_sample(states), axis=0) / 2
+        drawn, half = sample(sizes), np.ptp(sample(states), axis=0) / 2
         # A quick test on a sample spares most columns the full one.
-        possible = (sample > half / 2).mean(0) <= 2 * (sample > half).mean(0) + 0.001
+        possible = (drawn > half / 2).mean(0) <= 2 * (drawn > half).mean(0) + 0.001
         for column in np.flatnonzero(possible & (sizes.max(0) > half)):
             shortest[column] = _shortest_wrap(states[:, column], sizes[:, column], flagged[:, column])
         if np.isinf(shortest).all():
             return cls(shortest)
 
         # A step counter wraps too, but only in resets. Without other columns, nothing tells the two apart.
-        usual = np.quantile(sample, 0.9, axis=0)
+        usual = np.quantile(drawn, 0.9, axis=0)
         others = np.isinf(shortest) & (usual > 0)
         for column in np.flatnonzero(np.isfinite(shortest)):
             jumps = sizes[sizes[:, column] >= shortest[column]][:, others] > 3 * usual[others]
@@ -46,18 +47,13 @@ class Cycles:
         return np.abs(after - before) >= self.shortest
 
 
-def _sample(values: np.ndarray) -> np.ndarray:
-    """Draw rows at random, since evenly spaced ones could all be at one hour of the day."""
-    return values[np.random.default_rng(0).integers(len(values), size=_SAMPLE)] if len(values) > _SAMPLE else values
-
-
 def _shortest_wrap(values: np.ndarray, sizes: np.ndarray, flagged: np.ndarray) -> float:
     """Return the smallest wrap, if most of a column's large changes span its range with no flag, or else infinity."""
     span = np.ptp(values)
     large, small = sizes[sizes > span / 4], sizes[(sizes > 0) & (sizes <= span / 2)]
     if not len(small):
         return np.inf
-    median, high = np.quantile(_sample(small), [0.5, 0.9])
+    median, high = np.quantile(sample(small), [0.5, 0.9])
     wraps, flagged_wraps = (np.count_nonzero(each >= span - _SLACK * median) for each in (large, flagged))
     is_cyclic = _SLACK * high <= 0.51 * span and 2 * wraps >= len(large) and 2 * wraps > flagged_wraps + 1
     # A reset may do that by chance, but then the values leave a gap. Only a steady clock is known without that sign.

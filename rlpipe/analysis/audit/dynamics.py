@@ -51,16 +51,16 @@ class DynamicsModel:
         """Whether a row from elsewhere would stand out as a successor."""
 
     @classmethod
-    def of(cls, states: np.ndarray, actions: np.ndarray, steps: np.ndarray, cycles: Cycles) -> "DynamicsModel | None":
-        """Fit on the rows `steps`, each of which leads to the following one. None if they are too few or unordered."""
+    def of(
+        cls, states: np.ndarray, actions: np.ndarray, successors: np.ndarray, steps: np.ndarray, cycles: Cycles
+    ) -> "DynamicsModel | None":
+        """Fit on the rows `steps`. None if they are too few or unordered."""
         if cycles:
-            steps = steps[~cycles.wraps(states[steps], states[steps + 1]).any(1)]
+            steps = steps[~cycles.wraps(states[steps], successors[steps]).any(1)]
         if len(steps) < _FEWEST_STEPS or not states.shape[1]:
             return None
         steps = np.random.default_rng(0).choice(steps, _SAMPLE, replace=False) if len(steps) > _SAMPLE else steps
-        before, actions, after = (
-            part.astype(np.float64) for part in (states[steps], actions[steps], states[steps + 1])
-        )
+        before, actions, after = (part[steps].astype(np.float64) for part in (states, actions, successors))
         model = cls(before, actions, after, cycles)
         return model if model.is_informative else None
 
@@ -68,7 +68,10 @@ class DynamicsModel:
         """Return each column's change, as a multiple of a large ordinary one."""
         return (self._change(before, after) * self._gain)[:, self._used]
 
-    def anomaly(self, before: np.ndarray, actions: np.ndarray, after: np.ndarray) -> np.ndarray:
+    def anomaly(
+        self, before: np.ndarray, actions: np.ndarray, after: np.ndarray, ignored: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Rate each step, without the columns that `ignored` marks in it."""
         lengths = np.empty(len(before))
         for start in range(0, len(before), _CHUNK):
             rows = slice(start, start + _CHUNK)
@@ -77,6 +80,8 @@ class DynamicsModel:
                 errors -= self._features(before[rows], actions[rows]) @ self._weights
             if self.cycles:
                 errors[self.cycles.wraps(before[rows], after[rows])[:, self._used]] = 0
+            if ignored is not None:
+                errors[ignored[rows][:, self._used]] = 0
             errors = errors @ self._whitening
             lengths[rows] = np.sqrt(np.einsum("ij,ij->i", errors, errors))
         return lengths / self._unit

@@ -23,7 +23,7 @@ _FRAMES_AROUND = np.arange(-2, 5)
 
 class _Frame(NamedTuple):
     row: int
-    episode: int
+    episode: str
     picture: str
     faulty: bool
 
@@ -48,7 +48,7 @@ def as_html(audit: Audit) -> str:
     def strip(camera: str | None, rows: np.ndarray, faulty: Container[int] = ()) -> list[_Frame]:
         found = data.frames.get(camera or "", {})
         return [
-            _Frame(row, table.ends.searchsorted(row), embedded(found[row], "jpeg"), row in faulty)
+            _Frame(row, _episode_of(table, row), embedded(found[row], "jpeg"), row in faulty)
             for row in dict.fromkeys(rows.tolist())
             if row in found
         ]
@@ -76,6 +76,11 @@ def as_html(audit: Audit) -> str:
         cameras={camera: strip(camera, spread) for camera in data.frames},
         keys=key_table(audit),
     )
+
+
+def _episode_of(table: EpisodeTable, row: int) -> str:
+    own = table.ids[position := int(table.ends.searchsorted(row))]
+    return f"{position}" if own in (None, position) else f"{position} (id {own!r})"
 
 
 def _places(finding: Finding) -> list[int]:

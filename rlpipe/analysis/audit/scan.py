@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rlpipe import schema
-from rlpipe.analysis.audit import findings
+from rlpipe.analysis.audit import kinds
 from rlpipe.analysis.audit.blocks import Block, merge_blocks
 from rlpipe.analysis.audit.boundaries import check_boundaries
 from rlpipe.analysis.audit.cameras import check_cameras
@@ -96,13 +96,14 @@ def audit(
     if len(reasons) > _MOST_UNREADABLE:
         reasons[_MOST_UNREADABLE:] = [f"{len(reasons) - _MOST_UNREADABLE:,} more parts cannot be read"]
     for reason in reasons:
-        faults.note(findings.UNREADABLE.about(reason=reason))
+        faults.note(kinds.UNREADABLE.about(reason=reason))
     for message in messages:
         if not any(reason in message for reason in reasons):
-            faults.note(findings.READER_WARNING.about(message=message))
+            faults.note(kinds.READER_WARNING.about(message=message))
     check_constants(scan.ranges, faults)
     table = scan.checker.close(source.time_limit if source else None, _recorded_limit(scan.metadata))
-    return Audit(source.name if source else str(given), source, table, scan.ranges, faults.findings(table.ends))
+    found = faults.findings(table.ends, table.ids)
+    return Audit(source.name if source else str(given), source, table, scan.ranges, found)
 
 
 class _Scan:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rlpipe.analysis.audit.findings import SEVERITIES, Finding, as_overrides
+from rlpipe.analysis.audit.findings import Finding, as_overrides
+from rlpipe.analysis.audit.kinds import SEVERITIES
 from rlpipe.analysis.audit.scan import Audit
 from rlpipe.analysis.audit.values import Range
 from rlpipe.formats import Dataset
@@ -94,6 +95,7 @@ def _as_object(finding: Finding) -> dict[str, Any]:
         "message": f"{finding.headline} {finding.fault.effect} {finding.remedy}",
         "rows": finding.rows.tolist() or None,
         "episodes": finding.episodes.tolist() or None,
+        "episode_ids": finding.ids or None,
         "repair": finding.repair,
     }
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from rlpipe import schema
-from rlpipe.analysis.audit import findings
+from rlpipe.analysis.audit import kinds
 from rlpipe.analysis.audit.blocks import Block
-from rlpipe.analysis.audit.findings import FaultLog, describe_numbers
+from rlpipe.analysis.audit.findings import FaultLog, describe_numbers, true_ranges
+from rlpipe.analysis.audit.motion import followers
 from rlpipe.schema import Episodes, Key
 
 Bounds = tuple[Any, Any]
@@ -18,6 +19,7 @@ Bounds = tuple[Any, Any]
 _ROUNDING = 1e-4
 _SAMPLE = 10**5
 _TAIL_VALUES = 20
+_SWITCH_LEVELS = 3
 
 
 @dataclass
@@ -49,7 +51,7 @@ def check_values(
             if known.shape == values.shape[1:]:  # only infos can differ
                 known.add(values)
     for name, rows in non_finite.items():
-        faults.add(findings.NON_FINITE.about(name=name), first + rows)
+        faults.add(kinds.NON_FINITE.about(name=name), first + rows)
 
 
 def check_constants(ranges: dict[Key, Range], faults: FaultLog) -> None:
@@ -58,7 +60,7 @@ def check_constants(ranges: dict[Key, Range], faults: FaultLog) -> None:
             schema.within(key, schema.OBSERVATION) and not schema.within(key, schema.IMAGES)
         )
         if read and len(columns := np.flatnonzero(known.low == known.high)):
-            faults.note(findings.CONSTANT.about(name=schema.name_of(key), columns=describe_numbers(columns, "column")))
+            faults.note(kinds.CONSTANT.about(name=schema.name_of(key), columns=describe_numbers(columns, "column")))
 
 
 def check_actions(block: Block, bounds: Bounds | None, faults: FaultLog) -> None:
@@ -78,8 +80,35 @@ def check_actions(block: Block, bounds: Bounds | None, faults: FaultLog) -> None
             least, most = np.quantile(values.astype(np.float64), [0.01, 0.99], method="nearest").tolist()
             low, high = -_upper_bound(-block.actions, -most, -least), _upper_bound(block.actions, least, most)
             words = "the range of the others, by far"
-    outside = ((block.actions < low - _ROUNDING) | (block.actions > high + _ROUNDING)).any(1)
-    faults.add(findings.OUT_OF_BOUNDS.about(bounds=words), block.first + np.flatnonzero(outside))
+    outside = (block.actions < low - _ROUNDING) | (block.actions > high + _ROUNDING)
+    if bounds is None and outside.any():
+        outside &= ~_is_usual(block, outside)
+    faults.add(kinds.OUT_OF_BOUNDS.about(bounds=words), block.first + np.flatnonzero(outside.any(1)))
+
+
+def _is_usual(block: Block, outside: np.ndarray) -> np.ndarray:
+    """Mark the actions that are ordinary for their own column, which may have other units than the rest."""
+    usual, following = np.zeros_like(outside), followers(block)
+    for column in np.flatnonzero(outside.any(0)).tolist():
+        values = block.actions[:, column]
+        levels, counts = np.unique(values, return_counts=True)
+        if len(levels) <= _SWITCH_LEVELS:
+            usual[:, column] = np.isin(values, levels[counts > 1])
+            continue
+        # A position that the robot reaches is valid.
+        reached = block.states[:, following[column]] if column in following else values[:0]
+        low, high = np.quantile(values, [0.03, 0.97], method="nearest")
+        if outside[:, column].mean() > 0.03 and len(values) >= 100:
+            reached = np.append(reached, [2 * low - high, 2 * high - low])
+        if len(reached):
+            margin = np.ptp(reached) / 5
+            usual[:, column] = (reached.min() - margin <= values) & (values <= reached.max() + margin)
+        # So is the peak of a smooth curve.
+        for start, stop in zip(*true_ranges(outside[:, column]), strict=True):
+            around = values[max(0, start - 1) : stop + 1]
+            height = np.abs(around - (low + high) / 2).max()
+            usual[start:stop, column] |= np.abs(np.diff(around)).max(initial=0) < height / 5
+    return usual
 
 
 def _upper_bound(actions: np.ndarray, low: float, high: float) -> float:
