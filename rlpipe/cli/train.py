@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any, cast
@@ -79,6 +80,13 @@ def _report_run(summary: dict[str, Any], seed: str) -> None:
     print(f"{rate:.{0 if rate >= 10 else 2}f} updates/s. The run is in {summary['out']}")
 
 
+def _without_zero_gpus(words: list[str]) -> list[str]:
+    """Leave a count of 0 GPUs out of a Slurm job, since `sbatch` refuses it on a cluster that has none."""
+    if "hydra/launcher=submitit_local" in words:
+        return words
+    return [re.sub(r"^(\+*hydra\.launcher\.gpus_per_(?:node|task))=0+$", r"\1=null", each) for each in words]
+
+
 def main() -> None:
     sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"}.intersection(sys.argv))
     with as_command():
@@ -93,6 +101,7 @@ def main() -> None:
             f"hydra.sweep.dir={each[4:]}" if sweep and each.startswith("out='") and "${" not in each else each
             for each in arguments
         ]
+        words = _without_zero_gpus(words)
         # Hydra reads its overrides only where they stand together.
         place = next((place for place, each in enumerate(words) if "=" in each and each[0] != "-"), 0)
         sys.argv[1:] = [*words[:place], *search_path, *words[place:]]

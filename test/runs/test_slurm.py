@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,8 +12,6 @@ import pytest
 
 import helpers
 from helpers import SMALL, assert_identical, command, learned, point_data, write
-
-pytestmark = pytest.mark.end_to_end
 
 RUN = (*SMALL[:1], *SMALL[2:], "algo=bc", "algo.hidden=[4]", "data.holdout=0", "train.steps=1500", "log.every=10")
 LOG, METRICS = "runs/.submitit/*/*.err", "runs/custom/bc/*/seed-0/metrics.jsonl"
@@ -24,6 +23,7 @@ def run(tmp_path):
     return (*RUN, f"data.path={write(tmp_path / 'point.hdf5', point_data())}")
 
 
+@pytest.mark.end_to_end
 def test_a_preempted_job_saves_queues_again_and_ends_as_if_undisturbed(tmp_path, run):
     def written(pattern):
         return "".join(path.read_text() for path in tmp_path.glob(pattern))
@@ -54,6 +54,7 @@ def test_a_preempted_job_saves_queues_again_and_ends_as_if_undisturbed(tmp_path,
     assert_identical(learned(folder), learned(tmp_path / "undisturbed"))
 
 
+@pytest.mark.end_to_end
 def test_the_shipped_launcher_submits_an_array_that_may_queue_again(tmp_path, run, monkeypatch):
     (tmp_path / "bin").mkdir()
     for name in ("sbatch", "srun"):
@@ -66,3 +67,40 @@ def test_the_shipped_launcher_submits_an_array_that_may_queue_again(tmp_path, ru
     assert asked >= {"array=0-2%3", "partition=short", "gpus-per-node=1", "signal=USR2@120", "time=720"}
     assert "max_num_timeout: 20" in (tmp_path / "runs" / "multirun.yaml").read_text()
     assert "Add -m" in command("rlpipe.train", *launcher, *run, cwd=tmp_path).stderr
+    command("rlpipe.train", "-m", *launcher, "hydra.launcher.gpus_per_node=0", *run, "seed=4", cwd=tmp_path)
+    assert "--gpus" not in (tmp_path / "submitted").read_text()
+
+
+@pytest.mark.slurm
+def test_a_real_cluster_preempts_and_requeues_a_sweep_that_ends_as_if_undisturbed(tmp_path, run):
+    def written(pattern):
+        return "".join(path.read_text() for path in tmp_path.glob(pattern))
+
+    def after_more_updates():
+        before = len(written(METRICS))
+        while len(written(METRICS)) <= before:
+            assert not sweep.done(), sweep.result().stderr + written(LOG)
+            time.sleep(0.05)
+
+    def slurm(*words):
+        return subprocess.run(words, check=True, capture_output=True, text=True, cwd=tmp_path).stdout
+
+    run = (*run, "train.steps=8000", "log.every=50")
+    launcher = ["hydra/launcher=slurm", "hydra.launcher.gpus_per_node=0", "hydra.launcher.cpus_per_task=1"]
+    launcher += ["hydra.launcher.array_parallelism=1"]
+    with ThreadPoolExecutor() as background:
+        words = dict(each.split("=", 1) for each in (*launcher, *run, "seed=0,1"))
+        sweep = background.submit(command, "rlpipe.train", "-m", *map("=".join, words.items()), cwd=tmp_path)
+        after_more_updates()
+        slurm("scancel", "--state=RUNNING", "--signal=USR2")  # what a job gets before its time limit
+        while "Resuming" not in written(LOG):
+            after_more_updates()
+        after_more_updates()
+        slurm("sbatch", "--wait", "--partition=urgent", "--wrap=true")  # it needs the only core
+    assert sweep.result().returncode == 0, sweep.result().stderr + written(LOG)
+    assert "PREEMPTION" in written(LOG)
+    assert re.findall(r"(SIG\w+): saved", written(LOG))[:2] == ["SIGUSR2", "SIGTERM"]
+    for seed in (0, 1):
+        (folder,) = tmp_path.glob(f"runs/custom/bc/*/seed-{seed}")
+        helpers.fit(*run, f"seed={seed}", f"out={tmp_path / str(seed)}")
+        assert_identical(learned(folder), learned(tmp_path / str(seed)))
