@@ -1,6 +1,8 @@
 """The cache folder, and writes that neither a crash nor a signal can leave half done."""
 
 import _thread
+import errno
+import functools
 import logging
 import os
 import shutil
@@ -11,11 +13,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import AcquireReturnProxy, BaseFileLock, FileLock, Timeout
+from filelock import AcquireReturnProxy, BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from rlpipe.errors import RlpipeError
 
 log = logging.getLogger(__name__)
+
+LEASE_SECONDS = 30.0
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)  # the last is Linux's own ENOTSUPP
 
 _signals: list[int] = []
 """Those that have arrived inside `stoppable`."""
@@ -110,7 +115,7 @@ def new_output(target: Path) -> Iterator[None]:
     """Lock an output path that a user has named, and refuse it if it exists already."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        lock = _lock_of(target)
+        lock = lock_at(_lock_file(target))
         try:
             _acquire(lock, target)
             if os.path.lexists(target):
@@ -118,7 +123,7 @@ def new_output(target: Path) -> Iterator[None]:
             yield
         finally:
             with suppress(Timeout), lock.acquire(blocking=False):  # never remove another process's lock
-                Path(lock.lock_file).unlink(missing_ok=True)  # the folder is the user's
+                _lock_file(target).unlink(missing_ok=True)  # the folder is the user's
             lock.release(force=True)
     except OSError as error:
         raise RlpipeError(f"cannot write {target}: {error}") from error
@@ -126,11 +131,31 @@ def new_output(target: Path) -> Iterator[None]:
 
 def file_lock(target: Path) -> AcquireReturnProxy:
     """Wait until no other process is writing `target`, and lock it."""
-    return _acquire(_lock_of(target), target)
+    return _acquire(lock_at(_lock_file(target)), target)
 
 
-def _lock_of(target: Path) -> BaseFileLock:
-    return FileLock(target.with_name(f".{target.name}.lock"))
+def lock_at(path: Path) -> BaseFileLock:
+    """Return a lock that ends with its process. Some clusters' file systems have no `flock`, and there it is a lease.
+
+    A lease's holder keeps renewing it, and a process that waits takes over one that has stood for `LEASE_SECONDS`.
+    """
+    lock = FileLock(path, fallback_to_soft=False)
+    try:
+        with suppress(Timeout), lock.acquire(blocking=False):
+            pass
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+        _say_once("This file system has no flock, so files are locked with leases")
+        return SoftFileLease(path.with_name(f"{path.name}.lease"), lease_duration=LEASE_SECONDS)
+    return lock
+
+
+_say_once = functools.cache(log.info)
+
+
+def _lock_file(target: Path) -> Path:
+    return target.with_name(f".{target.name}.lock")
 
 
 def _acquire(lock: BaseFileLock, target: Path) -> AcquireReturnProxy:

@@ -1,13 +1,17 @@
-"""Writes that are stopped by a signal."""
+"""Writes that are stopped by a signal, and locks."""
 
 import contextlib
+import errno
+import fcntl
 import signal
 import threading
 import weakref
 
 import pytest
 
+from rlpipe import RlpipeError, files
 from rlpipe.files import atomic, new_output, stoppable
+from rlpipe.runs.folder import locked
 
 
 def in_a_callback(number):
@@ -49,3 +53,21 @@ def test_a_dropped_signal_is_repeated_but_spares_the_clean_up():
             signal.raise_signal(signal.SIGINT)
             reached.append("clean-up")
     assert reached == ["clean-up"]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_without_flock_a_folder_is_still_locked_and_a_dead_runs_lock_expires(monkeypatch, tmp_path, number):
+    def refuse(*_):
+        raise OSError(number, "no flock")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr(files, "LEASE_SECONDS", 0.5)
+    with locked(tmp_path):
+        left_behind = (tmp_path / ".lock.lease").read_text()
+        with pytest.raises(RlpipeError, match="in use by another run"), locked(tmp_path):
+            pass
+    (tmp_path / ".lock.lease").write_text(left_behind)
+    with locked(tmp_path), files.file_lock(tmp_path / "cache"), new_output(tmp_path / "out"):
+        assert (tmp_path / ".lock.lease").read_text() != left_behind
+    assert not list(tmp_path.glob("*.lease"))

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
+from filelock import SoftFileLease, Timeout
 
 from rlpipe.config.settings import Settings, dotted, matches, validated
 from rlpipe.config.trust import require_consent
 from rlpipe.errors import RlpipeError
-from rlpipe.files import write_text
+from rlpipe.files import lock_at, write_text
 from rlpipe.training.checkpoints import Checkpoints
 from rlpipe.training.seed_folders import require_one_run, seed_folders
 
@@ -158,11 +158,13 @@ def _without_format(values: Any, path: Path) -> dict[str, Any]:
 def locked(folder: Path) -> Iterator[None]:
     """Keep other runs out. The lock goes when the process does, however it ends."""
     with writing_in(folder):
+        lock = lock_at(folder / ".lock")
         try:
-            lock = FileLock(folder / ".lock").acquire(blocking=False)
+            # The lease of a run that was killed has to expire first.
+            held = lock.acquire(timeout=1.5 * lock.lease_duration if isinstance(lock, SoftFileLease) else 0)
         except Timeout as error:
             raise RlpipeError(f"{folder} is in use by another run") from error
-    with lock:
+    with held:
         yield
 
 
