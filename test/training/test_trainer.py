@@ -8,7 +8,7 @@ import torch
 from matplotlib.image import imread
 
 import rlpipe
-from helpers import At, arrays, assert_identical, fit, learned, metrics, need, summary
+from helpers import At, Crash, arrays, assert_identical, crash, fit, learned, metrics, need, summary
 from rlpipe.buffers.batch_loader import BatchLoader
 from rlpipe.buffers.samplers import Sampler, usable_rows
 from rlpipe.buffers.windows import Windows
@@ -146,15 +146,18 @@ def test_a_hook_adds_metrics_keeps_state_and_stops_the_run(train):
     assert [line["visits"] for line in metrics(folder) if "visits" in line] == [1, 2, 3, 4, 5, 6, 7]
 
 
-def test_tensorboard_gets_the_metrics(train):
+def test_tensorboard_gets_each_step_once_across_a_resume(train, tmp_path):
     need("tensorboard")
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    folder = train("log.logger=tensorboard", "log.every=10")
+    with pytest.raises(Crash):
+        train("log.logger=tensorboard", "log.every=2", "checkpoint.every=6", hooks=[At(11, crash)])
+    (lost,) = (folder := tmp_path / "run").glob("tensorboard/*")
+    lost.rename(lost.with_name("events.out.tfevents.0"))  # files are read in the order of their names' seconds
+    rlpipe.fit(f"resume={folder}")
     events = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("loss_actor")
-    assert {event.step: event.value for event in events} == pytest.approx(
-        {line["step"]: line["loss_actor"] for line in metrics(folder)}
-    )
+    assert [event.step for event in events] == list(range(2, 21, 2))
+    assert [event.value for event in events] == pytest.approx([line["loss_actor"] for line in metrics(folder)])
 
 
 @pytest.mark.heavy

@@ -1,19 +1,22 @@
 """Write metrics to `metrics.jsonl`, and to TensorBoard or Weights & Biases."""
 
 import json
+import logging
 import math
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torchrl.record.loggers import Logger, TensorboardLogger, WandbLogger
+from torchrl.record.loggers import WandbLogger
 
 from rlpipe.errors import import_extra
 from rlpipe.files import offline, write_text
 from rlpipe.training.hook import Hook
 from rlpipe.training.metrics_file import read_metrics
 from rlpipe.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
 
 
 class LogMetrics(Hook):
@@ -41,9 +44,9 @@ class LogMetrics(Hook):
 
 
 class ForwardMetrics(Hook):
-    """Hands every line to TorchRL's logger for `service`, "tensorboard" or "wandb"."""
+    """Hands every line to `service`, which is "tensorboard" or "wandb"."""
 
-    logger: Logger
+    writer: Any
 
     def __init__(self, service: str, folder: Path, *, project: str, config: dict[str, Any]) -> None:
         import_extra(service, service)
@@ -54,30 +57,43 @@ class ForwardMetrics(Hook):
         self.run_id = uuid.uuid4().hex
 
     def on_start(self, trainer: Trainer) -> None:
-        if self.service == "tensorboard":
-            self.logger = TensorboardLogger("tensorboard", log_dir=str(self.folder))
-        else:
-            options = {"mode": "offline"} if offline() else {}
-            self.logger = WandbLogger(
-                "/".join(self.folder.parts[-2:]) if self.folder.name.startswith("seed-") else self.folder.name,
-                save_dir=self.folder,
-                id=self.run_id,
-                project=self.project,
-                config=self.config,
-                log_env_packages=False,
-                reinit="create_new",  # stacked seeds log side by side
-                **options,
-            )
+        self.writer = self._tensorboard(trainer.step) if self.service == "tensorboard" else self._wandb()
 
     def on_metrics(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
-        self.logger.log_metrics({name: value for name, value in metrics.items() if name != "step"}, step=trainer.step)
+        values = {name: value for name, value in metrics.items() if name != "step"}
+        if self.service == "wandb":
+            self.writer.log_metrics(values, step=trainer.step)
+            return
+        for name, value in values.items():
+            self.writer.add_scalar(name, value, trainer.step)
+        self.writer.flush()  # a run that is killed must not lose what its checkpoint has behind it
 
     def on_end(self, trainer: Trainer) -> None:
-        experiment = self.logger.experiment
-        experiment.close() if self.service == "tensorboard" else experiment.finish()
+        self.writer.close() if self.service == "tensorboard" else self.writer.experiment.finish()
 
     def state_dict(self) -> dict[str, Any]:
         return {"run_id": self.run_id}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.run_id = state["run_id"]
+
+    def _tensorboard(self, step: int) -> Any:
+        """Open a writer that hides what was logged after `step`, since those updates are about to be made again."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        return SummaryWriter(self.folder / "tensorboard", purge_step=step + 1)
+
+    def _wandb(self) -> WandbLogger:
+        logger = WandbLogger(
+            "/".join(self.folder.parts[-2:]) if self.folder.name.startswith("seed-") else self.folder.name,
+            save_dir=self.folder,
+            id=self.run_id,
+            project=self.project,
+            config=self.config,
+            log_env_packages=False,
+            reinit="create_new",  # stacked seeds log side by side
+            **({"mode": "offline"} if offline() else {}),
+            settings={"silent": True},
+        )
+        log.info("Weights & Biases has this run at %s", logger.experiment.url or Path(logger.experiment.dir).parent)
+        return logger
