@@ -9,12 +9,14 @@ defaults:
 
 seed: 0
 seeds: null  # a list to train together in place of seed, each into seed-N/
-device: auto  # auto, cpu, cuda or cuda:N
+device: auto  # auto, cpu, cuda, cuda:N or mps
 amp: false  # false, true, bf16 or fp16
 compile: auto  # auto, true or false
 cuda:  # without effect on a CPU
   graph: false  # capture the compiled update as a CUDA graph
   table: auto  # auto keeps the data on the GPU if it fits; host never does
+  tf32: true  # multiply fp32 matrices in TensorFloat-32; null leaves PyTorch's switch as it is
+  cudnn_benchmark: true  # let cuDNN time its convolutions and keep the fastest; null as above
 
 out: null  # the run folder; a new one under runs/ by default. In a sweep, the folder for all its runs
 resume: null  # a run folder to continue

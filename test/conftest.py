@@ -95,7 +95,7 @@ def minari():
     return importlib.import_module("minari")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.gpu_twin), pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         (pytest.fail if os.environ.get("RLPIPE_TEST_GPU") else pytest.skip)("no GPU")

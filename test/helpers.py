@@ -160,7 +160,8 @@ def fit(*overrides, **options):
     """A small run. Later overrides replace earlier ones."""
     algo = algo_in(overrides)
     shrunk = tiny_overrides(algo) if algo in ALGORITHMS else ()
-    merged = {override.partition("=")[0]: override for override in (*SMALL, *shrunk, *overrides)}
+    exact = ["cuda.tf32=false", "cuda.cudnn_benchmark=false"] * ("device=cuda" in overrides)  # tests compare numbers
+    merged = {override.partition("=")[0]: override for override in (*SMALL, *shrunk, *exact, *overrides)}
     with composing_once():
         return rlpipe.fit(*merged.values(), **options)
 

@@ -64,7 +64,7 @@ FLAGS = {
 # Those of `algo` are pinned by the stored runs.
 SETTINGS = {
     "": "seed seeds device amp compile out resume init",
-    "cuda.": "graph table",
+    "cuda.": "graph table tf32 cudnn_benchmark",
     "data.": "path format time_limit cameras image_size fps holdout policy skip_damaged timeout_at cut_at "
     "exclude_episodes window window_steps qlearning_dataset best_fraction best_discount",
     "env.": "id kwargs pad_observation one_hot",

@@ -121,7 +121,7 @@ class BatchLoader:
     def _joined(self, parts: Sequence[Batch]) -> Batch:
         batch = {}
         for key in parts[0]:
-            moved = [part[key].to(self.device, non_blocking=True) for part in parts]
+            moved = [part[key].to(self.device, non_blocking=self.device.type == "cuda") for part in parts]
             # `cat` also aligns NumPy's floats as PyTorch does. BLAS may round by alignment, and resuming is exact.
             copied = len(moved) > 1 or (moved[0].is_cpu and moved[0].is_floating_point())
             batch[key] = torch.cat(moved) if copied else moved[0]

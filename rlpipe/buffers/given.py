@@ -22,6 +22,7 @@ from rlpipe.buffers.tensordicts import Steps, row_columns
 from rlpipe.buffers.transforms import TransformedStorage
 from rlpipe.buffers.windows import Windows
 from rlpipe.errors import RlpipeError
+from rlpipe.torch_private import drawing_with
 
 log = logging.getLogger(__name__)
 
@@ -122,14 +123,12 @@ class TorchRLSampler(Sampler):
     def _sample(self, size: int) -> tuple[Tensor, Tensor]:
         storage = self.given.candidates
         # Without generators of their own they use PyTorch's, which the batch loader seeds for each update.
-        own, self.sampler._rng, storage._rng = (self.sampler._rng, storage._rng), None, None
         try:
-            index, info = self.sampler.sample(storage, size)
+            with drawing_with(None, self.sampler, storage):
+                index, info = self.sampler.sample(storage, size)
         except (RuntimeError, ValueError, KeyError) as error:
             name = type(self.sampler).__name__
             raise RlpipeError(f"the buffer's {name} cannot draw train.batch_size={size} rows: {error}") from error
-        finally:
-            self.sampler._rng, storage._rng = own
         places = _flat_places(index if isinstance(index, tuple) else (index,), storage)
         weights = torch.as_tensor(info.get("priority_weight", 1.0)).float().cpu().flatten()
         return places, weights.expand(len(places))

@@ -9,10 +9,14 @@ from torchrl.data import TensorStorage, replay_buffers
 
 from rlpipe import schema
 from rlpipe.buffers.samplers import Sampler
+from rlpipe.buffers.segment_trees import MinTree, SumTree
 from rlpipe.buffers.storage import Batch
 from rlpipe.buffers.windows import Windows
+from rlpipe.torch_private import drawing_with, supply_segment_trees
 
 _SMALLEST = 1e-6
+
+supply_segment_trees(SumTree, MinTree)
 
 
 def send_priorities(sampler: replay_buffers.PrioritizedSampler, positions: Tensor, priorities: Tensor) -> None:
@@ -39,7 +43,7 @@ class PrioritizedSampler(Sampler):
         self.stateless, self.uniform, self.prioritized = False, False, True
         capacity = len(windows if rows is None else rows)
         self.sampler = replay_buffers.PrioritizedSampler(capacity, alpha, betas[0], eps=_SMALLEST)
-        self.sampler._rng = torch.Generator()
+        self.generator = torch.Generator()
         self.betas = betas
         self.steps = steps
         # The state of TorchRL's sampler holds compiled objects, which a checkpoint cannot.
@@ -63,8 +67,8 @@ class PrioritizedSampler(Sampler):
 
     def draw(self, size: int, rng: np.random.Generator, update: int, share: slice = slice(None)) -> Batch:
         self.sampler.beta = float(np.interp(update, (0, max(self.steps, 1)), self.betas))
-        self.sampler._rng.manual_seed(int(rng.integers(2**63)))
-        positions, info = self.sampler.sample(TensorStorage(torch.from_numpy(self.values[: self.count])), size)
+        with drawing_with(self.generator.manual_seed(int(rng.integers(2**63))), self.sampler):
+            positions, info = self.sampler.sample(TensorStorage(torch.from_numpy(self.values[: self.count])), size)
         self.drawn = positions.reshape(size)  # one row comes with no axis
         weights = info["priority_weight"].float().reshape(size)
         return self.read(self.drawn[share]) | {schema.PRIORITY_WEIGHT: weights[share]}

@@ -1,7 +1,7 @@
 """Record episodes: those of a trained policy, or scripted demonstrations.
 
 usage: rlpipe collect run=FOLDER out=FILE.hdf5 [episodes=50] [seed=0] [checkpoint=last|best|STEP]
-                      [epsilon=0] [max_steps=N] [env.id=NAME] [device=auto|cpu|cuda] [amp=false|true]
+                      [epsilon=0] [max_steps=N] [env.id=NAME] [device=auto|cpu|cuda|mps] [amp=false|true]
 
 The file has D4RL's layout. The policy acts greedily, except for a share `epsilon` of random actions. For an
 algorithm or an encoder of your own, repeat algo._target_=CLASS or encoder.name=CLASS.

@@ -1,7 +1,7 @@
 """Evaluate a run's policy, and write eval.json into its folder.
 
 usage: rlpipe eval run=FOLDER [eval.checkpoint=last|best|STEP] [eval.KEY=VALUE] [env.id=NAME]
-                   [device=auto|cpu|cuda] [amp=false|true|bf16|fp16] [data.path=PATH]
+                   [device=auto|cpu|cuda|mps] [amp=false|true|bf16|fp16] [data.path=PATH]
                    [algo.execute=N] [algo.ensemble=X] [algo.sampler=ddpm|ddim] [algo.sampling_steps=N]
                    [algo.plan=true|false] [algo.samples=N] [algo.iterations=N] [algo.target_return=X]
                    [algo._target_=MODULE.CLASS] [encoder.name=MODULE.CLASS] [--config-dir DIR]

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 _LONGEST_WARMUP = 5000
 
 
-def resolve(settings: Settings, *, data_given: bool, on_gpu: bool) -> Settings:
+def resolve(settings: Settings, *, data_given: bool, device: str) -> Settings:
     """Return the settings with the online defaults and `compile` decided."""
     settings = settings.replace(_online_defaults(settings, data_given or settings.data.path is not None))
     if (online := settings.online).steps:
@@ -25,7 +25,10 @@ def resolve(settings: Settings, *, data_given: bool, on_gpu: bool) -> Settings:
             raise RlpipeError(f"online.capacity={online.capacity} cannot hold one step of online.envs={online.envs}")
     if total_updates(settings) >= 2**63:
         raise RlpipeError("train.steps, online.steps and online.updates_per_step come to too many updates to count")
-    return settings.replace({"compile": _should_compile(settings, capture=settings.cuda.graph and on_gpu)})
+    if device == "mps":
+        log.log(logging.WARNING if settings.compile is True else logging.INFO, "Running eager (mps is never compiled)")
+        return settings.replace({"compile": False})
+    return settings.replace({"compile": _should_compile(settings, capture=settings.cuda.graph and device == "cuda")})
 
 
 def update_schedule(settings: Settings) -> UpdateSchedule:

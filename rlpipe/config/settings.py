@@ -50,6 +50,8 @@ class Section(BaseModel):
 class Cuda(Section):
     graph: bool = False
     table: Literal["auto", "host"] = "auto"
+    tf32: bool | None = None
+    cudnn_benchmark: bool | None = None
 
 
 class Data(Section):
@@ -205,7 +207,7 @@ class Settings(Section):
     algo: dict[str, Any]
     seed: Seed
     seeds: Annotated[list[Seed], Field(min_length=1)] | None = None
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
     amp: bool | Literal["bf16", "fp16"]
     compile: bool | Literal["auto"]
     cuda: Cuda = Cuda()

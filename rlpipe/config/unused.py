@@ -32,7 +32,7 @@ def warn_of_unused(
         ("eval.env_kwargs* eval.agents eval.policies* eval.mapping*", settings.eval.env, "there is no eval.env"),
         (" ".join(f"eval.{name}" for name in _EVALUATION.split()), evaluates, "the run is not evaluated"),
         ("log.project", settings.log.logger == "wandb", "log.logger is not wandb"),
-        ("cuda.*", on_gpu, "the run is on a CPU"),
+        ("cuda.*", on_gpu, "the run is not on a CUDA GPU"),
         ("seed", "seeds" not in typed or typed["seeds"] is None, "seeds replaces it"),
     ]
     unused = {

@@ -22,7 +22,8 @@ def evaluating(module: torch.nn.Module, device: torch.device, seed: int) -> Iter
     """Make `module` act greedily, under a seeded random state that leaves the caller's unchanged."""
     with ExitStack() as stack:
         stack.callback(module.train, module.training)
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        gpus, kind = ([], "cuda") if device.type == "cpu" else ([device], device.type)
+        stack.enter_context(torch.random.fork_rng(gpus, device_type=kind))
         stack.enter_context(torch.no_grad())
         stack.enter_context(set_exploration_type(ExplorationType.DETERMINISTIC))
         module.eval()

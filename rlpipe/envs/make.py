@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import importlib.metadata
+import os
 import pkgutil
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
@@ -61,6 +63,8 @@ def make_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = Fals
 def build_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = False) -> gymnasium.Env:
     """Make the environment of `make_env` without its guard, for a caller who steps it."""
     options = {"max_episode_steps": max_steps, **spec.kwargs, **({"render_mode": "rgb_array"} if render else {})}
+    if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+        os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")  # pygame would print an error as it looks for a screen
     with guard.explaining(f"cannot make {spec.description}"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*is out of date")
         if spec.factory:
@@ -92,7 +96,9 @@ def _require_new_env(made: Any, name: str) -> gymnasium.Env:
     env = made
     # A TransformedEnv or a frame skip of TorchRL's would be lost with the wrapper, so those are refused.
     if type(made).__name__ in ("GymEnv", "GymWrapper") and getattr(made, "wrapper_frame_skip", None) == 1:
-        env = made._env
+        from rlpipe.torch_private import gymnasium_env_in  # other environments need no PyTorch
+
+        env = gymnasium_env_in(made)
         env.torchrl_wrapper = made  # it closes the environment when it is collected
     if not isinstance(env, gymnasium.Env):
         kind = f"{type(made).__module__}.{type(made).__name__}".removeprefix("builtins.")

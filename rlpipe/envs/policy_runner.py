@@ -75,6 +75,8 @@ class PolicyRunner:
         inputs = {key: torch.from_numpy(np.stack([each[key] for each in batch])) for key in keys}
         rewards = torch.tensor([[steps[row].reward if row in steps else 0.0] for row in range(len(batch))])
         inputs |= {schema.IS_INIT: torch.tensor(is_init)[:, None], schema.LAST_REWARD: rewards, **self.routing}
+        if self.device.type == "mps":  # it has no float64
+            inputs = {key: each.float() if each.is_floating_point() else each for key, each in inputs.items()}
         actions = self.policy(TensorDict(inputs, [len(batch)], device=self.device))[schema.ACTION].cpu()
         return (actions.float() if actions.is_floating_point() else actions).numpy()
 

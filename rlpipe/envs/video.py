@@ -8,7 +8,6 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import av
 import gymnasium
 import numpy as np
 
@@ -72,6 +71,8 @@ def require_frames(env: Any, name: str) -> None:
 @contextmanager
 def record_video(env: gymnasium.Env, path: Path) -> Iterator[Callable[[int], None]]:
     """Give a function to call with each step's number. It renders and encodes only the steps that the video shows."""
+    import av
+
     steps_per_second = max(_SLOWEST, round(env.metadata.get("render_fps") or _FRAMES_PER_SECOND))
     stride = max(1, steps_per_second // _FRAMES_PER_SECOND)
 

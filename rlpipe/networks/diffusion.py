@@ -20,6 +20,7 @@ class DiffusionNetwork(Planner):
 
     acting_names = ("sampler", "sampling_steps")
     noise_shape: tuple[int, int]
+    alphas_cumprod: Tensor
 
     def __init__(
         self,
@@ -52,6 +53,8 @@ class DiffusionNetwork(Planner):
         self.noise_shape, self.step_size, self.crop_share = (horizon, action_size), step_size, crop_share
         self.scheduler = _scheduler(sampler, noise_steps, sampling_steps, prediction)
         self.steps: list[int] = self.scheduler.timesteps.tolist()
+        # The scheduler keeps its own on the CPU, where a CUDA graph cannot read it.
+        self.register_buffer("alphas_cumprod", self.scheduler.alphas_cumprod.clone(), persistent=False)
         if sampler == "ddpm":
             advice = "Add algo.sampler=ddim algo.sampling_steps=10"
             self.export_obstacle = f"DDPM draws fresh noise at every denoising step. {advice}"
@@ -81,6 +84,10 @@ class DiffusionNetwork(Planner):
             maps = self.backbone(crop(frames.flatten(0, 1), self.crop_share, at_random=self.training))
             features.append(self.keypoints(maps).float().unflatten(0, frames.shape[:2]))
         return self.mix(torch.cat(features, dim=-1).flatten(1))
+
+    def add_noise(self, actions: Tensor, noise: Tensor, steps: Tensor) -> Tensor:
+        kept = self.alphas_cumprod[steps, None, None]
+        return kept**0.5 * actions + (1 - kept) ** 0.5 * noise
 
     def denoise(self, noisy: Tensor, steps: Tensor, condition: Tensor) -> Tensor:
         """Predict the noise or the clean actions, as `prediction` says."""

@@ -84,7 +84,7 @@ class Diffusion(planning.ChunkImitation):
         actions = self.policy.to_unit(batch[ACTION])
         noise = torch.randn(actions.shape, device=actions.device)
         steps = torch.randint(self.noise_steps, actions.shape[:1], device=actions.device)
-        noisy = self.actor.scheduler.add_noise(actions, noise, steps)
+        noisy = self.actor.add_noise(actions, noise, steps)
         predicted = self.actor.denoise(
             noisy, steps, self.actor.condition(*self.policy.state_and_frames(batch[OBSERVATION]))
         )

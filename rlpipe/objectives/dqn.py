@@ -6,7 +6,6 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from tensordict import TensorDictBase
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from rlpipe.networks.encoders import ObservationEncoder
 from rlpipe.networks.q import QNetwork
@@ -17,6 +16,7 @@ from rlpipe.objectives.stages import Adam, Descend, Stage, Track
 from rlpipe.policies.heads import HeadPolicy
 from rlpipe.policies.profile import Profile
 from rlpipe.schema import ACTION, ENV_INDEX, KNOWN, NEXT_OBSERVATION, OBSERVATION, PRIORITY, REWARD, TERMINAL
+from rlpipe.torch_private import tree_map
 
 
 class DQN(Objective):

@@ -4,13 +4,13 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.objectives import LossModule
-from torchrl.objectives.common import _updater_check_forward_prehook
 
 from rlpipe import schema
 from rlpipe.objectives.base import Objective
 from rlpipe.objectives.losses import TRANSITION_KEYS
 from rlpipe.objectives.stages import Adam, Descend, Stage, Track
 from rlpipe.schema import Key
+from rlpipe.torch_private import declare_targets_updated
 
 _ROW_KEYS = (*TRANSITION_KEYS, schema.DONE, schema.TERMINATED, schema.TRUNCATED)
 
@@ -39,12 +39,7 @@ class TorchRLLoss(Objective):
         self.policy = policy
         self.optimizer = optimizer
         self.tau = tau
-        # The stages below move the targets. So TorchRL's warning that nothing does is wrong, and the hook that
-        # raises it would only keep the update from being compiled.
-        for key, hook in list(loss._forward_pre_hooks.items()):
-            if hook is _updater_check_forward_prehook:
-                del loss._forward_pre_hooks[key]
-        loss._has_update_associated.update(dict.fromkeys(loss._has_update_associated, True))
+        declare_targets_updated(loss)  # the stages below move them
 
     def stages(self) -> list[Stage]:
         stages: list[Stage] = [Descend(self.losses, self.loss, self.optimizer)]

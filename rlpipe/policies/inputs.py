@@ -16,6 +16,7 @@ from rlpipe.images import resize
 from rlpipe.networks.encoders import EncoderSettings
 from rlpipe.networks.image_encoders import ImageEncoder
 from rlpipe.schema import Key, Size
+from rlpipe.torch_private import is_mapped
 
 # What ALOHA's files and LeRobot's simulators call these vectors.
 _STATE_NAMES = ["state", "qpos", "agent_pos", "observation", "observations", "obs"]
@@ -94,8 +95,7 @@ def can_inspect(value: Tensor) -> bool:
     """Tell whether Python may branch on a tensor's values. It may not in a trace, an export, `vmap` or a CUDA graph."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or get_proxy_mode() is not None:
         return False
-    mapped = torch._C._functorch.is_functorch_wrapped_tensor(value)
-    return not (mapped or value.is_meta or (value.is_cuda and torch.cuda.is_current_stream_capturing()))
+    return not (is_mapped(value) or value.is_meta or (value.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def _require_finite(key: Key, value: Tensor) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from rlpipe.torch_private import TorchDispatchMode, overload_with_generator
 
 
 class PrivateRandomNumbers(TorchDispatchMode):
@@ -18,9 +19,7 @@ class PrivateRandomNumbers(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded in func.tags and kwargs.get("generator") is None:
-            for name in (func._overloadname, f"{func._overloadname}_generator", "generator"):
-                overload = getattr(func.overloadpacket, name, None)
-                if overload and any(each.name == "generator" for each in overload._schema.arguments):
-                    return overload(*args, **kwargs | {"generator": self.generator})
+        draws = torch.Tag.nondeterministic_seeded in func.tags and kwargs.get("generator") is None
+        if draws and (overload := overload_with_generator(func)):
+            return overload(*args, **kwargs | {"generator": self.generator})
         return func(*args, **kwargs)

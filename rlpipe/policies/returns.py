@@ -86,7 +86,7 @@ class ReturnPolicy(Policy):
             sizes = (1, state.shape[-1], math.prod(self.action_shape))
             self.memory = _History(
                 state.new_zeros(count, dtype=torch.int64),
-                state.new_zeros(count, dtype=torch.float64),
+                state.new_zeros(count, dtype=torch.float32 if state.device.type == "mps" else torch.float64),
                 *(state.new_zeros(count, self.context, size) for size in sizes),
             )
         self.memory.age = self.memory.age.masked_fill(resets.to(state.device), 0)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from rlpipe.errors import RlpipeError
 from rlpipe.networks.actors import Greedy
 from rlpipe.policies.profile import Profile
+from rlpipe.torch_private import foreach_copy_
 
 
 class Scaling(nn.Module):
@@ -67,4 +68,4 @@ def replace_statistics(module: nn.Module, old: Profile, new: Profile) -> None:
         for names in (("mean", "std"), ("action_low", "action_high")) if isinstance(scaling, Scaling) else ():
             own = dict(scaling.named_buffers(recurse=False))
             if all(name in own and torch.equal(own[name].cpu(), before[name]) for name in names):
-                torch._foreach_copy_([own[name] for name in names], [after[name] for name in names])
+                foreach_copy_([own[name] for name in names], [after[name] for name in names])

@@ -24,6 +24,7 @@ from rlpipe.runs.objective import seeded_objective
 from rlpipe.runs.phases import make_phases, offline_sampler
 from rlpipe.runs.run import Run
 from rlpipe.training.checkpoints import Fingerprints
+from rlpipe.training.devices import choose_device, cuda_backends
 from rlpipe.training.distributed import Ranks
 from rlpipe.training.distributed_trainer import DistributedTrainer
 from rlpipe.training.hook import Hook
@@ -32,7 +33,7 @@ from rlpipe.training.hooks.curves import CollectGarbage, DrawCurves
 from rlpipe.training.hooks.evaluation import Evaluate
 from rlpipe.training.hooks.logs import ForwardMetrics, LogMetrics
 from rlpipe.training.hooks.stopping import StopAt
-from rlpipe.training.precision import Precision, choose_device
+from rlpipe.training.precision import Precision
 from rlpipe.training.trainer import Trainer
 from rlpipe.training.updater import OptimizerOverrides
 
@@ -47,7 +48,7 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
     ranks = Ranks.of_launcher()
     device = choose_device(first.device, ranks.local if ranks.world_size > 1 else None)
     precision = Precision(device, first.amp)
-    settings = resolve(first, data_given=given.data is not None, on_gpu=device.type == "cuda")
+    settings = resolve(first, data_given=given.data is not None, device=device.type)
     _join(ranks, settings, device)
 
     with ExitStack() as exits:
@@ -76,6 +77,8 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
                 hooks = _hooks(settings, folder, objective, context, fingerprints, hooks, exits)
 
             # The trainer
+            if device.type == "cuda":
+                exits.enter_context(cuda_backends(**settings.cuda.model_dump(include={"tf32", "cudnn_benchmark"})))
             trainer = (Trainer if ranks.world_size == 1 else DistributedTrainer)(
                 objective,
                 make_phases(settings, objective, context, sampler, exits),

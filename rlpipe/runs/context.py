@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium
 from torch import Tensor
 
+from rlpipe.buffers.device_storage import DeviceStorage
 from rlpipe.buffers.loading import Loadable
 from rlpipe.config.settings import Settings
 from rlpipe.envs.make import EnvSpec
@@ -14,6 +15,7 @@ from rlpipe.errors import RlpipeError
 from rlpipe.policies.profile import Profile
 from rlpipe.runs.dataset import Dataset
 from rlpipe.runs.objective import ObjectiveFactory
+from rlpipe.schema import Key
 from rlpipe.training.distributed import Ranks
 from rlpipe.training.hook import Hook
 from rlpipe.training.precision import Precision
@@ -48,3 +50,5 @@ class RunContext:
     """The episodes to validate on."""
     untrained: Tensor
     """The episodes that are never drawn."""
+    on_device: dict[tuple[Key, ...], DeviceStorage | None] = field(default_factory=dict)
+    """The GPU's copy of the table, by the keys that it holds. None if they do not fit."""

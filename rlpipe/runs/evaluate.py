@@ -23,10 +23,11 @@ from rlpipe.runs.folder import RunFolder
 from rlpipe.runs.policy import OWN_CLASSES, acting_in, load_policy, open_policy
 from rlpipe.schema import NEXT_OBSERVATION
 from rlpipe.tasks import TASKS
+from rlpipe.training.devices import choose_device
 from rlpipe.training.hooks.checkpointing import Best
 from rlpipe.training.hooks.predictions import draw_predictions
 from rlpipe.training.hooks.validation import Validate, predict
-from rlpipe.training.precision import Precision, choose_device
+from rlpipe.training.precision import Precision
 
 log = logging.getLogger(__name__)
 

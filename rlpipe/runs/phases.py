@@ -58,8 +58,8 @@ def offline_sampler(settings: Settings, objective: Objective, context: RunContex
             sampler = TorchRLSampler(windows, rows, given, prioritized=prioritized, shared=shared)
         sampler.uses_torch_rng = True
         return sampler
-    if _belongs_on(device, windows, settings):
-        windows, rows = windows.over(DeviceStorage(dataset.table, windows.keys, device)), rows.to(device)
+    if device.type == "cuda" and settings.cuda.table == "auto" and (copy := _copy_on_device(windows, context)):
+        windows, rows = windows.over(copy), rows.to(device)
     return _sampler(settings, windows, rows)
 
 
@@ -104,12 +104,14 @@ def _sampler(settings: Settings, windows: Windows, rows: Tensor | None) -> Sampl
     return PrioritizedSampler(windows, rows, alpha=replay.alpha, betas=betas, steps=total_updates(settings))
 
 
-def _belongs_on(device: torch.device, windows: Windows[Table], settings: Settings) -> bool:
-    if device.type != "cuda" or settings.cuda.table == "host":
-        return False
-    room = fits(windows.storage, windows.keys, device)
-    log.info("The table %s", "goes onto the GPU" if room else "is too large for the GPU, so batches are prefetched")
-    return room
+def _copy_on_device(windows: Windows[Table], context: RunContext) -> DeviceStorage | None:
+    """Return the GPU's copy of the table, if it fits. All seeds share one."""
+    table, keys, device = windows.storage, tuple(windows.keys), context.precision.device
+    if keys not in context.on_device:
+        room = fits(table, keys, device)
+        log.info("The table %s", "goes onto the GPU" if room else "is too large for the GPU, so batches are prefetched")
+        context.on_device[keys] = DeviceStorage(table, keys, device) if room else None
+    return context.on_device[keys]
 
 
 def _require_known_envs(windows: Windows[Table], envs: list[str]) -> None:

@@ -95,6 +95,7 @@ def _obstacle_to_stacking(run: Run) -> str | None:
     obstacles = {
         f"{run.settings.algo_name} does not stack": not trainer.objective.stacks,
         "each collects its own rows online": run.settings.online.steps,
+        "mps runs only eager updates": trainer.precision.device.type == "mps",
         "each has its own priorities": trainer.phases[0].sampler.prioritized,
         "a hook acts inside the update and is not marked pure": any(
             acts_inside_the_update(hook) and not hook.pure for hook in trainer.hooks
@@ -108,8 +109,6 @@ def _stacked(built: Iterable[Run], group: Path) -> Outcomes:
         runs: dict[SeedTrainer, Run] = {}
         for run in built:
             exits.enter_context(run.resources)
-            if run.trainer.precision.name == "fp16":
-                raise RlpipeError("seeds are not stacked in fp16. Use amp=bf16, or sweep them: -m seed=0,1,2")
             runs[SeedTrainer(run.trainer)] = run
         with _starting(group, [run.settings for run in runs.values()]):
             for run in runs.values():

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlpipe.errors import RlpipeError
+from rlpipe.torch_private import traceable_all_reduce
 from rlpipe.training.compile.tracing import first_line
 from rlpipe.training.launcher import launched_rank
 
@@ -58,10 +59,10 @@ class Ranks:
         """Average over the ranks, in one all-reduce that can be traced."""
         if self.world_size == 1:
             return list(tensors)
-        exchange, everyone = torch.ops._c10d_functional, cast(dist.ProcessGroup, dist.group.WORLD).group_name
+        everyone = cast(dist.ProcessGroup, dist.group.WORLD).group_name
         flat = torch.cat([tensor.detach().float().flatten() for tensor in tensors])
         with detecting_lost_ranks():
-            means = exchange.wait_tensor(exchange.all_reduce(flat, "sum", everyone)) / self.world_size
+            means = traceable_all_reduce(flat, everyone) / self.world_size
         parts = means.split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 

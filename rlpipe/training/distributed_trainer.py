@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager, nullcontext
 import numpy as np
 import torch
 
+from rlpipe.torch_private import foreach_copy_
+from rlpipe.training.compile import cuda_graph
 from rlpipe.training.compile.tracing import UpdateMetrics
 from rlpipe.training.distributed import RankLost, detecting_lost_ranks
 from rlpipe.training.phases import Phase
@@ -24,6 +26,7 @@ class DistributedTrainer(Trainer):
         return super().interrupted or (self.lost and not self.finished)
 
     def start(self, exits: ExitStack) -> None:
+        exits.callback(cuda_graph.free_all)
         super().start(exits)
         self._synchronise()
         self.ranks.broadcast_from_main(self.updater.tensors())
@@ -83,7 +86,7 @@ class DistributedTrainer(Trainer):
         try:
             yield
         except RankLost:
-            torch._foreach_copy_(tensors, saved)
+            foreach_copy_(tensors, saved)
             torch.set_rng_state(rng)
             self.step = step
             self.phase.load_state_dict(phase)

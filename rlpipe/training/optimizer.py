@@ -1,11 +1,21 @@
 """Adam with all of its state in tensors. `torch.optim` reads the step count on the host, which breaks a trace."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from rlpipe.objectives.stages import SCHEDULES, Adam
+from rlpipe.torch_private import (
+    foreach_add_,
+    foreach_addcmul_,
+    foreach_div,
+    foreach_lerp_,
+    foreach_mul_,
+    foreach_sqrt,
+    foreach_sub_,
+)
 
 _FLUSH_EVERY, _NEGLIGIBLE = 100, 1e-30
 
@@ -38,18 +48,24 @@ class AdamState:
     def step(self, gradients: list[Tensor], lr: Tensor) -> None:
         beta1, beta2 = self.settings.betas
         self.count.add_(1)
-        torch._foreach_lerp_(self.means, gradients, 1 - beta1)
-        torch._foreach_mul_(self.squares, beta2)
-        torch._foreach_addcmul_(self.squares, gradients, gradients, 1 - beta2)
-        # In float64, because 1 - 0.999 keeps only four digits in float32.
-        correction1, correction2 = ((1 - beta ** self.count.double()).float() for beta in (beta1, beta2))
+        foreach_lerp_(self.means, gradients, 1 - beta1)
+        foreach_mul_(self.squares, beta2)
+        foreach_addcmul_(self.squares, gradients, gradients, 1 - beta2)
+        correction1, correction2 = (_bias_correction(beta, self.count) for beta in (beta1, beta2))
         # Stacked, they are stored. Inductor would otherwise work out the powers and the schedule for every weight.
         unbias, rate, decay = torch.stack([correction2.rsqrt(), lr / correction1, 1 - lr * self.settings.weight_decay])
-        spreads = torch._foreach_sqrt(self.squares)
-        torch._foreach_mul_(spreads, unbias)
-        torch._foreach_add_(spreads, self.settings.eps)
-        changes = torch._foreach_div(self.means, spreads)
-        torch._foreach_mul_(changes, rate)
+        spreads = foreach_sqrt(self.squares)
+        foreach_mul_(spreads, unbias)
+        foreach_add_(spreads, self.settings.eps)
+        changes = foreach_div(self.means, spreads)
+        foreach_mul_(changes, rate)
         if self.settings.weight_decay:
-            torch._foreach_mul_(self.parameters, decay)
-        torch._foreach_sub_(self.parameters, changes)
+            foreach_mul_(self.parameters, decay)
+        foreach_sub_(self.parameters, changes)
+
+
+def _bias_correction(beta: float, count: Tensor) -> Tensor:
+    """Return 1 - beta ** count. Computed plainly in float32, 1 - 0.999 would keep only four digits."""
+    if count.device.type == "mps":  # it has no float64
+        return -torch.expm1(count * (math.log(beta) if beta else -math.inf))
+    return (1 - beta ** count.double()).float()

@@ -1,25 +1,9 @@
-"""Devices, autocast and loss scaling."""
+"""Autocast and loss scaling."""
 
 from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
-
-from rlpipe.errors import RlpipeError
-
-
-def choose_device(name: str, local_rank: int | None = None) -> torch.device:
-    """Return the device that `name` means. In a distributed run, each rank takes the GPU of its `local_rank`."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if local_rank is not None and name.startswith("cuda:"):
-        raise RlpipeError(f"device={name} would put all ranks on one GPU. Use device=cuda, and CUDA_VISIBLE_DEVICES")
-    if local_rank is not None and name == "cuda":
-        name = f"cuda:{local_rank}"
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise RlpipeError(f"device={name}, but PyTorch finds no such GPU. Use device=cpu")
-    return device
 
 
 class Precision:

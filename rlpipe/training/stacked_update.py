@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, fx
 
 from rlpipe.buffers.storage import Batch
-from rlpipe.training.compile.cuda_graph import captured
-from rlpipe.training.compile.tracing import Untraceable, Update, UpdateMetrics, lowered, traced
+from rlpipe.torch_private import FOREACH_PREFIX, foreach_copy_
+from rlpipe.training.compile.compiler import Compiler
+from rlpipe.training.compile.tracing import Untraceable, Update, UpdateMetrics, traced
 from rlpipe.training.optimizer import flush
 from rlpipe.training.updater import Due, Updater
 
@@ -56,17 +57,16 @@ class StackedUpdate:
 
     def compile(self, *, capture: bool = False) -> None:
         """Compile the update. If Inductor fails, raise `Untraceable` and stay uncompiled."""
-        compiled = {}
-        for due, graph in self.graphs.items():
-            update = lowered(graph, self.state, inputs := self._inputs(due, self.example))
-            compiled[due] = captured(update, self.state, inputs) if capture else update
-        self.compiled = compiled
+        compiler = Compiler(capture=capture)
+        self.compiled = {
+            due: compiler(graph, self.state, self._inputs(due, self.example)) for due, graph in self.graphs.items()
+        }
 
     def load(self, agent: int) -> None:
-        torch._foreach_copy_([tensor[agent] for tensor in self.state], self.own[agent])
+        foreach_copy_([tensor[agent] for tensor in self.state], self.own[agent])
 
     def store(self, agent: int) -> None:
-        torch._foreach_copy_(self.own[agent], [tensor[agent] for tensor in self.state])
+        foreach_copy_(self.own[agent], [tensor[agent] for tensor in self.state])
 
     @torch.no_grad()
     def update(self, batches: Sequence[Batch], step: int, agents: Iterable[int]) -> dict[int, UpdateMetrics]:
@@ -110,9 +110,9 @@ class _Mappable(fx.Interpreter):
     """Spells out the operators on lists of tensors, for which `vmap` has no rule."""
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not (name := target.__name__.partition(".")[0]).startswith("_foreach_"):
+        if not (name := target.__name__.partition(".")[0]).startswith(FOREACH_PREFIX):
             return target(*args, **kwargs)
-        single = name.removeprefix("_foreach_").removesuffix("_")
+        single = name.removeprefix(FOREACH_PREFIX).removesuffix("_")
         function = _addcmul if single == "addcmul" else getattr(torch, single)
         results = [
             function(*(part[place] if isinstance(part, list) else part for part in args), **kwargs)

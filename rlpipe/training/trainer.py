@@ -151,8 +151,10 @@ class Trainer:
             if phase.name in state["phases"]:
                 phase.load_state_dict(state["phases"][phase.name])
         rng = dict(state["rng"])
-        if self.precision.device.type != "cuda" or len(rng.get("torch_cuda", ())) > torch.cuda.device_count():
-            rng.pop("torch_cuda", None)  # the run has moved to another machine
+        for kind in {"cuda", "mps", "xpu"} - {self.precision.device.type}:  # the run may have moved to another machine
+            rng.pop(f"torch_{kind}", None)
+        if "torch_cuda" in rng:
+            rng["torch_cuda"] = rng["torch_cuda"][: torch.cuda.device_count()]
         GlobalRNGState().load_state_dict(rng)
         for name, hook in self._named_hooks().items():
             if name in state["hooks"]:

@@ -14,8 +14,9 @@ from torch.fx import GraphModule
 from rlpipe.buffers.storage import Batch
 from rlpipe.objectives import Descend, Objective, Track, losses
 from rlpipe.schema import PRIORITY, Key
-from rlpipe.training.compile.cuda_graph import captured
-from rlpipe.training.compile.tracing import Untraceable, Update, UpdateMetrics, lowered, trace_update
+from rlpipe.torch_private import foreach_lerp_, foreach_norm, has_python_hooks
+from rlpipe.training.compile.compiler import Compiler
+from rlpipe.training.compile.tracing import Untraceable, Update, UpdateMetrics, trace_update
 from rlpipe.training.distributed import Ranks
 from rlpipe.training.hook import Hook, Tensors, acts_inside_the_update
 from rlpipe.training.optimizer import AdamState, flush
@@ -74,11 +75,12 @@ class Updater:
 
     def compile(self, batch: Batch, *, capture: bool = False) -> None:
         """Compile one graph per set of due stages, or raise `Untraceable` and stay eager."""
-        state, inputs, graphs = [tensor.detach() for tensor in self.tensors()], list(batch.values()), {}
-        for due, (graph, names) in self.traces(batch).items():
-            update = lowered(graph, state, inputs)
-            graphs[due] = captured(update, state, inputs) if capture else update, names
-        self.graphs, self.keys = graphs, list(batch)
+        state, inputs = [tensor.detach() for tensor in self.tensors()], list(batch.values())
+        # `torch.compile` runs the update to compile it, and one rank alone would wait forever in the all-reduce.
+        compiler = Compiler(capture=capture, fall_back=self.ranks.world_size == 1)
+        traces = self.traces(batch)
+        self.graphs = {due: (compiler(graph, state, inputs), names) for due, (graph, names) in traces.items()}
+        self.keys = list(batch)
 
     def traces(self, batch: Batch) -> dict[Due, tuple[GraphModule, tuple[str, ...]]]:
         """Return the traced graph and its metrics' names, for each set of stages that are due together."""
@@ -86,7 +88,7 @@ class Updater:
             if not hook.pure:
                 raise Untraceable(f"the hook {type(hook).__name__} acts inside the update and is not marked pure")
         for name, module in self.objective.named_modules():
-            if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
+            if has_python_hooks(module):
                 raise Untraceable(f"the module {name!r} has a Python hook")
         period = math.lcm(*(stage.every for stage in self.stages))
         return {
@@ -127,7 +129,7 @@ class Updater:
                 metrics |= {f"{name}/{number}" if name in metrics else name: value for name, value in own.items()}
             else:
                 with torch.no_grad():
-                    torch._foreach_lerp_(stage.targets, stage.sources, stage.tau)
+                    foreach_lerp_(stage.targets, stage.sources, stage.tau)
         with torch.no_grad():
             if self.scaler:
                 # An overflow in any stage undoes the whole update: weights, moments and targets.
@@ -218,7 +220,7 @@ class Updater:
 
 
 def _norm(tensors: list[Tensor]) -> Tensor:
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
+    return torch.linalg.vector_norm(torch.stack(foreach_norm(tensors)))
 
 
 def _unique(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -1,5 +1,8 @@
 """Making environments from a user's settings or function, and reporting their faults."""
 
+import subprocess
+import sys
+
 import gymnasium
 import numpy as np
 import pytest
@@ -8,7 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from tensordict.nn import TensorDictModule
 
 import rlpipe
-from helpers import Point
+from helpers import Point, need
 from rlpipe.envs import guard
 from rlpipe.envs.collector import Collector
 from rlpipe.envs.evaluator import Evaluator
@@ -175,3 +178,12 @@ def test_a_policy_gets_uint8_frames_with_channels_first(axes, path, camera):
     evaluated = PolicyRunner(policy, CPU, "mine", 1).act({0: TimeStep(env, observation, {})})
     for found in (collector.inputs()[key].numpy(), row[key], row["next", *key], evaluated):
         np.testing.assert_array_equal(found, frame[None], strict=True)
+
+
+@pytest.mark.heavy
+def test_fetch_works_beside_a_broken_mujoco_py_and_prints_no_notice(tmp_path):
+    need("gymnasium_robotics")
+    (tmp_path / "mujoco_py.py").write_text("raise Exception('You appear to be missing MuJoCo')")
+    program = "from rlpipe.envs.make import *; print(make_env(EnvSpec('FetchReach-v4', {})).action_space.shape)"
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("(4,)\n", "")

@@ -83,7 +83,7 @@ def test_each_stacked_update_equals_a_lone_one(train, caplog, algo, backend, dev
 
 @pytest.mark.heavy
 @pytest.mark.amp
-def test_seeds_stack_in_bf16_and_not_in_fp16(train, tmp_path, device):
+def test_seeds_stack_in_bf16(train, device):
     options = ("algo=bc", "log.every=1", f"device={device}")
     stacked = metrics(train(*options, "seeds=[0,1]", "amp=bf16", name="group") / "seed-1")[0]["grad_norm/actor"]
     lone = [
@@ -91,9 +91,23 @@ def test_seeds_stack_in_bf16_and_not_in_fp16(train, tmp_path, device):
     ]
     assert stacked == pytest.approx(lone[0], rel=0.02)
     assert stacked != pytest.approx(lone[1], rel=1e-5)
-    with pytest.raises(rlpipe.RlpipeError, match="not stacked in fp16"):
-        train(*options, "seeds=[0,1]", "amp=fp16")
-    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.heavy
+@pytest.mark.amp
+def test_stacked_seeds_each_have_their_own_loss_scale_in_fp16(train, device):
+    class Steeper(rlpipe.Hook):
+        pure = True
+
+        def after_forward(self, stage, losses):
+            return {name: 1000 * value for name, value in losses.items()}
+
+    options = ("algo=td3_bc", "algo.hidden=[8]", "amp=fp16", "log.every=1", f"device={device}")
+    group = train(*options, "seeds=[0,1]", name="group", hooks=[Steeper()])
+    for seed in (0, 1):
+        lone = train(*options, f"seed={seed}", name=str(seed), hooks=[Steeper()])
+        torch.testing.assert_close(untimed(group / f"seed-{seed}"), untimed(lone), rtol=0.02, atol=1e-3)
+        assert 0 < sum(line["amp/skipped"] for line in metrics(lone)) < 20
 
 
 @pytest.mark.heavy

@@ -16,7 +16,6 @@ from helpers import ONE_PER_CLASS, SMALL, assert_identical, learned, losses, poi
 from ranked import RANK, FailInsideUpdate, Noiseless, SignalInsideUpdate, fit_each
 from rlpipe.training.checkpoints import Checkpoints
 from rlpipe.training.distributed import RankLost, detecting_lost_ranks
-from rlpipe.training.precision import choose_device
 
 pytestmark = pytest.mark.end_to_end
 
@@ -110,15 +109,6 @@ def test_ranks_stop_overflow_and_fail_together_and_each_error_keeps_its_text(tmp
 def test_in_a_graph_only_a_collectives_error_is_a_lost_rank(text, kind):
     with pytest.raises(kind), detecting_lost_ranks(in_graph=True):
         raise RuntimeError(text)
-
-
-def test_each_rank_takes_the_gpu_of_its_number(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert choose_device("cuda", 1) == torch.device("cuda:1")
-    with pytest.raises(rlpipe.RlpipeError, match="all ranks on one GPU"):
-        choose_device("cuda:0", 1)
-    with pytest.raises(rlpipe.RlpipeError, match="no such GPU"):
-        choose_device("cuda", 2)
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])

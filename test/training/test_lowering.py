@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,8 +11,8 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from helpers import Crash
-from rlpipe.training.compile import lowering, matmul, rewrites
+from helpers import Crash, learned, summary
+from rlpipe.training.compile import cache, lowering, matmul, rewrites
 
 SIZES = (1, 2, 6, 16, 17, 32, 33, 64, 70, 131)
 
@@ -120,9 +121,7 @@ def builds(monkeypatch, tmp_path):
     entries = []
 
     def build(*arguments):
-        entries.append(entry := arguments[-1])
-        entry.mkdir()
-        (entry / "sha256").write_bytes(lowering._checksum(entry))
+        entries.append(arguments[-1])
 
     monkeypatch.setenv("RLPIPE_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(lowering, "_build", build)
@@ -156,3 +155,34 @@ def test_a_cache_that_cannot_be_written_costs_only_time(train, builds, tmp_path,
         train("compile=true", "algo=bc")
     assert "cannot be cached" in caplog.text
     assert not builds[0].exists()
+
+
+def test_the_cache_drops_what_was_used_longest_ago(monkeypatch, tmp_path):
+    def use(key):
+        with cache.entry(key, lambda folder: (folder / "update.so").write_bytes(bytes(1000))) as folder:
+            for each in folder.parent.iterdir():
+                os.utime(each, (each.stat().st_mtime - 10,) * 2)
+            return sorted(each.name for each in folder.parent.iterdir() if each.is_dir())
+
+    monkeypatch.setenv("RLPIPE_HOME", str(tmp_path))
+    monkeypatch.setattr(cache, "MOST_BYTES", 2500)
+    assert ["".join(use(key)) for key in "abacd"] == ["a", "ab", "ab", "ac", "cd"]
+    monkeypatch.setattr(cache, "MOST_BYTES", 1)
+    assert use("e") == ["e"]
+    assert len(list(tmp_path.rglob("*.lock"))) == 1
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_plain_torch_compile_serves_where_the_cache_cannot(train, monkeypatch, caplog, inductor):
+    if not inductor:
+        compile = torch.compile
+        monkeypatch.setattr(
+            torch, "compile", lambda function, options, **rest: compile(function, backend="eager", **rest)
+        )
+    monkeypatch.delattr(torch._inductor, "aot_compile")
+    options = ("algo=td3_bc", "algo.hidden=[4]")
+    folder = train(*options, "compile=true")
+    assert summary(folder)["compiled"]
+    assert caplog.text.count("Using plain torch.compile") == 1
+    torch.testing.assert_close(learned(folder), learned(train(*options, name="eager")), rtol=1e-4, atol=5e-5)

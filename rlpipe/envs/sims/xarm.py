@@ -8,6 +8,7 @@ import numpy as np
 
 from rlpipe.envs.renderer import make_current, release, require_renderer
 from rlpipe.envs.robot import Robot
+from rlpipe.envs.sims.robotics import import_robotics
 from rlpipe.schema import Size
 
 IDS = ("gym_xarm/",)
@@ -71,4 +72,6 @@ class XArm(Robot):
             release(self.renderers.popitem()[1])
 
 
-make = XArm.make
+def make(name: str, **options: Any) -> gymnasium.Env:
+    import_robotics(XArm.extra)
+    return XArm.make(name, **options)

@@ -4,14 +4,13 @@ For a CPU the result is one shared library, which goes into the compile cache. L
 """
 
 import copy
-import getpass
 import hashlib
 import inspect
 import logging
 import shutil
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +19,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from rlpipe.files import atomic, file_lock, home
-from rlpipe.training.compile import matmul, rewrites
+from rlpipe import torch_private
+from rlpipe.training.compile import cache, matmul, rewrites
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +37,6 @@ _CPU_OPTIONS = _OPTIONS | {
     "aot_inductor.enable_line_tables": False,
 }
 _LIBRARY = "update.so"
-_CHECKSUM = "sha256"
 
 
 def lower(graph: GraphModule, inputs: list[Tensor]) -> Compiled:
@@ -46,57 +44,32 @@ def lower(graph: GraphModule, inputs: list[Tensor]) -> Compiled:
     graph, constants = _without_constants(graph)
     inputs = [*inputs, *constants]
     if inputs[0].is_cpu:
-        library = _library(graph, inputs)
-        return lambda tensors: library.run(tensors + constants)
-    compiled = torch._inductor.compile(_without_meta(graph), [*inputs], _OPTIONS)
+        with cache.entry(_cache_key(graph, inputs), partial(_build, graph, inputs)) as folder:
+            run = torch_private.load_library(str(folder / _LIBRARY))
+        return lambda tensors: run(tensors + constants)
+    compiled = torch_private.inductor_compile(_without_meta(graph), inputs, _OPTIONS)
     return lambda tensors: compiled(*tensors, *constants)
 
 
-def _library(graph: GraphModule, inputs: list[Tensor]) -> Any:
-    entry = home() / "compiled" / getpass.getuser() / _cache_key(graph, inputs)
-    with ExitStack() as exits:
-        if not _is_intact(entry):
-            scratch = Path(exits.enter_context(tempfile.TemporaryDirectory()))
-            try:
-                entry.parent.mkdir(parents=True, exist_ok=True)
-                exits.enter_context(file_lock(entry))
-            except OSError as error:
-                log.warning("The compiled update cannot be cached: %s", error)
-                entry = scratch / "entry"
-            if not _is_intact(entry):  # another run may have had the lock first
-                if entry.exists():
-                    log.warning("The compiled update in %s has no matching checksum, so it is built again", entry)
-                    shutil.rmtree(entry)
-                _build(graph, inputs, scratch / "build", entry)
-        return torch._C._aoti.AOTIModelContainerRunnerCpu(str(entry / _LIBRARY), 1)
+def lower_with_torch_compile(graph: GraphModule, inputs: list[Tensor]) -> Compiled:
+    """Do as `lower` does, through PyTorch's public interface. This runs the graph once."""
+    graph, constants = _without_constants(graph)
+    compiled = torch.compile(graph.forward, fullgraph=True, dynamic=False, options={"fallback_random": True})
+    compiled(*inputs, *constants)
+    return lambda tensors: compiled(*tensors, *constants)
 
 
-def _build(graph: GraphModule, inputs: list[Tensor], scratch: Path, entry: Path) -> None:
+def _build(graph: GraphModule, inputs: list[Tensor], folder: Path) -> None:
     log.info("Compiling the update. Later runs with the same sizes and settings will reuse it")
     graph = make_fx(graph, rewrites.FOR_CPU, tracing_mode="fake")(*inputs)
-    options = _CPU_OPTIONS | {"aot_inductor.output_path": str(scratch / _LIBRARY)}
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it misses CUDA, which is not needed
-    with matmul.using_own_kernel():
-        torch._inductor.aot_compile(_without_meta(graph), tuple(inputs), options=options)
-    with atomic(entry) as partial:
-        partial.mkdir()
-        shutil.copy(scratch / _LIBRARY, partial)
-        for operators in scratch.glob("*.wrapper.json"):  # those that it calls by name, if any
-            shutil.copy(operators, (partial / _LIBRARY).with_suffix(".json"))
-        (partial / _CHECKSUM).write_bytes(_checksum(partial))
-
-
-def _is_intact(entry: Path) -> bool:
-    """Check a cache entry against its checksum. A damaged library could crash, or compute something else."""
-    try:
-        return (entry / _CHECKSUM).read_bytes() == _checksum(entry)
-    except OSError:
-        return False
-
-
-def _checksum(entry: Path) -> bytes:
-    contents = (path.read_bytes() for path in sorted(entry.glob("update.*")))
-    return hashlib.sha256(b"".join(contents)).hexdigest().encode()
+    with tempfile.TemporaryDirectory() as scratch, matmul.using_own_kernel():
+        library = Path(scratch, "build", _LIBRARY)
+        options = _CPU_OPTIONS | {"aot_inductor.output_path": str(library)}
+        torch_private.build_library(_without_meta(graph), inputs, options)
+        shutil.copy(library, folder)
+        for operators in library.parent.glob("*.wrapper.json"):  # those that it calls by name, if any
+            shutil.copy(operators, (folder / _LIBRARY).with_suffix(".json"))
 
 
 def _cache_key(graph: GraphModule, inputs: list[Tensor]) -> str:

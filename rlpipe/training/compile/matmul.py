@@ -4,13 +4,12 @@ That comes from MKL, which leaves AVX-512 unused on AMD's. oneDNN uses it, but s
 """
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import torch
+
+from rlpipe.torch_private import editing_library_source
 
 SOURCE = Path(__file__).with_suffix(".cpp")
 
@@ -28,16 +27,10 @@ def is_faster() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
 
 
-@contextmanager
-def using_own_kernel() -> Iterator[None]:
-    from torch._inductor.codecache import AotCodeCompiler  # slow to import, and a cached update does not need it
+def using_own_kernel() -> AbstractContextManager[None]:
+    return editing_library_source(_with_kernel) if is_faster() else nullcontext()
 
-    build = AotCodeCompiler.compile
 
-    def with_kernel(graph: Any, calls: str, kernels: str, *args: Any, **options: Any) -> Any:
-        calls = _DECLARATION + re.sub(r"\b(aoti_torch_cpu_b?mm_out)\(", r"rlpipe::matmul(\1, ", calls)
-        kernels += f"\n#include <torch/csrc/inductor/cpp_prefix.h>\n{SOURCE.read_text()}"
-        return build(graph, calls, kernels, *args, **options)
-
-    with mock.patch.object(AotCodeCompiler, "compile", with_kernel if is_faster() else build):
-        yield
+def _with_kernel(calls: str, kernels: str) -> tuple[str, str]:
+    calls = _DECLARATION + re.sub(r"\b(aoti_torch_cpu_b?mm_out)\(", r"rlpipe::matmul(\1, ", calls)
+    return calls, f"{kernels}\n#include <torch/csrc/inductor/cpp_prefix.h>\n{SOURCE.read_text()}"

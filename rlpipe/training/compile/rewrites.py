@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlpipe.torch_private import FOREACH_NORM_OPERATOR
+
 aten = torch.ops.aten
 
 
@@ -37,5 +39,5 @@ FOR_CPU: dict[Any, Callable[..., Any]] = {
     aten.mm.default: _matmul,
     aten.bmm.default: _matmul,
     aten.addmm.default: _addmm,
-    aten._foreach_norm.Scalar: _foreach_norm,
+    FOREACH_NORM_OPERATOR: _foreach_norm,
 }

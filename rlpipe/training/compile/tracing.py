@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._guards import TracingContext, tracing
-from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rlpipe.schema import Key
+from rlpipe.torch_private import sharing_one_fake_mode
 from rlpipe.training.compile import lowering
 
 # A cold compilation costs about what it saves over this many updates of the default networks.
@@ -59,9 +58,7 @@ def trace_update(
 
 def traced(function: Callable[..., Any], state: list[Tensor], inputs: list[Tensor]) -> GraphModule:
     """Trace `function(*state, *inputs)`, which may change the tensors in `state`. They are left as they were."""
-    # Without a fake mode to share, the tracer builds one for every value, which takes over half of its time.
-    shared = tracing(TracingContext(FakeTensorMode(allow_fallback_kernels=True)))
-    with restoring(state), _as_untraceable("it cannot be traced"), shared:
+    with restoring(state), _as_untraceable("it cannot be traced"), sharing_one_fake_mode():
         graph = make_fx(function)(*state, *inputs)
         graph.graph.eliminate_dead_code()
         graph.recompile()
@@ -69,10 +66,12 @@ def traced(function: Callable[..., Any], state: list[Tensor], inputs: list[Tenso
     return graph
 
 
-def lowered(graph: GraphModule, state: list[Tensor], inputs: list[Tensor]) -> Update:
+def lowered(
+    graph: GraphModule, state: list[Tensor], inputs: list[Tensor], lower: Callable[..., Any] | None = None
+) -> Update:
     """Compile a traced graph, for the detached tensors in `state`."""
     with restoring(state), _as_untraceable("Inductor failed"), torch.no_grad():
-        compiled = lowering.lower(graph, [*state, *inputs])
+        compiled = (lower or lowering.lower)(graph, [*state, *inputs])
     return torch.no_grad()(lambda batch: compiled(state + batch))
 
 

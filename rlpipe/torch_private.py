@@ -1,0 +1,144 @@
+"""Every use of a private name of PyTorch, TorchRL or TensorDict. Check this module first when one of them is upgraded.
+
+The compiler's names are looked up only when they are called, so that losing one costs speed and nothing else.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_map as tree_map
+
+# Operators on lists of tensors, as in torch.optim
+
+foreach_add_ = torch._foreach_add_
+foreach_addcmul_ = torch._foreach_addcmul_
+foreach_copy_ = torch._foreach_copy_
+foreach_div = torch._foreach_div
+foreach_lerp_ = torch._foreach_lerp_
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+foreach_sqrt = torch._foreach_sqrt
+foreach_sub_ = torch._foreach_sub_
+FOREACH_NORM_OPERATOR = torch.ops.aten._foreach_norm.Scalar
+FOREACH_PREFIX = "_foreach_"
+
+
+# Modules, operators and tensors
+
+
+def has_python_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Tell whether the tensor is inside `vmap`."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def overload_with_generator(operator: Any) -> Any:
+    """Return the form of a random operator that takes a generator, or None."""
+    for name in (operator._overloadname, f"{operator._overloadname}_generator", "generator"):
+        overload = getattr(operator.overloadpacket, name, None)
+        if overload and any(each.name == "generator" for each in overload._schema.arguments):
+            return overload
+    return None
+
+
+def traceable_all_reduce(tensor: Tensor, group_name: str) -> Tensor:
+    """Sum over the ranks, with operators that a graph can hold."""
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_reduce(tensor, "sum", group_name))
+
+
+# The compiler
+
+
+def sharing_one_fake_mode() -> AbstractContextManager[Any]:
+    """Speed up `make_fx`. It otherwise builds a fake mode for every value, which takes over half of its time."""
+    from torch._guards import TracingContext, tracing
+    from torch._subclasses import FakeTensorMode
+
+    return tracing(TracingContext(FakeTensorMode(allow_fallback_kernels=True)))
+
+
+def known_inductor_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the options that this version of PyTorch does not have yet."""
+    from torch._inductor import list_options
+
+    known = set(list_options())
+    return {name: value for name, value in options.items() if name in known}
+
+
+def inductor_compile(graph: GraphModule, inputs: list[Tensor], options: dict[str, Any]) -> Callable[..., Any]:
+    return torch._inductor.compile(graph, [*inputs], known_inductor_options(options))
+
+
+def build_library(graph: GraphModule, inputs: list[Tensor], options: dict[str, Any]) -> None:
+    """Compile the graph into a shared library, with AOTInductor."""
+    torch._inductor.aot_compile(graph, tuple(inputs), options=known_inductor_options(options))
+
+
+def load_library(path: str) -> Callable[[list[Tensor]], Any]:
+    return torch._C._aoti.AOTIModelContainerRunnerCpu(path, 1).run
+
+
+@contextmanager
+def editing_library_source(edit: Callable[[str, str], tuple[str, str]]) -> Iterator[None]:
+    """Pass a library's two C++ files, its calls and its kernels, through `edit` before they are compiled."""
+    from torch._inductor.codecache import AotCodeCompiler
+
+    build = AotCodeCompiler.compile
+
+    def edited(graph: Any, calls: str, kernels: str, *args: Any, **options: Any) -> Any:
+        return build(graph, *edit(calls, kernels), *args, **options)
+
+    with mock.patch.object(AotCodeCompiler, "compile", edited):
+        yield
+
+
+# TorchRL
+
+
+def declare_targets_updated(loss: Any) -> None:
+    """Remove a `LossModule`'s hook that warns if nothing moves its targets. It would keep the update from compiling."""
+    from torchrl.objectives.common import _updater_check_forward_prehook
+
+    for key, hook in list(loss._forward_pre_hooks.items()):
+        if hook is _updater_check_forward_prehook:
+            del loss._forward_pre_hooks[key]
+    loss._has_update_associated.update(dict.fromkeys(loss._has_update_associated, True))
+
+
+def gymnasium_env_in(wrapper: Any) -> Any:
+    """Return the environment inside TorchRL's `GymEnv` or `GymWrapper`."""
+    return wrapper._env
+
+
+@contextmanager
+def drawing_with(generator: torch.Generator | None, *owners: Any) -> Iterator[None]:
+    """Make TorchRL's samplers and storages draw with a generator. None means PyTorch's global one."""
+    before = [owner._rng for owner in owners]
+    for owner in owners:
+        owner._rng = generator
+    try:
+        yield
+    finally:
+        for owner, own in zip(owners, before, strict=True):
+            owner._rng = own
+
+
+def supply_segment_trees(sum_tree: type, min_tree: type) -> None:
+    """Give TorchRL's prioritised samplers these trees, if its own did not load. Those are built for one PyTorch."""
+    from torchrl.data.replay_buffers.samplers import prioritized
+
+    if prioritized.SumSegmentTreeFp32 is None:
+        for suffix, dtype in (("Fp32", "float32"), ("Fp64", "float64")):
+            setattr(prioritized, f"SumSegmentTree{suffix}", partial(sum_tree, dtype=dtype))
+            setattr(prioritized, f"MinSegmentTree{suffix}", partial(min_tree, dtype=dtype))
