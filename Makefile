@@ -1,6 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
+QUICK := -n 2 --dist worksteal -m 'not (slow or slurm or end_to_end or heavy)'
+EXTRAS := adroit,aloha,highway,pettingzoo,pusht,xarm,onnx,slurm,tensorboard,wandb,d4rl,dev
+# Each of these declares a MuJoCo that it does not need.
+WITHOUT_DEPENDENCIES := --no-deps gym-xarm==0.1.1 d4rl==1.1
+
+# TORCH=cpu, or a CUDA version such as TORCH=cu126, installs that build of PyTorch in place of PyPI's.
+TORCH :=
+TORCH_BUILD := --index-url https://download.pytorch.org/whl/$(TORCH) 'torch>=2.11,<2.15' torchvision
+
+# Installs into the environment that the rule makes, with uv if it is there.
+UV := $(shell command -v uv)
+FAST_INSTALL = $(if $(UV),$(UV) pip install --python $(@D)/bin/python,$(@D)/bin/python -m pip install --no-compile)
 
 # What `make reproduce` trains, and where.
 TASKS := $(foreach robot,halfcheetah hopper walker2d,$(foreach data,medium medium-replay medium-expert,$(robot)-$(data)-v2))
@@ -8,15 +20,29 @@ ALGOS := bc bc_best td3_bc awac cql iql rebrac dt
 SEEDS := 0 1 2 3
 OUT := runs/reproduce
 
-.PHONY: setup demo test test-quick test-d4rl test-amp test-end-to-end test-gpu test-slow test-install lint bench bench-gpu reproduce
+.PHONY: setup demo test test-quick test-d4rl test-amp test-end-to-end test-gpu test-slow test-install test-oldest test-slurm lint bench bench-gpu reproduce
 
 setup: .venv/installed
 
 .venv/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --upgrade pip
-	$(BIN)/python -m pip install --editable '.[adroit,aloha,highway,pettingzoo,pusht,xarm,onnx,slurm,tensorboard,wandb,d4rl,dev]'
-	$(BIN)/python -m pip install --no-deps gym-xarm==0.1.1 # it declares a MuJoCo that it does not need
+	$(if $(TORCH),$(BIN)/python -m pip install $(TORCH_BUILD))
+	$(BIN)/python -m pip install --editable '.[$(EXTRAS)]'
+	$(BIN)/python -m pip install $(WITHOUT_DEPENDENCIES)
+	touch $@ .venv/installed-core
+
+.venv/installed-core: pyproject.toml setup.py
+	$(PYTHON) -m venv .venv
+	$(if $(TORCH),$(FAST_INSTALL) $(TORCH_BUILD))
+	$(FAST_INSTALL) --editable .
+	touch $@
+
+.oldest/installed: pyproject.toml setup.py
+	$(PYTHON) -m venv --clear .oldest
+	$(PYTHON) scripts/lowest_versions.py > .oldest/constraints.txt
+	$(FAST_INSTALL) --constraint .oldest/constraints.txt --editable '.[$(EXTRAS)]'
+	$(FAST_INSTALL) $(WITHOUT_DEPENDENCIES)
 	touch $@
 
 .peers/installed: benchmarks/peers/requirements.txt
@@ -24,14 +50,20 @@ setup: .venv/installed
 	.peers/bin/python -m pip install --requirement $<
 	touch $@
 
-demo: setup
+demo: .venv/installed-core
 	$(BIN)/python -m rlpipe.train task=walker2d-demo $(ARGS)
 
 test: setup
 	$(PYTEST) -n 2 --dist worksteal $(ARGS)
 
 test-quick: setup
-	$(PYTEST) -n 2 --dist worksteal -m 'not (slow or end_to_end or heavy)' $(ARGS)
+	$(PYTEST) $(QUICK) $(ARGS)
+
+test-oldest: .oldest/installed
+	.oldest/bin/python -m pytest $(QUICK) $(ARGS)
+
+test-slurm: setup
+	bash scripts/with_slurm.sh $(PYTEST) -m slurm $(ARGS)
 
 test-d4rl: setup
 	$(PYTEST) -m d4rl $(ARGS)

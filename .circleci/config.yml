@@ -18,15 +18,21 @@ executors:
       RLPIPE_TEST_GPU: "1" # a missing GPU fails a test instead of skipping it
 
 commands:
-  use-python:
-    steps:
-      - run: pyenv install --skip-existing 3.11 && pyenv global 3.11
-
   prepare:
+    parameters:
+      torch:
+        type: string
+        default: ""
     steps:
       - checkout
       - run: bash scripts/install_system_packages.sh
-      - run: make setup
+      - run: make setup TORCH=<< parameters.torch >>
+
+  prepare-gpu:
+    steps:
+      - run: pyenv install --skip-existing 3.11 && pyenv global 3.11
+      - prepare:
+          torch: cu126 # PyPI's build needs a CUDA 13 driver, and this image has CUDA 12
 
 jobs:
   lint:
@@ -45,14 +51,22 @@ jobs:
       - store_test_results:
           path: results
 
+  oldest:
+    executor: cpu
+    steps:
+      - checkout
+      - run: bash scripts/install_system_packages.sh
+      - run: make test-oldest ARGS=--junitxml=results/junit.xml
+      - store_test_results:
+          path: results
+
   gpu:
     executor: gpu
     parameters:
       target:
         type: string
     steps:
-      - use-python
-      - prepare
+      - prepare-gpu
       - run: make << parameters.target >> ARGS=--junitxml=results/junit.xml
       - store_test_results:
           path: results
@@ -60,8 +74,7 @@ jobs:
   gpu-bench:
     executor: gpu
     steps:
-      - use-python
-      - prepare
+      - prepare-gpu
       - run: make bench-gpu
 
 workflows:
@@ -69,6 +82,7 @@ workflows:
     jobs:
       - lint
       - cpu
+      - oldest
       - gpu-bench:
           requires: [lint]
       - gpu:
