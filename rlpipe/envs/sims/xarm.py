@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rlpipe.envs.renderer import make_current, release, require_renderer
+from rlpipe.envs.renderer import choose_renderer, make_current, release, require_renderer
 from rlpipe.envs.robot import Robot
 from rlpipe.envs.sims.robotics import import_robotics
 from rlpipe.schema import Size
@@ -73,5 +73,6 @@ class XArm(Robot):
 
 
 def make(name: str, **options: Any) -> gymnasium.Env:
+    choose_renderer()  # before MuJoCo is imported
     import_robotics(XArm.extra)
     return XArm.make(name, **options)
