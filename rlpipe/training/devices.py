@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -55,7 +56,7 @@ def _fault_of(device: torch.device) -> str | None:
 def cuda_backends(*, tf32: bool | None, cudnn_benchmark: bool | None) -> Iterator[None]:
     """Set PyTorch's global switches inside the block. None leaves one as it is."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    switches = [(matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn])]  # type: ignore[attr-defined]
+    switches: list[tuple[Any, list[Any]]] = [(matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn])]
     with ExitStack() as exits:
         # PyTorch has two interfaces for TF32. The older sets both, and the newer can always be read.
         for backend, parts in switches:
@@ -63,7 +64,7 @@ def cuda_backends(*, tf32: bool | None, cudnn_benchmark: bool | None) -> Iterato
                 for part in parts:
                     exits.callback(setattr, part, "fp32_precision", part.fp32_precision)
                 exits.callback(setattr, backend, "allow_tf32", not tf32)
-                backend.allow_tf32 = tf32  # type: ignore[attr-defined]
+                backend.allow_tf32 = tf32
         if cudnn_benchmark not in (None, cudnn.benchmark):
             exits.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
             cudnn.benchmark = cudnn_benchmark
