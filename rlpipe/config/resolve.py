@@ -28,9 +28,12 @@ def resolve(settings: Settings, *, data_given: bool) -> Settings:
     return settings
 
 
-def with_compile_decided(settings: Settings, *, on_gpu: bool) -> Settings:
+def with_compile_decided(settings: Settings, *, device: str) -> Settings:
     """Decide `compile=auto`. That depends on the run's length, which a table may set."""
-    return settings.replace({"compile": _should_compile(settings, capture=settings.cuda.graph and on_gpu)})
+    if device == "mps":
+        log.log(logging.WARNING if settings.compile is True else logging.INFO, "Running eager (mps is never compiled)")
+        return settings.replace({"compile": False})
+    return settings.replace({"compile": _should_compile(settings, capture=settings.cuda.graph and device == "cuda")})
 
 
 def update_schedule(settings: Settings) -> UpdateSchedule:

@@ -6,7 +6,6 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from tensordict import TensorDictBase
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from rlpipe.networks.encoders import ObservationEncoder
 from rlpipe.networks.q import QNetwork
@@ -27,6 +26,7 @@ from rlpipe.schema import (
     REWARD,
     TERMINAL,
 )
+from rlpipe.torch_private import tree_map
 
 
 class DQN(Objective):

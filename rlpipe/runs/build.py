@@ -24,6 +24,7 @@ from rlpipe.runs.objective import seeded_objective
 from rlpipe.runs.phases import make_phases, offline_sampler
 from rlpipe.runs.run import Run
 from rlpipe.training.checkpoints import Fingerprints
+from rlpipe.training.devices import choose_device, cuda_backends
 from rlpipe.training.distributed import Ranks
 from rlpipe.training.distributed_trainer import DistributedTrainer
 from rlpipe.training.hook import Hook
@@ -32,7 +33,7 @@ from rlpipe.training.hooks.curves import CollectGarbage, DrawCurves
 from rlpipe.training.hooks.evaluation import Evaluate
 from rlpipe.training.hooks.logs import ForwardMetrics, LogMetrics
 from rlpipe.training.hooks.stopping import StopAt
-from rlpipe.training.precision import Precision, choose_device
+from rlpipe.training.precision import Precision
 from rlpipe.training.trainer import Trainer
 from rlpipe.training.updater import OptimizerOverrides
 
@@ -53,7 +54,7 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
     with ExitStack() as exits:
         # The data
         settings, dataset, envs = open_data(settings, given, exits)
-        settings = with_compile_decided(settings, on_gpu=device.type == "cuda")
+        settings = with_compile_decided(settings, device=device.type)
         # The objective
         settings, objective, profile, held_out, untrained = make_objective_for(settings, given, dataset, envs)
     context = RunContext(precision, ranks, given, profile, dataset, held_out, untrained)
@@ -77,6 +78,8 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
                 hooks = _hooks(settings, folder, objective, context, fingerprints, hooks, exits)
 
             # The trainer
+            if device.type == "cuda":
+                exits.enter_context(cuda_backends(**settings.cuda.model_dump(include={"tf32", "cudnn_benchmark"})))
             trainer = (Trainer if ranks.world_size == 1 else DistributedTrainer)(
                 objective,
                 make_phases(settings, objective, context, sampler, exits),
