@@ -1,23 +1,51 @@
-"""Import TorchRL without its side effects. Every public entry point that needs PyTorch calls this first."""
+"""Import TorchRL without its side effects, and keep other libraries' notices from the user."""
 
 import contextlib
 import importlib
 import multiprocessing
 import os
 import sys
+import sysconfig
+import warnings
+from collections.abc import Iterator
+from typing import Any
 
 
 def import_torchrl() -> None:
-    """TorchRL's import sets the start method of `multiprocessing` to spawn. This leaves the caller's as it was."""
+    """Import TorchRL. Every public entry point that needs PyTorch calls this first.
+
+    That import sets the start method of `multiprocessing` to spawn. This leaves the caller's as it was.
+    """
     if "torchrl" in sys.modules:
         return
     _survive_a_missing_renderer()
     method = multiprocessing.get_start_method(allow_none=True)
     multiprocessing.set_start_method(None, force=True)  # it warns about any other than its own
     try:
-        importlib.import_module("torchrl")
+        with without_notices():
+            importlib.import_module("torchrl")
     finally:
         multiprocessing.set_start_method(method, force=True)
+
+
+@contextlib.contextmanager
+def without_notices() -> Iterator[None]:
+    """Hide the deprecation warnings of installed libraries, unless Python was started with `-W`.
+
+    A filter would not do, since some of those libraries put their own in front of it.
+    """
+    show, installed = warnings.showwarning, tuple(map(sysconfig.get_path, ("stdlib", "purelib")))
+
+    def show_others(message: Any, category: type[Warning], filename: str, *rest: Any, **options: Any) -> None:
+        is_notice = issubclass(category, DeprecationWarning | PendingDeprecationWarning | FutureWarning)
+        if sys.warnoptions or not (is_notice and (filename.startswith(installed) or "site-packages" in filename)):
+            show(message, category, filename, *rest, **options)
+
+    warnings.showwarning = show_others
+    try:
+        yield
+    finally:
+        warnings.showwarning = show
 
 
 def import_triton() -> None:

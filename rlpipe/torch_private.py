@@ -10,10 +10,15 @@ from typing import Any
 from unittest import mock
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_map as tree_map
+from torchrl.data import TensorDictReplayBuffer
+from torchrl.data.replay_buffers.samplers import prioritized
+from torchrl.data.replay_buffers.utils import pin_memory_output
+from torchrl.objectives.common import _updater_check_forward_prehook
 
 # Operators on lists of tensors, as in torch.optim
 
@@ -103,13 +108,65 @@ def editing_library_source(edit: Callable[[str, str], tuple[str, str]]) -> Itera
         yield
 
 
-# TorchRL
+# TorchRL and TensorDict
+
+unchecked_tensordict = TensorDict._new_unsafe
+
+
+class DrawingBuffer(TensorDictReplayBuffer):
+    """A replay buffer whose subclass decides which rows a sample has."""
+
+    def _draw_rows(self, batch_size: int) -> tuple[Tensor, dict[str, Any]]:
+        """Return the rows' numbers, and the sampler's info."""
+        raise NotImplementedError
+
+    def _set_first_priorities(self) -> None:
+        raise NotImplementedError
+
+    def _generator(self) -> torch.Generator | None:
+        return self._rng
+
+    def _only_gathers(self, size: int) -> bool:
+        """Tell whether a sample of this size would be drawn and gathered, with nothing else done to it."""
+        extras = self._transform or self._prefetch or self._pin_memory or self._service_shutdown
+        return self._batch_size in (None, size) and not extras
+
+    def _count_sample(self, size: int) -> None:
+        self._increment_counter("_sample_call_count_value", 1)
+        self._increment_counter("_sampled_item_count_value", size)
+
+    def _initialize_prioritized_sampler(self) -> None:
+        self._set_first_priorities()
+
+    @pin_memory_output
+    def _sample(self, batch_size: int) -> tuple[TensorDict, dict[str, Any]]:
+        with self._replay_lock:
+            rows, info = self._draw_rows(batch_size)
+        sample = self._sampler._set_sample_names(self._storage.get(rows))
+        return (self._transform(sample) if len(self._transform) else sample), info | {"index": rows}
+
+
+class EmptiedThroughSet:
+    """Makes a read-only storage refuse `buffer.empty()` as it refuses `set`."""
+
+    set: Callable[..., Any]
+
+    def _empty(self) -> None:
+        self.set()
+
+
+def collated(buffer: Any, items: Any) -> Any:
+    """Join items of a buffer's storage as its samples are joined."""
+    return buffer._collate_fn(items)
+
+
+def oldest_position(buffer: Any) -> int:
+    """Return the place in a buffer's storage of its oldest step. It is past 0 once the writer has gone round."""
+    return int(getattr(buffer.writer, "_cursor", 0)) if buffer.storage._is_full else 0
 
 
 def declare_targets_updated(loss: Any) -> None:
     """Remove a `LossModule`'s hook that warns if nothing moves its targets. It would keep the update from compiling."""
-    from torchrl.objectives.common import _updater_check_forward_prehook
-
     for key, hook in list(loss._forward_pre_hooks.items()):
         if hook is _updater_check_forward_prehook:
             del loss._forward_pre_hooks[key]
@@ -136,8 +193,6 @@ def drawing_with(generator: torch.Generator | None, *owners: Any) -> Iterator[No
 
 def supply_segment_trees(sum_tree: type, min_tree: type) -> None:
     """Give TorchRL's prioritised samplers these trees, if its own did not load. Those are built for one PyTorch."""
-    from torchrl.data.replay_buffers.samplers import prioritized
-
     if prioritized.SumSegmentTreeFp32 is None:
         for suffix, dtype in (("Fp32", "float32"), ("Fp64", "float64")):
             setattr(prioritized, f"SumSegmentTree{suffix}", partial(sum_tree, dtype=dtype))

@@ -3,15 +3,17 @@
 import json
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
 from formats.layouts import LAYOUTS, random_episodes
 
-from helpers import ROOT, need, unavailable
+from helpers import ROOT, SMALL, need, point_data, unavailable, write
 from rlpipe.cli.main import COMMANDS
 from rlpipe.data.conversion import TARGETS
 from rlpipe.envs.renderer import choose_renderer
+from rlpipe.imports import without_notices
 
 PROGRAM = """
 import contextlib, io, json, multiprocessing, sys
@@ -71,3 +73,28 @@ def test_a_program_may_render_between_importing_rlpipe_and_using_it():
     if not choose_renderer():
         unavailable("MuJoCo has no renderer")
     assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0
+
+
+def test_only_the_deprecation_warnings_of_libraries_are_hidden(recwarn):
+    with without_notices():
+        for category, file in [(FutureWarning, np.__file__), (UserWarning, np.__file__), (FutureWarning, "mine.py")]:
+            warnings.warn_explicit("a notice", category, file, 1)
+    assert [(each.category, each.filename) for each in recwarn] == [
+        (UserWarning, np.__file__),
+        (FutureWarning, "mine.py"),
+    ]
+
+
+@pytest.mark.end_to_end
+def test_training_from_states_needs_no_library_for_video_tables_diffusion_or_the_hub(tmp_path):
+    absent = ["pyarrow", "av", "diffusers", "huggingface_hub", "torchvision"]
+    program = f"import sys; sys.modules.update(dict.fromkeys({absent})); from rlpipe.cli.main import main; main()"
+    run = [
+        *SMALL,
+        f"data.path={write(tmp_path / 'point.hdf5', point_data())}",
+        "env.id=null",
+        f"out={tmp_path / 'run'}",
+    ]
+    done = subprocess.run([sys.executable, "-c", program, "train", *run], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Warning" not in done.stderr

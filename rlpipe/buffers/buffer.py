@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-from torchrl.data import Bounded, Categorical, Composite, TensorDictReplayBuffer, TensorStorage, Unbounded
+from torchrl.data import Bounded, Categorical, Composite, TensorStorage, Unbounded
 from torchrl.data.replay_buffers import ImmutableDatasetWriter, PrioritizedSampler, RandomSampler
-from torchrl.data.replay_buffers.utils import pin_memory_output
 
 from rlpipe import schema
 from rlpipe.buffers.mixture import Mixture
 from rlpipe.buffers.table import PaddedEpisodes, Table, nested
 from rlpipe.buffers.windows import Offsets, Windows, windowed_rows
 from rlpipe.errors import DataError
+from rlpipe.torch_private import DrawingBuffer, drawing_with
 
 
-class OfflineBuffer(TensorDictReplayBuffer):
+class OfflineBuffer(DrawingBuffer):
     """A read-only buffer over a table.
 
     Indexing reaches every row. The sampler is shown only the rows that may be drawn, so that none of TorchRL's
@@ -43,7 +43,7 @@ class OfflineBuffer(TensorDictReplayBuffer):
             **options,
         )
         self._mixture = Mixture.of(table.shares, self._drawable) if table.shares else None
-        if table.shares and type(self._sampler) is not RandomSampler:
+        if table.shares and type(self.sampler) is not RandomSampler:
             raise DataError("weights and sampler would both choose the rows of a batch. Give only one of them")
 
     @property
@@ -55,7 +55,7 @@ class OfflineBuffer(TensorDictReplayBuffer):
     def specs(self) -> Composite:
         """TorchRL specs of one row. The action's bounds are the extremes of the data."""
         specs = Composite()
-        row = (self._storage if isinstance(self._storage, Windows) else self._table).get(0)
+        row = (self.storage if isinstance(self.storage, Windows) else self._table).get(0)
         for key, value in row.items(include_nested=True, leaves_only=True):
             flag = value.dtype == torch.bool
             specs[key] = (
@@ -71,20 +71,18 @@ class OfflineBuffer(TensorDictReplayBuffer):
 
     def sample(self, *args: Any, **options: Any) -> Any:
         """As `TensorDictReplayBuffer.sample`, whose general way takes as long as the gathering."""
-        size = args[0] if args else self._batch_size
-        uniform = type(self._sampler) is RandomSampler and not isinstance(self._storage, PaddedEpisodes)
-        extras = self._transform or self._prefetch or self._pin_memory or self._service_shutdown
-        if options or args[1:] or size is None or self._batch_size not in (None, size) or extras or not uniform:
+        size = args[0] if args else self.batch_size
+        uniform = type(self.sampler) is RandomSampler and not isinstance(self.storage, PaddedEpisodes)
+        if options or args[1:] or size is None or not uniform or not self._only_gathers(size):
             return super().sample(*args, **options)
         if self._mixture:
-            index = self._mixture.draw(size, self._rng)
+            index = self._mixture.draw(size, self._generator())
         else:
-            index = torch.randint(len(self._drawable), (size,), generator=self._rng)
+            index = torch.randint(len(self._drawable), (size,), generator=self._generator())
         if len(self._drawable) < len(self._table.last):
             index = self._drawable.index_select(0, index)
-        self._increment_counter("_sample_call_count_value", 1)
-        self._increment_counter("_sampled_item_count_value", size)
-        return nested(self._storage.items_at(index) | {"index": index}, index.shape)
+        self._count_sample(size)
+        return nested(self.storage.items_at(index) | {"index": index}, index.shape)
 
     def update_priority(self, index: Any, priority: Any) -> None:
         index = torch.as_tensor(index).reshape(-1).contiguous()
@@ -95,14 +93,14 @@ class OfflineBuffer(TensorDictReplayBuffer):
 
     @cached_property
     def _drawable(self) -> Tensor:
-        rows = torch.arange(len(self._storage)) if self._all_rows else self._table.td_rows()
+        rows = torch.arange(len(self.storage)) if self._all_rows else self._table.td_rows()
         if not len(rows):
             raise DataError(f"{self._table.source}: no row is terminal or has a successor. Load it with all_rows=True")
         return rows
 
     @cached_property
     def _candidates(self) -> TensorStorage:
-        if isinstance(self._storage, PaddedEpisodes):
+        if isinstance(self.storage, PaddedEpisodes):
             return TensorStorage(self._drawable)
         table, rows = self._table, self._drawable
         narrow = [key for key, column in table.columns.items() if column[0].numel() == 1]
@@ -113,18 +111,13 @@ class OfflineBuffer(TensorDictReplayBuffer):
         columns[schema.DONE] |= last[:, None]
         return TensorStorage(TensorDict(columns, rows.shape), compilable=True)
 
-    def _initialize_prioritized_sampler(self) -> None:
-        if isinstance(self._sampler, PrioritizedSampler):
-            self._sampler.update_priority(torch.arange(len(self._drawable)), self._sampler.default_priority)
+    def _set_first_priorities(self) -> None:
+        if isinstance(self.sampler, PrioritizedSampler):
+            self.sampler.update_priority(torch.arange(len(self._drawable)), self.sampler.default_priority)
 
-    @pin_memory_output
-    def _sample(self, batch_size: int) -> tuple[TensorDict, dict[str, Any]]:
-        with self._replay_lock:
-            self._candidates._rng = self._rng
-            if self._mixture and type(self._sampler) is RandomSampler:
-                position, info = self._mixture.draw(batch_size, self._rng), {}
-            else:
-                position, info = self._sampler.sample(self._candidates, batch_size)
-        info["index"] = self._drawable[position]
-        sample = self._sampler._set_sample_names(self._storage.get(info["index"]))
-        return (self._transform(sample) if len(self._transform) else sample), info
+    def _draw_rows(self, batch_size: int) -> tuple[Tensor, dict[str, Any]]:
+        if self._mixture and type(self.sampler) is RandomSampler:
+            return self._drawable[self._mixture.draw(batch_size, self._generator())], {}
+        with drawing_with(self._generator(), self._candidates):
+            position, info = self.sampler.sample(self._candidates, batch_size)
+        return self._drawable[position], info

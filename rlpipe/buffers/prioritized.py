@@ -9,14 +9,11 @@ from torchrl.data import TensorStorage, replay_buffers
 
 from rlpipe import schema
 from rlpipe.buffers.samplers import Sampler
-from rlpipe.buffers.segment_trees import MinTree, SumTree
 from rlpipe.buffers.storage import Batch
 from rlpipe.buffers.windows import Windows
-from rlpipe.torch_private import drawing_with, supply_segment_trees
+from rlpipe.torch_private import drawing_with
 
 _SMALLEST = 1e-6
-
-supply_segment_trees(SumTree, MinTree)
 
 
 def send_priorities(sampler: replay_buffers.PrioritizedSampler, positions: Tensor, priorities: Tensor) -> None:

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from rlpipe.torch_private import supply_segment_trees
+
 
 class SegmentTree:
     """A binary tree in one array, with the root at 1. Each node holds `combine` of its two children."""
@@ -62,3 +64,7 @@ class SumTree(SegmentTree):
             rest -= left * goes_right
             nodes += goes_right
         return np.where(beyond, self.size, nodes - self.first_leaf)
+
+
+def stand_in_for_torchrls() -> None:
+    supply_segment_trees(SumTree, MinTree)

@@ -16,11 +16,12 @@ from rlpipe.buffers.frame_cache import Frames
 from rlpipe.buffers.frame_decoder import decode_frames
 from rlpipe.buffers.storage import Storage
 from rlpipe.schema import Key, Share
+from rlpipe.torch_private import EmptiedThroughSet, unchecked_tensordict
 
 _steps = cache(np.array)
 
 
-class ReadOnlyStorage(TensorStorage):
+class ReadOnlyStorage(EmptiedThroughSet, TensorStorage):
     """A storage that builds a fresh copy of the items asked for."""
 
     def __init__(self, storage: Any) -> None:
@@ -52,7 +53,7 @@ class ReadOnlyStorage(TensorStorage):
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError("This buffer is read-only. To change rows, copy `buffer[:]` into a buffer of your own.")
 
-    set = loads = load_state_dict = _empty = _refuse
+    set = loads = load_state_dict = _refuse
 
 
 def nested(items: Mapping[Key, Tensor], shape: torch.Size) -> TensorDict:
@@ -66,7 +67,7 @@ def nested(items: Mapping[Key, Tensor], shape: torch.Size) -> TensorDict:
         for name in key[:-1]:
             branch = branch.get(name) or branch.setdefault(name, {})
         branch[key[-1]] = value
-    return TensorDict._new_unsafe(tree, shape)
+    return unchecked_tensordict(tree, shape)
 
 
 class Table(ReadOnlyStorage, Storage):

@@ -15,6 +15,7 @@ from rlpipe.data.episodes import PartialRecording
 from rlpipe.errors import DataError
 from rlpipe.formats import flat
 from rlpipe.schema import Key, Recording
+from rlpipe.torch_private import collated, oldest_position
 
 log = logging.getLogger(__name__)
 
@@ -68,12 +69,10 @@ def steps_in(buffer: ReplayBuffer) -> Steps:
     storage = buffer.storage
     if not len(buffer):
         raise DataError("the replay buffer is empty")
-    data = storage[:] if isinstance(storage, TensorStorage) else buffer._collate_fn(storage[: len(storage)])
+    data = storage[:] if isinstance(storage, TensorStorage) else collated(buffer, storage[: len(storage)])
     if not isinstance(data, TensorDictBase):
         raise DataError(f"the replay buffer must hold TensorDicts, but it holds a {type(data).__name__}")
-    positions = torch.arange(data.numel()).view(data.shape)
-    if storage._is_full:  # the writer has gone round
-        positions = positions.roll(-int(getattr(buffer.writer, "_cursor", 0)), 0)
+    positions = torch.arange(data.numel()).view(data.shape).roll(-oldest_position(buffer), 0)
     return steps_of(data, positions.movedim(0, storage.ndim - 1))  # in a storage, time comes first
 
 

@@ -10,12 +10,13 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from rlpipe.errors import RlpipeError
+from rlpipe.imports import without_notices
 from rlpipe.training.launcher import is_main_process
 
 
 @contextmanager
 def as_command() -> Iterator[None]:
-    with showing_messages(), exit_on_mistake():
+    with without_notices(), showing_messages(), exit_on_mistake():
         yield
 
 

@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torchrl.checkpoint import GlobalRNGState
 
+from rlpipe.imports import without_notices
+
 log = logging.getLogger(__name__)
 
 _FITTING = threading.RLock()
@@ -23,6 +25,7 @@ def isolated() -> Iterator[None]:
         exits.callback(_FITTING.release)
         exits.callback(GlobalRNGState().load_state_dict, GlobalRNGState().state_dict())
         exits.enter_context(torch_defaults())
+        exits.enter_context(without_notices())
         yield
 
 
