@@ -1,4 +1,5 @@
 # What differs from the defaults: by algorithm, then by task. Both are shell patterns, and later entries win.
+# The task `table` stands for any table of logs, on which rewards are scaled and runs are short.
 # The values for D4RL's tasks are CORL's (github.com/corl-team/CORL).
 act:
   "*":
@@ -20,6 +21,21 @@ diffusion_small:
   "*":
     <<: *small
     train: {steps: 20000, batch_size: 128}
+
+discrete_iql:
+  table:
+    algo: {hidden: [64, 64], actor_lr: 3.0e-3, critic_lr: 3.0e-3, value_lr: 3.0e-3, weight_decay: 0.1, tau: 0.1}
+    train: &table {batch_size: 512, schedule: cosine}
+
+discrete_cql:
+  table:
+    algo: {hidden: [64, 64], lr: 3.0e-3, tau: 0.1, alpha: 0.05}
+    train: *table
+
+bc:
+  table:
+    algo: {hidden: [64, 64], lr: 1.0e-3}
+    train: *table
 
 bc_best:
   "*":
@@ -123,6 +139,9 @@ tdmpc_small:
     log: {every: 250}
 
 iql:
+  table:
+    algo: {hidden: [64, 64], actor_lr: 3.0e-3, critic_lr: 3.0e-3, value_lr: 3.0e-3, tau: 0.1, beta: 5.0, deterministic: true}
+    train: *table
   walker2d-demo:  # for a short run: small networks, a quick actor, and advantages that leave most rows some weight
     algo: {hidden: [128, 128], actor_lr: 1.0e-3, return_span: 300.0}
   antmaze-*:

@@ -67,11 +67,14 @@ class PolicyRunner:
         is_init = [not each for each in self.latest]
         renders = needs.cameras and (any(is_init) or getattr(self.policy, "needs_images", True))
         cameras = {name: size for name, (_, size) in needs.cameras.items()} if renders else {}
+        has_mask = getattr(self.policy, "has_action_mask", False) and schema.ACTION_MASK[-1] in steps[first].info
+        masks = [schema.ACTION_MASK] * has_mask
         for row, step in steps.items():
             reset_infos = pick_reset_infos(step.info, needs.reset_infos, self.env) if is_init[row] else {}
             self.latest[row] |= observe(step.env, step.observation, needs.vectors, cameras) | reset_infos
+            self.latest[row] |= {key: np.asarray(step.info[key[-1]], bool) for key in masks}
         batch = [each or self.latest[first] for each in self.latest]
-        keys = [*needs.vectors, *map(schema.camera_key, cameras), *needs.reset_infos]
+        keys = [*needs.vectors, *map(schema.camera_key, cameras), *needs.reset_infos, *masks]
         inputs = {key: torch.from_numpy(np.stack([each[key] for each in batch])) for key in keys}
         rewards = torch.tensor([[steps[row].reward if row in steps else 0.0] for row in range(len(batch))])
         inputs |= {schema.IS_INIT: torch.tensor(is_init)[:, None], schema.LAST_REWARD: rewards, **self.routing}

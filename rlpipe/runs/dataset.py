@@ -193,6 +193,7 @@ def _of_buffer(buffer: ReplayBuffer, data: Data, options: LoadOptions) -> Datase
         sizes = {tuple(frames.pixels.shape[2:]): frames.recorded_size for frames in table.cameras.values()}
         unmet = {name: getattr(data, name) for name in ("time_limit", "policy", "skip_damaged", "format")}
         unmet["frames"] = data.frames == "compact" or (data.frames == "video" and sizes and not table.decoders)
+        unmet["columns"] = any(data.columns.values())
         unmet["fps"] = data.fps and data.fps != table.metadata.get("fps")
         unmet["image_size"] = data.image_size and any(target_size(sizes[now], data.image_size) != now for now in sizes)
         for name in filter(unmet.get, unmet):

@@ -16,7 +16,7 @@ from rlpipe.config.paths import with_absolute_paths
 from rlpipe.config.settings import TARGET, Settings
 from rlpipe.envs.make import EnvSpec, make_env
 from rlpipe.errors import RlpipeError
-from rlpipe.runs import resume
+from rlpipe.runs import resume, tables
 from rlpipe.runs.build import build_runs
 from rlpipe.runs.context import FitArguments
 from rlpipe.runs.folder import RunFolder, new_folder, noticing_a_full_disk
@@ -78,7 +78,7 @@ def train(settings: Settings, given: FitArguments) -> dict[str, Any]:
     if settings.out is not None and not settings.resume:
         RunFolder(settings.out).require_unused(for_seeds=bool(settings.seeds))
     if settings.seeds:
-        group = Path(settings.out or new_folder(settings)).expanduser()
+        group = Path(settings.out or new_folder(tables.decided_early(settings, given))).expanduser()
         return train_seeds([seed_settings(settings, group, seed) for seed in settings.seeds], group, given)
     (run,) = build_runs(settings, given)
     with run.resources, noticing_a_full_disk(run.folder.path):

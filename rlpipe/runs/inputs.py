@@ -48,9 +48,8 @@ def open_data(
     envs = _make_envs(settings, given, exits)  # first, so that a missing simulator does not wait for frames to decode
     dataset, (images, can_read_images) = None, reads_images(settings, given)
     if given.data is not None or settings.needs_data:
-        coding = tables.stored_coding(settings)
         try:
-            dataset = open_dataset(settings, given.data, images=images, coding=coding)
+            dataset = tables.open_coded(settings, given, envs, images=images)
         except NoState:
             if images or not can_read_images or settings.data.cameras is not None:
                 raise
@@ -59,8 +58,7 @@ def open_data(
         settings = settings.replace({"data.columns_read": columns_read(dataset)})
         if dataset.revisions:
             settings = settings.replace({"data.revisions": dataset.revisions})
-        tables.require_same_actions(coding, dataset.table)
-        settings = tables.with_table_defaults(settings, given.typed, dataset.table, own_objective=bool(given.objective))
+        settings = tables.with_table_defaults(settings, given, dataset.table)
         wanted = settings.eval.episodes or settings.online.steps
         if wanted and settings.task == CUSTOM and not settings.has_simulator and not settings.resume:
             settings = with_recorded_env(settings, dataset.table, images=images)
@@ -127,6 +125,8 @@ def make_objective_for(
     if dataset:
         windows_for(objective, profile, dataset.table)  # a missing key is a better message than any that follows
     _describe(settings, profile, dataset, untrained)
+    if profile.reward_scale != 1 and schema.REWARD in objective.in_keys:
+        log.info("Training multiplies the rewards by %.4g (data.reward_scale)", profile.reward_scale)
     settings = _with_own_settings(settings, objective, given.objective) if given.objective else settings
     return settings.replace(decided), objective, profile, held_out, untrained
 

@@ -13,9 +13,8 @@ from typing import Any
 from rlpipe.config.paths import changed_paths, with_absolute_paths
 from rlpipe.config.settings import FILLED_IN, NEUTRAL, RECORDED_ONLY, Settings, dotted, is_neutral, matches
 from rlpipe.errors import DataError
-from rlpipe.runs import resume, seeds
+from rlpipe.runs import resume, seeds, tables
 from rlpipe.runs.context import FitArguments
-from rlpipe.runs.dataset import open_dataset
 from rlpipe.runs.folder import RunFolder
 from rlpipe.runs.inputs import reads_images
 from rlpipe.training.checkpoints import Fingerprints
@@ -48,7 +47,7 @@ def run_job(settings: Settings, overrides: Mapping[str, Any], root: Path, swept:
 
 
 def _attempt(settings: Settings, overrides: Mapping[str, Any], root: Path, swept: Collection[str]) -> dict[str, Any]:
-    settings = with_absolute_paths(settings)
+    settings = tables.decided_early(with_absolute_paths(settings), FitArguments(overrides))
     named_per_job = "${" in str(overrides.get("out"))
     group = (Path(str(settings.out)) if named_per_job else _group(root, settings, overrides, swept)).expanduser()
     wanted = [seeds.seed_settings(settings, group, seed) for seed in settings.seeds or [settings.seed]]
@@ -78,7 +77,7 @@ def _require_same_data(folder: RunFolder, settings: Settings, summary: Mapping[s
     try:
         key = settings.task, settings.data.model_dump_json(), reads_images(settings, FitArguments())[0]
         if key not in _fingerprints:
-            dataset = open_dataset(settings, None, images=key[2])
+            dataset = tables.open_coded(settings, FitArguments(), (), images=key[2])
             deque(dataset.scan(), maxlen=0)
             _fingerprints[key] = dataset.fingerprints(dataset.table.keys)
     except DataError as error:
