@@ -69,7 +69,7 @@ class Column:
         if isinstance(values, Labelled):
             found = _find(self._places, values.labels)
             unseen = [label for label, place in zip(values.labels, found, strict=True) if place < 0]
-            return found.astype(np.int32)[values.places], unseen
+            return found.astype(np.int16).take(values.places), unseen
         if values.shape[1] != len(self.fill):
             raise DataError(f"{self.name!r} must have {len(self.fill)} values, as in training, not {values.shape[1]}")
         return values - self.origin if self.origin else values, []
@@ -77,8 +77,7 @@ class Column:
     def write(self, values: np.ndarray, out: np.ndarray) -> None:
         """Write prepared values, with NaN for gaps, into an array of zeros that has one column for each name."""
         if self.kind == "category":
-            rows = np.flatnonzero(values >= 0)
-            out[rows, values[rows]] = 1
+            out[np.arange(len(values)), values] = values >= 0
             return
         out[:, : len(self.fill)] = values
         if values.dtype.kind == "f" and (gaps := np.isnan(values)).any():

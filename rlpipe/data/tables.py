@@ -75,7 +75,7 @@ def _parts(source: Any, options: LoadOptions) -> list[Any]:
 def _is_table(path: Path, options: LoadOptions) -> bool:
     """With `columns`, a table is read as one, even if it has the column names of a format that takes none."""
     try:
-        reader = Dataset(path, options.format).reader
+        reader = Dataset(path, options.format, follow_links=options.follow_links).reader
     except DataError:
         return False
     return reader is table or ("columns" not in getattr(reader, "OPTIONS", ()) and table.matches(path))

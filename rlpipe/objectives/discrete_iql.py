@@ -1,6 +1,7 @@
 """Implicit Q-learning (Kostrikov, Nair and Levine, 2021) for discrete actions."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
@@ -20,7 +21,10 @@ from rlpipe.schema import ACTION, ACTION_MASK, NEXT_OBSERVATION, OBSERVATION, PR
 
 
 class DiscreteIQL(Objective):
-    """Fits V to an upper expectile of Q, and imitates the recorded actions with weights from their advantages."""
+    """Fits V to an upper expectile of Q, and imitates the recorded actions with weights from their advantages.
+
+    Advantages count in units of their spread over the batch, so one `beta` suits choices that matter much and little.
+    """
 
     can_read_images = True
     stacks = True
@@ -33,6 +37,7 @@ class DiscreteIQL(Objective):
         actor_lr: PositiveFloat,
         critic_lr: PositiveFloat,
         value_lr: PositiveFloat,
+        weight_decay: NonNegativeFloat,
         discount: Share,
         tau: Share,
         expectile: Share,
@@ -45,19 +50,21 @@ class DiscreteIQL(Objective):
         self.in_keys, self.out_keys = [*losses.TRANSITION_KEYS, *profile.mask_keys], [PRIORITY]
         encoder = ObservationEncoder(profile)
         self.actor = CategoricalActor(inputs=encoder, hidden=hidden, outputs=profile.action_size)
-        self.critic = MLP(encoder, hidden, profile.action_size, copies=2)
+        self.critic = MLP(encoder, hidden, 1 + profile.action_size, copies=2)
         self.critic_target = frozen_copy(self.critic)
         self.value = MLP(encoder.size, hidden, 1)
         self.policy = Policy(profile, self.actor)
         self.actor_lr, self.critic_lr, self.value_lr = actor_lr, critic_lr, value_lr
+        self.weight_decay = weight_decay
         self.discount, self.tau, self.exploration_epsilon = discount, tau, exploration_epsilon
         self.expectile, self.beta, self.max_weight = expectile, beta, max_weight
 
     def stages(self) -> list[Stage]:
+        adam = partial(Adam, weight_decay=self.weight_decay)
         optimizers = {
-            self.value: Adam(self.value_lr),
-            self.critic: Adam(self.critic_lr),
-            self.actor: Adam(self.actor_lr, schedule="cosine"),
+            self.value: adam(self.value_lr),
+            self.critic: adam(self.critic_lr),
+            self.actor: adam(self.actor_lr, schedule="cosine"),
         }
         return [Descend(self.losses, optimizers), Track(self.critic, self.critic_target, self.tau)]
 
@@ -66,15 +73,14 @@ class DiscreteIQL(Objective):
 
     def losses(self, batch: TensorDictBase) -> dict[str, Tensor]:
         state, action = self.policy.preprocess(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
-        encode, taken = self.critic.observation_encoder, action[None, :, None].expand(2, -1, -1)
-        features = encode(state)
+        features = (encode := self.critic.observation_encoder)(state)
         with torch.no_grad():
-            target_q = self.critic_target(state).gather(-1, taken).amin(0)
+            target_q = _q(self.critic_target(state), action).amin(0)
             next_value = self.value(encode(self.policy.preprocess(batch[NEXT_OBSERVATION])))
             target = losses.td_target(batch[REWARD], batch[TERMINAL], next_value, self.discount)
         advantage = target_q - self.value(features)
-        weights = losses.advantage_weights(advantage, self.beta, self.max_weight)
-        td_error = self.critic(features).gather(-1, taken) - target
+        weights = losses.advantage_weights(advantage / losses.spread(advantage), self.beta, self.max_weight)
+        td_error = _q(self.critic(features), action) - target
         imitation = self.actor.imitation_loss(features, action, batch.get(ACTION_MASK, None))
         return {
             "loss_value": losses.replay_mean(batch, losses.expectile_errors(advantage, self.expectile)),
@@ -83,3 +89,8 @@ class DiscreteIQL(Objective):
             "q_mean": target_q.mean(),
             **losses.priorities(batch, td_error.abs().mean(0)),
         }
+
+
+def _q(outputs: Tensor, action: Tensor) -> Tensor:
+    """Return both critics' values of the action. The first output is shared by all actions, so rare ones keep up."""
+    return outputs[..., :1] + outputs[..., 1:].gather(-1, action[None, :, None].expand(2, -1, -1))

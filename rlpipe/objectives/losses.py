@@ -87,6 +87,11 @@ def expectile_errors(difference: Tensor, expectile: float) -> Tensor:
     return torch.where(difference < 0, 1 - expectile, expectile) * difference.square()
 
 
+def spread(values: Tensor) -> Tensor:
+    """Return the standard deviation over the batch, as a constant to divide by."""
+    return divisor((values - divisor(values.mean())).square().mean()).sqrt() + 1e-6
+
+
 def advantage_weights(advantage: Tensor, beta: float, largest: float) -> Tensor:
     return (beta * advantage.detach()).exp().clamp(max=largest)
 
@@ -100,6 +105,8 @@ def require_continuous_actions(profile: Profile, algorithm: str) -> None:
         raise NeedsContinuousActions(
             f"{algorithm} needs continuous actions, but these are discrete. "
             "Try algo=discrete_iql, algo=discrete_cql, algo=dqn or algo=bc"
+            + ". An empty list as the role categorical makes a table's whole numbers continuous"
+            * bool(profile.coding)
         )
 
 

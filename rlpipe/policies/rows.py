@@ -15,11 +15,16 @@ log = logging.getLogger(__name__)
 
 
 def is_table(value: Any) -> bool:
-    """Tell whether a value has named columns: a dict, a data frame or one of its rows, or an Arrow table."""
+    """Tell whether a value has named columns: a dict, a list of dicts, a data frame or its row, an Arrow table."""
+    if isinstance(value, list | tuple):
+        return bool(value) and isinstance(value[0], Mapping)
     return hasattr(value, "items") or hasattr(value, "__arrow_c_stream__") and hasattr(value, "columns")  # noqa: RUF021
 
 
 def columns_of(table: Any) -> dict[str, Any]:
+    if isinstance(table, list | tuple):
+        rows = [_Cells(row).exact for row in table]
+        return {name: [row[name] for row in rows] for name in rows[0] if all(name in row for row in rows)}
     if hasattr(table, "to_pydict"):
         return table.to_pydict()
     return dict(table.items()) if hasattr(table, "items") else {name: table[name].to_list() for name in table.columns}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rlpipe import schema
 from rlpipe.buffers.table import Table
-from rlpipe.coding import CODING, Coding
+from rlpipe.coding import Coding
 from rlpipe.data.statistics import Statistics
 from rlpipe.envs.observing import offered_by, require_fit, robot_in
 from rlpipe.envs.spaces import is_frame
@@ -126,6 +126,7 @@ def profile_of(
     if discrete:
         fields["action_count"] = _action_count(actions, Discrete(count) if count else space, table.source)
         fields["logged_actions"] = actions.long().unique().tolist()
+        coding = coding and _with_choices(coding, fields["action_count"], has_env=env is not None)
     else:
         fields |= Statistics.of(actions[trained].float()).named("action")
         fields["action_low"], fields["action_high"] = _bounds(actions[trained], space, low, high)
@@ -141,12 +142,25 @@ def profile_of(
         vectors=vectors,
         cameras=seen,
         has_action_mask=has_mask and discrete,
-        coding=table.metadata[CODING] if coding else None,
+        coding=coding.to_json() if coding else None,
         **_source_fields(table.metadata),
         optional_cameras=optional,
         fps=_rate(table.metadata.get("fps") or (env.metadata.get("render_fps") if env is not None else None)),
         **fields,
     )
+
+
+def _with_choices(coding: Coding, count: int, *, has_env: bool) -> Coding:
+    """Give a table's coding a label for each action that the environment or `action.count` offers."""
+    if coding.labels is None:
+        raise DataError(f"these actions must be discrete, so name {coding.action[0]!r} in data.columns.categorical")
+    if coding.labels == tuple(range(len(coding.labels))):
+        return coding if count == len(coding.labels) else replace(coding, labels=tuple(range(count)))
+    if count != len(coding.labels):
+        raise DataError(f"there are to be {count} actions, but the table has {len(coding.labels)}: {coding.labels}")
+    if has_env:
+        log.warning("The environment is given each action as its place in %s, from 0", list(coding.labels))
+    return coding
 
 
 def reward_scale_of(table: Table) -> float:

@@ -37,6 +37,10 @@ class Cells:
         self.is_list = hasattr(column.type, "value_field") and not pa.types.is_map(column.type)
         if not (self.is_text or self.is_list or pa.types.is_primitive(self.column.type) or column.type == pa.null()):
             raise DataError(f"{sheet.name}: {name!r} has the type {column.type}, which cannot be read")
+        # The work on all rows is done here, since columns are made side by side in threads.
+        self._distinct: Any = self._encoded() if self.is_text else None
+        is_plain = not (self.is_text or self.is_list or pa.types.is_temporal(column.type))
+        self._plain: Any = _as_numpy(self.column) if is_plain else None
 
     @cached_property
     def kind(self) -> str:
@@ -84,7 +88,7 @@ class Cells:
         elif pa.types.is_temporal(self.column.type):
             values = self._times(ranks_suffice=False) / 1e6
         else:
-            values = _as_numpy(self.column)
+            values = self._plain
         self._refuse_infinite(values)
         return values
 
@@ -103,7 +107,7 @@ class Cells:
         """Return each row's label. Every label occurs, but one may be listed twice."""
         if self.is_list:
             raise DataError(f"{self.sheet.name}: {self.name!r} holds lists, which cannot be labels")
-        places, distinct = self._distinct
+        places, distinct = self._distinct or self._encoded()
         values = distinct.to_pylist()
         if self.is_text and self.sheet.untyped and (self._gaps | _matching(distinct, _PLAIN_NUMBER)).all():
             values = self._readings[0].tolist() if self.kind == "number" else values
@@ -136,30 +140,32 @@ class Cells:
         """Return the column as lists. For text, those are its distinct values, with each row's place among them."""
         if self.is_list:
             return None, self.column.combine_chunks()
-        places, distinct = self._distinct
+        places, distinct = self._distinct or self._encoded()
         cells = [None if each is None else items_in(str(each)) for each in distinct.to_pylist()]
         return places, pa.array([each or None for each in cells], pa.list_(pa.string()))
+
+    def ids(self, rows: np.ndarray) -> np.ndarray:
+        """Return the values in some rows: integers, or else texts."""
+        if pa.types.is_integer(self.column.type):
+            return self.scalars()[rows]
+        places, distinct = self._distinct or self._encoded()
+        return distinct.take(places[rows]).cast(pa.string()).to_numpy(zero_copy_only=False)
 
     def refuse_gaps(self, gaps: np.ndarray, role: str) -> None:
         self.sheet.refuse(gaps, self.name, f"is missing, but every row needs its {role}")
 
-    @cached_property
-    def _distinct(self) -> tuple[np.ndarray, pa.Array]:
-        """Each row's place among the distinct values, and those. Text is stripped, and is empty in a gap."""
+    def _encoded(self) -> tuple[np.ndarray, pa.Array]:
+        """Return each row's place among the distinct values, and those. Text is stripped, and is empty in a gap."""
         column = self.column.cast(pa.bool_()) if self.column.type == pa.null() else self.column
         if not pa.types.is_dictionary(column.type):
-            column = (column.cast(pa.large_binary()) if self.is_text else column).dictionary_encode()
+            is_view = "view" in str(column.type)
+            column = (column.cast(pa.large_binary()) if is_view else column).dictionary_encode()
         encoded = column.combine_chunks()
-        places, values = (
-            encoded.indices.cast(pa.int32()).fill_null(len(encoded.dictionary)).to_numpy(),
-            encoded.dictionary,
-        )
-        if self.is_text:
-            values = self._decoded(values, places)
-        values = pa.concat_arrays([values, pa.nulls(1, values.type)])
-        if not (used := np.bincount(places, minlength=len(values)) > 0)[:-1].all():
-            places = (np.cumsum(used) - 1)[places]
-        values = values.filter(used)
+        places = encoded.indices.cast(pa.int32()).fill_null(len(encoded.dictionary)).to_numpy()
+        values = self._decoded(encoded.dictionary, places) if self.is_text else encoded.dictionary
+        values = pa.concat_arrays([values, pa.nulls(int(encoded.null_count > 0), values.type)])
+        if column is self.column and not (used := np.bincount(places, minlength=len(values)) > 0).all():
+            places, values = (np.cumsum(used) - 1)[places], values.filter(used)
         if self.is_text:
             values = pc.utf8_trim_whitespace(pc.replace_substring_regex(values.fill_null(""), r'^ +"(.*)"$', r"\1"))
             values = pc.if_else(pc.is_in(values, pa.array(LABEL_GAPS)), "", values)

@@ -1,19 +1,26 @@
 """Read the columns that have a role from Parquet, JSON lines, Arrow and data frames."""
 
 import gzip
+import json
 import os
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import json as arrow_json
 
+from rlpipe.coding import GAPS
 from rlpipe.errors import DataError
+from rlpipe.formats.io.arrow import unpacked_bytes
 from rlpipe.formats.io.errors import reading
-from rlpipe.formats.io.limits import DEEPEST, ROW_BYTES, require_deflated, require_memory
+from rlpipe.formats.io.limits import DEEPEST, ROW_BYTES, require_deflated, require_memory, require_text
 from rlpipe.formats.io.paths import confined_to, require_inside
 from rlpipe.formats.reader import ReadOptions
 from rlpipe.formats.roles import ColumnRoles
@@ -30,7 +37,7 @@ def read_sheet(name: str, parts: Sequence[Any], roles: ColumnRoles | None, optio
         return _read_frame(name, parts[0], roles)
     sheets = []
     for path in parts:
-        with confined_to(path, path):
+        with confined_to(path, path, follow_links=options.follow_links):
             sheets += _read_files(path, roles)
     if not sheets:
         raise DataError(f"{name} is empty")
@@ -45,10 +52,9 @@ def _read_files(path: Path, roles: ColumnRoles | None) -> list[Sheet]:
             if not data.size:
                 continue
             source = str(path if roles is None else file)  # with no roles, the error shows a command for the whole
-            if data[:4].to_pybytes() == b"PAR1" or kind != "text":
-                sheets.append(_read_typed(source, kind, data, _partition(path, file), roles))
-            else:
-                sheets.append(read_delimited(source, data, _partition(path, file), roles))
+            read = {"text": read_delimited, "parquet": _read_parquet, "arrow": _read_arrow, "json": _read_json}
+            kind = "parquet" if data[:4].to_pybytes() == b"PAR1" else kind
+            sheets.append(read[kind](source, data, _partition(path, file), roles))
     return sheets
 
 
@@ -56,28 +62,30 @@ def _read_frame(source: str, frame: Any, roles: ColumnRoles | None) -> Sheet:
     """Read a pandas or Polars data frame, anything with Arrow's stream interface, or a dict of columns."""
     with reading(source):
         if isinstance(frame, Mapping):
-            pairs = list(frame.items())
-        elif hasattr(frame, "iloc"):
+            return _read_columns(source, list(frame.items()), {}, roles)
+        if hasattr(frame, "iloc"):
             levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
             pairs = [*frame.items(), *((name, frame.index.get_level_values(name)) for name in levels)]
-        else:
-            frame = frame.collect() if hasattr(frame, "collect") else frame
-            table = frame.to_arrow() if hasattr(frame, "to_arrow") else pa.table(frame)
-            return _sheet(source, table.schema, table.select, {}, roles)
-        # A column with no role need not be one that Arrow can hold.
-        names = [str(name) for name, _ in pairs]
-        nested = {place: _array(cells) for place, (_, cells) in enumerate(pairs) if _holds_dicts(cells)}
-        fields = [(name, nested[place].type if place in nested else pa.null()) for place, name in enumerate(names)]
+            return _read_columns(source, pairs, {}, roles)
+        frame = frame.collect() if hasattr(frame, "collect") else frame
+        table = frame.to_arrow() if hasattr(frame, "to_arrow") else pa.table(frame)
+        return _sheet(source, table.schema, table.select, {}, roles)
 
-        def select(places: list[int]) -> pa.Table:
-            if (
-                len(lengths := {names[place]: len(pairs[place][1]) for place in places})
-                and len({*lengths.values()}) > 1
-            ):
-                raise DataError(f"{source}: its columns differ in length: {lengths}")
-            return pa.table([_array(pairs[place][1]) for place in places], [names[place] for place in places])
 
-        return _sheet(source, pa.schema(fields), select, {}, roles)
+def _read_columns(
+    source: str, pairs: Sequence[tuple[Any, Any]], constants: Mapping[str, pa.Scalar], roles: ColumnRoles | None
+) -> Sheet:
+    """Take named columns of Python's or NumPy's values. One with no role need not be of a type that Arrow can hold."""
+    names = [str(name) for name, _ in pairs]
+    kinds = [_array(cells).type if _holds_dicts(cells) else pa.null() for _, cells in pairs]
+
+    def select(places: list[int]) -> pa.Table:
+        lengths = {names[place]: len(pairs[place][1]) for place in places}
+        if len(set(lengths.values())) > 1:
+            raise DataError(f"{source}: its columns differ in length: {lengths}")
+        return pa.table([_array(pairs[place][1]) for place in places], list(lengths))
+
+    return _sheet(source, pa.schema(zip(names, kinds, strict=True)), select, constants, roles)
 
 
 def _holds_dicts(cells: Any) -> bool:
@@ -91,42 +99,60 @@ def _array(cells: Any) -> pa.Array:
     try:
         return pa.array(np.asarray(cells) if hasattr(cells, "detach") else cells, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # values of several types
+        filled = [None if cell is None or str(cell).strip().lower() in GAPS else cell for cell in cells]
+        if all(isinstance(cell, int | float | None) and abs(cell or 0) < 2**53 for cell in filled):
+            return pa.array([None if cell is None else float(cell) for cell in filled])
         return pa.array([None if cell is None else str(cell) for cell in cells], pa.string())
 
 
-def _read_typed(
-    source: str, kind: str, data: pa.Buffer, constants: Mapping[str, pa.Scalar], roles: ColumnRoles | None
-) -> Sheet:
-    if kind == "parquet" or data[:4].to_pybytes() == b"PAR1":
-        import pyarrow.parquet as pq
+def _read_parquet(source: str, data: pa.Buffer, constants: Mapping[str, pa.Scalar], roles: ColumnRoles | None) -> Sheet:
+    file = pq.ParquetFile(pa.BufferReader(data))
+    schema = file.schema_arrow
 
-        from rlpipe.formats.io.arrow import unpacked_bytes
+    def select(places: list[int]) -> pa.Table:
+        size = unpacked_bytes(file.metadata) * len(places) // len(schema)
+        require_memory(source, size + ROW_BYTES * len(places) * max(0, file.metadata.num_rows))
+        return file.read(names := [schema.names[place] for place in places]).select(names)
 
-        file = pq.ParquetFile(pa.BufferReader(data))
-        schema = file.schema_arrow
+    return _sheet(source, schema, select, constants, roles)
 
-        def select(places: list[int]) -> pa.Table:
-            size = max(unpacked_bytes(file.metadata) * len(places) // len(schema), 0)
-            require_memory(source, size + ROW_BYTES * len(places) * max(0, file.metadata.num_rows))
-            return file.read(names := [schema.names[place] for place in places]).select(names)
 
-        return _sheet(source, schema, select, constants, roles)
-    if kind == "json":
-        from pyarrow import json
+def _read_arrow(source: str, data: pa.Buffer, constants: Mapping[str, pa.Scalar], roles: ColumnRoles | None) -> Sheet:
+    table = (pa.ipc.open_file if data[:6].to_pybytes() == b"ARROW1" else pa.ipc.open_stream)(data).read_all()
+    require_memory(source, ROW_BYTES * len(table))
+    table.validate(full=True)  # Arrow trusts the file's offsets, and would crash past its end
+    return _sheet(source, table.schema, table.select, constants, roles)
 
-        require_memory(source, 2 * data.size)
-        try:
-            table = json.read_json(pa.BufferReader(data), json.ReadOptions(block_size=_BLOCK))
-        except pa.ArrowInvalid as error:
-            raise DataError(
-                f"{source} must have one JSON object in each line, with one type per key: {error}"
-            ) from error
-    else:
-        is_file = data[:6].to_pybytes() == b"ARROW1"
-        table = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(data).read_all()
-        require_memory(source, ROW_BYTES * len(table))
-        table.validate(full=True)  # Arrow trusts the file's offsets, and would crash past its end
-    return _sheet(source, table.schema, table.select, constants, roles, first_line=1 if kind == "json" else None)
+
+def _read_json(source: str, data: pa.Buffer, constants: Mapping[str, pa.Scalar], roles: ColumnRoles | None) -> Sheet:
+    require_text(source, data.size)
+    try:
+        table = arrow_json.read_json(pa.BufferReader(data))
+        sheet = _sheet(source, table.schema, table.select, constants, roles)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        # Python's parser is slower. It takes the NaN that Python writes and keys of several types, and names a line.
+        records = [record for _, record in _records(source, data)]
+        names = dict.fromkeys(name for record in records for name in record)
+        sheet = _read_columns(
+            source, [(name, [each.get(name) for each in records]) for name in names], constants, roles
+        )
+
+    def place(row: int) -> str:
+        return f"{source}, row {row} (line {next(islice(_records(source, data), row, None))[0]})"
+
+    return replace(sheet, place=place)
+
+
+def _records(source: str, data: pa.Buffer) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each JSON object with its line. The file has one in each line, or else one list of them all."""
+    text = data.to_pybytes()
+    for number, line in enumerate([text] if text.lstrip().startswith(b"[") else text.splitlines(), start=1):
+        with reading(f"{source}, line {number}"):
+            found = json.loads(line) if line.strip() else []
+        for record in found if isinstance(found, list) else [found]:
+            if not isinstance(record, dict):
+                raise DataError(f"{source}, line {number}: a row must be a JSON object, but is {record!r:.60}")
+            yield number, record
 
 
 def _sheet(
@@ -135,7 +161,6 @@ def _sheet(
     select: Callable[[list[int]], pa.Table],
     constants: Mapping[str, pa.Scalar],
     roles: ColumnRoles | None,
-    first_line: int | None = None,
 ) -> Sheet:
     """`select` reads the columns at some places of the schema. A nested column counts as its leaves."""
     leaves = [(place, leaf) for place, field in enumerate(schema) for leaf in _leaves(field, 0)]
@@ -153,7 +178,7 @@ def _sheet(
         roles=roles,
         columns=columns,
         unused=[name for name in unused_in(header, places) if not name.startswith("__index_level_")],
-        place=lambda row: f"{source}, row {row}" + (f" (line {row + first_line})" if first_line else ""),
+        place=lambda row: f"{source}, row {row}",
     )
 
 

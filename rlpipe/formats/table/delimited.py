@@ -104,17 +104,16 @@ def _layout(lines: Sequence[str], roles: ColumnRoles | None) -> _Layout:
 
 def _text_type(cells: Sequence[str]) -> pa.DataType | None:
     """Have pyarrow leave a column as text where its numbers may be ids, with leading zeros or very many digits."""
-    is_id = any(re.fullmatch(r"0\d+|0[xX]\w+|\d{19,}", cell) for cell in cells)
-    return pa.dictionary(pa.int32(), pa.string()) if is_id else None
+    is_id = re.search(r"(?m)^(0\d+|0[xX]\w+|\d{19,})$", "\n".join(cells))
+    return pa.string() if is_id else None
 
 
 def _without_footer(source: str, body: pa.Buffer, layout: _Layout) -> pa.Buffer:
     """Cut off any empty rows at the end, and refuse a row of totals."""
-    end = body[max(0, body.size - _START) :].to_pybytes()
-    lines = end.splitlines(keepends=True)
+    lines = body[max(0, body.size - _START) :].to_pybytes().splitlines(keepends=True)
     while lines and not lines[-1].strip(b' \t\r\n"\x1a' + layout.delimiter.encode()):
         body = body[: body.size - len(lines.pop())]
-    totals = [re.match(rb'(?i)[\s",;|]*(grand )?(totals?|sum):?"?\s*[,;\t|]', line) for line in lines]
+    totals = [re.match(rb'(?i)[\s",;|]*(grand )?(totals?|sum):?"?\s*[,;\t|]', line) for line in lines[-50:]]
     if totals and totals[-1] and not any(totals[:-1]):
         last = lines[-1].decode("utf-8", "replace").strip()
         raise DataError(f"{source}: its last line holds totals, and no decision: {last!r:.100}. Remove that line")
@@ -135,7 +134,7 @@ def _parsed(
         null_values=[""],
         strings_can_be_null=True,
         auto_dict_encode=True,
-        auto_dict_max_cardinality=2**31 - 1,
+        auto_dict_max_cardinality=1000,
     )
     parsing = arrow_csv.ParseOptions(delimiter=layout.delimiter, ignore_empty_lines=False)
     try:

@@ -115,6 +115,12 @@ def acted(
         return coding, coding.indices(found)[places], None
     coding, mask, order = _mask(sheet, cells, coding, fit=fit)
     actions = coding.indices(found)[places]
+    if (empty := ~mask.any(1)).any():  # ReAgent writes that in an episode's last row
+        say(
+            logging.WARNING,
+            f"{sheet.name}: {empty.sum():,} action masks allow nothing, so those rows count as having none",
+        )
+        mask[empty] = True
     forbidden = ~np.take_along_axis(mask, actions[:, None], 1)[:, 0]
     sheet.refuse(forbidden, names[0], f"is {{}}, which the row's action_mask does not allow{order}")
     if order:

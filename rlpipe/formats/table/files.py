@@ -1,5 +1,6 @@
 """Find the files of a table: one file, or the parts in a folder or a zip."""
 
+import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,9 +34,9 @@ def has_tables(path: Path) -> bool:
         return any(_beneath(path if path.is_dir() else zipfile.Path(path), _DEEPEST))
     with path.open("rb") as file:
         start = file.read(2**16)
-    if (suffix := _suffix(path)) == ".json":  # its first line is a whole record, and more follow
+    if (suffix := _suffix(path)) == ".json":  # a list of records, or a whole record in the first line with more below
         first, _, rest = start.strip().partition(b"\n")
-        return first.rstrip().endswith(b"}") and rest.lstrip().startswith(b"{")
+        return bool(re.match(rb"\s*\[\s*\{", start)) or (first.rstrip()[-1:], rest.lstrip()[:1]) == (b"}", b"{")
     return suffix in (*_KINDS, *_ALONE, *_WORKBOOKS) or start.startswith(b"PAR1")
 
 

@@ -1,10 +1,13 @@
 """Sort a table's rows into episodes, and hand them over as a recording."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from rlpipe import schema
 from rlpipe.coding import CODING, Coding
@@ -17,20 +20,21 @@ from rlpipe.formats.table.cells import Cells, Say
 from rlpipe.formats.table.sheet import Sheet, joined
 from rlpipe.schema import Recording
 
-_BLOCK_VALUES = 2**16
+_BLOCK_VALUES = 2**18
 """Observations are written a block at a time, so that the block stays in the processor's cache."""
 
 
 def shared_coding(sheets: Sequence[Sheet], given: Coding | None, options: ReadOptions) -> Coding:
     """Return one coding for several tables."""
     whole = joined(listing([sheet.name for sheet in sheets], 3), sheets)
-    return _coded(whole, _cells(whole, options.say), given, options.say)[0]
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        return _coded(whole, _cells(whole, options.say, pool), given, options.say)[0]
 
 
-def _cells(sheet: Sheet, say: Say) -> dict[str, Cells]:
+def _cells(sheet: Sheet, say: Say, pool: Executor) -> dict[str, Cells]:
     if not len(sheet):
         raise DataError(f"{sheet.name} has no rows")
-    return {name: Cells(sheet, name, say) for name in sheet.columns}
+    return {each.name: each for each in pool.map(partial(Cells, sheet, say=say), sheet.columns)}
 
 
 def _coded(
@@ -44,12 +48,18 @@ def _coded(
 
 def recording_of(sheet: Sheet, given: Coding | None, options: ReadOptions) -> Recording:
     """Return a table's episodes, in the `given` coding or else in one that is fitted to them."""
-    roles, say, cells = sheet.roles, options.say, _cells(sheet, options.say)
-    coding, prepared, actions, mask = _coded(sheet, cells, given, say)
-    order, last = _sorted(sheet, cells)
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        return _recording(sheet, given, options.say, pool)
 
-    def arranged(values: np.ndarray) -> np.ndarray:
-        return values.copy() if order is None else values.take(order, 0)
+
+def _recording(sheet: Sheet, given: Coding | None, say: Say, pool: Executor) -> Recording:
+    roles, cells = sheet.roles, _cells(sheet, say, pool)
+    sorting = pool.submit(_sorted, sheet, cells)
+    coding, prepared, actions, mask = _coded(sheet, cells, given, say)
+    order, last = sorting.result()
+
+    def arranged(values: np.ndarray, *, copy: bool = True) -> np.ndarray:
+        return values.take(order, 0) if order is not None else values.copy() if copy else values
 
     def flags(role: str) -> np.ndarray | None:
         return arranged(cells[name].flags(role)) if (name := getattr(roles, role)) else None
@@ -76,17 +86,21 @@ def recording_of(sheet: Sheet, given: Coding | None, options: ReadOptions) -> Re
         tasks, index = np.unique(["" if text is None else str(text) for text in texts], return_inverse=True)
         infos["task_index"], metadata["tasks"] = arranged(index[places]), dict(enumerate(tasks.tolist()))
     if roles.episode:
-        ids, lengths = _ids(sheet, np.flatnonzero(last) if order is None else order[last]), _lengths(last)
-        if ids.dtype == object:
-            metadata[schema.TEXTS] = {("episode_index",): ids.repeat(lengths).tolist()}
+        ends_at = np.flatnonzero(last)
+        parts = [cells[name].ids(ends_at if order is None else order[ends_at]) for name in roles.episode]
+        ids = (
+            np.array(["/".join(map(str, each)) for each in zip(*parts, strict=True)], object) if parts[1:] else parts[0]
+        )
+        if (ids := ids.repeat(np.diff(ends_at, prepend=-1))).dtype == object:
+            metadata[schema.TEXTS] = {("episode_index",): ids}
         else:
-            infos["episode_index"] = ids.repeat(lengths)
+            infos["episode_index"] = ids
 
     _describe(sheet, coding, ends, say)
     return Recording(
         source=sheet.name,
-        observations=_observations(sheet, coding, prepared, order),
-        actions=arranged(actions),
+        observations=_observations(sheet, coding, prepared, arranged, pool),
+        actions=arranged(actions, copy=False),
         rewards=rewards,
         terminals=terminals,
         timeouts=timeouts,
@@ -95,13 +109,19 @@ def recording_of(sheet: Sheet, given: Coding | None, options: ReadOptions) -> Re
     )
 
 
-def _observations(sheet: Sheet, coding: Coding, prepared: list[np.ndarray], order: np.ndarray | None) -> np.ndarray:
+def _observations(
+    sheet: Sheet, coding: Coding, prepared: list[np.ndarray], arranged: Callable[..., np.ndarray], pool: Executor
+) -> np.ndarray:
     rows, width = len(sheet), len(coding.names)
-    require_memory(sheet.name, 4 * rows * width * (1 if order is None else 2))
-    observations = np.zeros((rows, width), np.float32)
-    for start in range(0, rows, step := max(256, _BLOCK_VALUES // width)):
-        coding.encode([values[start : start + step] for values in prepared], observations[start : start + step])
-    return observations if order is None else observations.take(order, 0)
+    require_memory(sheet.name, 4 * rows * width)
+    observations, step = np.zeros((rows, width), np.float32), max(256, _BLOCK_VALUES // width)
+    columns = list(pool.map(partial(arranged, copy=False), prepared))
+
+    def write(start: int) -> None:
+        coding.encode([values[start : start + step] for values in columns], observations[start : start + step])
+
+    list(pool.map(write, range(0, rows, step)))
+    return observations
 
 
 def _sorted(sheet: Sheet, cells: Mapping[str, Cells]) -> tuple[np.ndarray | None, np.ndarray]:
@@ -161,20 +181,6 @@ def _ends(
         how += ". With no terminal column, each ends in a terminal, unless a timeout column says that it was cut off"
     terminals = never.copy() if terminals is None else terminals
     return terminals, timeouts | (last & ~terminals), how
-
-
-def _lengths(last: np.ndarray) -> np.ndarray:
-    return np.diff(np.flatnonzero(last), prepend=-1)
-
-
-def _ids(sheet: Sheet, rows: np.ndarray) -> np.ndarray:
-    """Return the source's own ids at some rows: numbers, or else texts."""
-    columns = [sheet.columns[name].take(rows) for name in sheet.roles.episode or ()]
-    if len(columns) == 1 and str(columns[0].type).startswith("int"):
-        return columns[0].to_numpy()
-    return np.array(
-        ["/".join(map(str, ids)) for ids in zip(*(each.to_pylist() for each in columns), strict=True)], object
-    )
 
 
 def _describe(sheet: Sheet, coding: Coding, ends: str, say: Say) -> None:
