@@ -65,7 +65,7 @@ class Video:
     def frames(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
         """Yield these frames as RGB, with shape (H, W, 3). Rising numbers that share a key frame share the work."""
         starts = np.flatnonzero((np.diff(self.spans[numbers, 0]) != 0) | (np.diff(numbers) < 0)) + 1
-        with reading(self.path), self.path.open("rb", buffering=0) as file, self._decoder() as (decoder, converter):
+        with reading(self.path), self.path.open("rb", buffering=0) as file, self._decoder() as decoder:
             for run in np.split(numbers, starts) if len(numbers) else ():
                 keys, wanted = self.spans[run].T
                 decoded, frame = self._decoded(file, decoder, range(keys[0], wanted.max() + 1)), None
@@ -73,7 +73,7 @@ class Video:
                     while frame is None or frame.pts != packet:
                         if (frame := next(decoded, None)) is None:
                             raise DataError(f"{self.path}: the frame at {self.seconds[number]:.3f} s is damaged")
-                    yield converter.reformat(frame, format="rgb24").to_ndarray()
+                    yield _to_rgb(frame)
 
     def _decoded(self, file: Any, decoder: Any, packets: range) -> Iterator[Any]:
         """Decode from a key frame on. A frame's `pts` is the number of its packet."""
@@ -91,23 +91,32 @@ class Video:
         yield from decoder.decode(None)
 
     @contextmanager
-    def _decoder(self) -> Iterator[tuple[Any, Any]]:
-        """Lend a decoder and a converter to RGB. Each thread keeps those that it used last."""
+    def _decoder(self) -> Iterator[Any]:
+        """Lend a decoder. Each thread keeps those that it used last."""
         import av
 
         idle = vars(_idle).setdefault("decoders", {})
-        if (pair := idle.pop(self, None)) is None:
+        if (decoder := idle.pop(self, None)) is None:
             decoder = av.CodecContext.create(self.codec, "r")
             decoder.options, decoder.thread_count = dict(_LIMIT), 1
             for name, value in self.settings.items():
                 setattr(decoder, name, value)
-            pair = decoder, av.video.reformatter.VideoReformatter()
         try:
-            yield pair
+            yield decoder
         finally:
-            idle[self] = pair
+            idle[self] = decoder
             for oldest in list(idle)[:-_DECODERS_PER_THREAD]:
                 idle.pop(oldest, None)
+
+
+def _to_rgb(frame: Any) -> np.ndarray:
+    """Convert with this thread's converter. From PyAV 17 on, that would start threads of its own unless told not to."""
+    if not hasattr(_idle, "convert"):
+        import av
+
+        options = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
+        _idle.convert = partial(av.video.reformatter.VideoReformatter().reformat, format="rgb24", **options)
+    return _idle.convert(frame).to_ndarray()
 
 
 def open_video(path: Path) -> Video:
