@@ -16,6 +16,9 @@ from rlpipe.formats.reader import ReadOptions
 from rlpipe.formats.roles import ColumnRoles
 from rlpipe.schema import LazyFrames, Recording
 
+# The audit takes a warning under `rlpipe.formats` for a fault, but a sound recording may well have depth.
+log = logging.getLogger("rlpipe.columns")
+
 Arrays = Mapping[str, Any]
 
 # The format itself says where episodes end and in which order rows stand.
@@ -116,7 +119,7 @@ def select_columns(
         own: The reader's choice for the other roles.
         cameras: The column of each camera that is read, by the camera's name.
         names: The names of a column's values, where the source has them.
-        left_out: Why a column is not read at all, such as "it holds depth". This gives a warning.
+        left_out: Why a column is not read at all, such as "it holds depth". This gives a warning, but is no fault.
         routine: Columns that need no mention if they play no role, such as a row's index.
     """
     cameras, left_out, asked = cameras or {}, left_out or {}, given.named() if given else {}
@@ -153,7 +156,9 @@ def select_columns(
     told += [f"not used: {listing(unused, 40)}"] * bool(unused)
     options.say_of(logging.INFO, source, "; ".join(told))
     for name, why in left_out.items():
-        options.say_of(logging.WARNING, source, f"{name!r} is left out, because {why}")
+        if (text := f"{name!r} is left out, because {why}") not in options.said:
+            options.said.add(text)
+            log.warning("%s: %s", source, text)
     return Selection(observed=parts, roles=roles, metadata=metadata)
 
 

@@ -117,12 +117,15 @@ def numbers(values: pa.Array) -> np.ndarray:
 
 def arrays_of(table: pa.Table) -> dict[str, Any]:
     """Return each column of text as a list, and every other one as `numbers` does."""
-    return {
-        name: column.to_pylist()
-        if column.type in (pa.string(), pa.large_string())
-        else numbers(column.combine_chunks())
-        for name, column in zip(table.column_names, table.columns, strict=True)
-    }
+
+    def converted(column: pa.ChunkedArray) -> Any:
+        if column.type in (pa.string(), pa.large_string()):
+            return column.to_pylist()
+        if pa.types.is_struct(column.type):  # it may hold encoded images, which are not worth copying
+            return np.full(len(column), None)
+        return numbers(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
+
+    return dict(zip(table.column_names, map(converted, table.columns), strict=True))
 
 
 def first_value(path: Path, name: str) -> Any:

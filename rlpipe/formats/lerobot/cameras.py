@@ -47,7 +47,13 @@ def choose(
     usable = {name: feature for name, feature in cameras.items() if feature not in faults}
     if not usable:  # a download that lacks every video must not pass for a recording without cameras
         usable = {name: feature for name, feature in cameras.items() if faults[feature] == _NO_FILES}
-    return usable, {feature: why for feature, why in faults.items() if feature not in usable.values()}
+    for feature in faults:
+        if faults[feature] == _NO_FILES and feature not in usable.values():
+            options.say_of(logging.WARNING, root, f"{feature!r} is left out, because {_NO_FILES}")
+    hidden = {
+        feature: "another camera has its name" for feature in catalogue.cameras if feature not in features.values()
+    }
+    return usable, hidden | {feature: why for feature, why in faults.items() if why != _NO_FILES}
 
 
 def _fault(catalogue: Catalogue, feature: str, table: Path) -> str | None:

@@ -27,7 +27,14 @@ _USUAL = {
     "environment_state": ("observation.environment_state", "environment_state"),
     "action": ("action", "actions"),
     "reward": ("next.reward", "reward", "rewards"),
-    "instruction": ("task_index", "task", "language_instruction", "prompt"),
+    "instruction": (
+        "task_index",
+        "task",
+        "prompt",
+        "language_instruction",
+        "annotation.human.action.task_description",
+        "annotation.human.task_description",
+    ),
     "episode": ("episode_index",),
     "order": ("frame_index",),
 }
