@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import rlpipe
 from lerobot_edits import CAMERA, IMAGE, edit_episodes, edit_info, edit_rows, spans, videos
 from recordings import frame, numbers, write_lerobot, write_video
+from rlpipe.analysis.audit.scan import audit
 from rlpipe.data.sources import LoadOptions, Source
 
 ALL = list(range(12))
@@ -71,6 +72,7 @@ def test_spans_that_overlap_are_refused(tmp_path):
     )
     with pytest.raises(rlpipe.DataError, match="gives episodes 0 and 1 the same frames"):
         rlpipe.load(root)
+    assert shown(root, skip_damaged=True) == ALL[8:]
 
 
 @pytest.mark.parametrize(
@@ -129,6 +131,13 @@ def test_a_listed_camera_without_frames_is_left_out(tmp_path, caplog, version, k
     assert "'observation.images.gone' is left out, because none of its frames is there" in caplog.text
     with pytest.raises(rlpipe.DataError, match="gone"):
         rlpipe.load(root, cameras=["gone"])
+
+
+def test_the_audit_finds_a_wrong_rate_and_no_fault_in_depth(tmp_path):
+    root = edit_info(write_lerobot(tmp_path, "v2.1"), {"range": {"dtype": "video", "info": {"is_depth_map": True}}})
+    found = audit(str(timed(root, lambda steps: steps / 15)), LoadOptions()).findings
+    (warning,) = [finding.message for finding in found if finding.fault.kind == "reader_warning"]
+    assert "a rate of 15 rows per second" in warning
 
 
 def test_openpis_cameras_keep_their_names(tmp_path):

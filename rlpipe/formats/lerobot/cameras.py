@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,9 +50,7 @@ def choose(
     for feature in faults:
         if faults[feature] == _NO_FILES and feature not in usable.values():
             options.say_of(logging.WARNING, root, f"{feature!r} is left out, because {_NO_FILES}")
-    hidden = {
-        feature: "another camera has its name" for feature in catalogue.cameras if feature not in features.values()
-    }
+    hidden = dict.fromkeys(sorted(set(catalogue.cameras) - set(features.values())), "another camera has its name")
     return usable, hidden | {feature: why for feature, why in faults.items() if why != _NO_FILES}
 
 
@@ -88,8 +86,8 @@ class _Share(NamedTuple):
     first_row: int
     rows: int
     last_end: float
-    next_index: int
-    next_start: float
+    overlaps: dict[int, float]
+    """The seconds that it shares with the episodes beside it."""
 
 
 class Videos:
@@ -106,10 +104,12 @@ class Videos:
         for file, spans in found.items():
             indices = sorted(spans, key=spans.__getitem__)
             firsts = list(accumulate((spans[index][2] for index in indices), initial=0))
-            self.shared[file] = {
-                index: _Share(first, firsts[-1], spans[indices[-1]][1], following, spans.get(following, (math.inf,))[0])
-                for index, first, following in zip(indices, firsts, [*indices[1:], -1], strict=False)
+            self.shared[file] = shares = {
+                index: _Share(first, firsts[-1], spans[indices[-1]][1], {})
+                for index, first in zip(indices, firsts, strict=False)
             }
+            for one, other in pairwise(indices):
+                shares[one].overlaps[other] = shares[other].overlaps[one] = spans[one][1] - spans[other][0]
 
     def clip(self, episode: Episode, feature: str, timestamps: np.ndarray) -> Clip:
         """Return an episode's frames. For the audit and `exclude_episodes`, a fault shows only when they are read."""
@@ -142,9 +142,9 @@ class Videos:
             return range(len(video))  # in v1, only the rows name it
         if share.rows == len(video) and half < abs(share.last_end - video.seconds[-1] - 2 * half) < math.inf:
             return range(share.first_row, share.first_row + episode.length)  # the spans count by another clock
-        if share.next_start < span.end - 3 * half and self.options.reader_version > 1:
-            episodes = f"episodes {episode.index} and {share.next_index}"
-            raise DataError(f"{span.file}: the metadata gives {episodes} the same frames")
+        for other, seconds in share.overlaps.items():
+            if seconds > 3 * half and self.options.reader_version > 1:
+                raise DataError(f"{span.file}: the metadata gives episodes {episode.index} and {other} the same frames")
         return range(*video.seconds.searchsorted([span.start - half, span.end - half]))
 
     def _by_time(
