@@ -73,12 +73,13 @@ class Motion:
         return moving
 
     def reaches_start(self, rows: np.ndarray) -> np.ndarray:
-        """Mark the steps that lead to where another episode begins."""
-        found, successors = np.zeros(len(rows), bool), self.after[rows]
-        for start in self.starts[:: len(self.starts) // _MOST_STARTS + 1] if len(rows) else ():
+        """Mark the steps that lead to where a quarter of the episodes begin, such as a robot's home pose."""
+        found, successors = np.zeros(len(rows)), self.after[rows]
+        starts = self.starts[:: len(self.starts) // _MOST_STARTS + 1]
+        for start in starts if len(rows) else ():
             far = np.abs(successors - self.block.states[start]) * self.weights > _SLIGHT
-            found |= (rows + 1 != start) & (3 * far.sum(1) <= np.count_nonzero(self.weights))
-        return found
+            found += (rows + 1 != start) & (3 * far.sum(1) <= np.count_nonzero(self.weights))
+        return 4 * found >= max(1, len(starts) - 1)
 
     def own_jumps(self, rows: np.ndarray) -> np.ndarray:
         """Mark the columns that have a reason of their own to jump in each step."""
