@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 # LeRobot asks for the tag of its layout's version, so its cache does not know `main`.
 _DEFAULT_REVISIONS = ("main", "v3.0", "v2.1", "v2.0")
 _NO_ROWS = ("meta", "meta_data", "README.md")
+_LISTS = _WHOLE_LIST, _PART_OF_LIST = "the list of its episodes", "part of the list of its episodes"
 
 Cameras = Sequence[str] | None
 
@@ -50,8 +51,10 @@ def locate_on_hub(hub_id: str, cameras: Cameras = None, pinned: str | None = Non
         log.log(level, "Reading the copy of %s in %s, because %s", wanted, folder, error.cause)
         return folder
     for copy in copies:
-        lacking = listing(_missing(copy, cameras), 3)
-        log.warning("%s lacks %s, so the hub's %s is read. To read that folder, give its path", copy, lacking, name)
+        if not (lacking := [file for file in _missing(copy, cameras) if file in files or file in _LISTS]):
+            return copy  # the hub lacks the same files, such as the videos of a camera that was never uploaded
+        message = "%s lacks %s, so the hub's %s is read. To read that folder, give its path"
+        log.warning(message, copy, listing(lacking, 3), name)
     folder = _download(wanted, cameras, _cache_for(name, is_lerobot="meta/info.json" in files))
     log.info("Reading %s@%s", name, folder.name)
     return folder
@@ -119,11 +122,11 @@ def _missing(folder: Path, cameras: Cameras) -> list[str]:
         for episode in catalogue.episodes:
             videos = [span.file for feature, span in episode.videos.items() if feature in features]
             files |= dict.fromkeys([*episode.tables, *videos])
-        missing = [str(file.relative_to(folder)) for file in files if not is_present(file)]
+        missing = [file.relative_to(folder).as_posix() for file in files if not is_present(file)]
     except DataError:  # the reader reports a damaged list, or skips the damage
-        return [] if any(folder.glob("meta/episodes*")) else ["the list of its episodes"]
+        return [] if any(folder.glob("meta/episodes*")) else [_WHOLE_LIST]
     unlisted = range(len(catalogue.episodes), int(catalogue.info.get("total_episodes", 0)))
-    return missing + ["part of the list of its episodes"] * bool(unlisted)
+    return missing + [_PART_OF_LIST] * bool(unlisted)
 
 
 def _video_patterns(folder: Path, cameras: Cameras) -> list[str] | None:

@@ -197,6 +197,15 @@ def test_an_incomplete_copy_serves_what_it_has(hub, tmp_path, caplog):
     assert "Missing episodes: 0" in caplog.text
 
 
+def test_a_copy_is_not_downloaded_again_for_files_that_the_hub_lacks_too(hub, tmp_path):
+    root = write_lerobot(tmp_path / "lerobot" / REPO, "v2.1")
+    info = json.loads((root / "meta/info.json").read_text())
+    info["features"]["observation.images.never_uploaded"] = {"dtype": "video"}
+    (root / "meta/info.json").write_text(json.dumps(info))
+    hub.push(REPO, root)
+    assert (len(rlpipe.load(REPO)), hub.fetched) == (12, [])
+
+
 def test_a_revision_is_a_tag_a_branch_or_a_commit(hub, tmp_path):
     old = hub.push_lerobot("v1.0", "refs/pr/1", lengths=(2, 2))
     hub.push_lerobot()
