@@ -1,6 +1,7 @@
 """Measure the audit on data that did not set its thresholds: its false alarms, and the planted faults that it finds.
 
-The data are some real files, and recordings that this script makes in simulators, with smooth random actions.
+The data are some real files, and recordings that this script makes: in simulators, with smooth random actions, and of
+a modelled arm with the habits of a teleoperated SO-101.
 A source whose result has led to a change in the audit belongs in audit_faults.py, and no longer here.
 """
 
@@ -10,6 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from audit_faults import Source, arguments, measure
+from scipy.interpolate import PchipInterpolator
 
 import rlpipe
 from rlpipe.analysis.audit.scan import audit
@@ -29,6 +31,8 @@ ENVIRONMENTS = (
     "AntMaze_UMaze-v5",
 )
 ROWS, MOST_STEPS, RECORDINGS = 1500, 200, 4
+ARMS, ARMS_WITH_FAULTS = 100, 6
+HOME, HOME_SPREAD = np.array([-3, -99, 99, 72, -50, 1]), np.array([2, 0.1, 0.1, 1, 2, 0.2])
 
 
 def record(name: str, seed: int) -> rlpipe.Recording:
@@ -56,9 +60,35 @@ def record(name: str, seed: int) -> rlpipe.Recording:
     return rlpipe.Recording(source=name, **dict(zip(names, map(np.array, zip(*steps, strict=True)), strict=False)))
 
 
-def main() -> None:
-    given = arguments(__doc__)
-    made = {name: [record(name, given.seed + n) for n in range(RECORDINGS)] for name in ENVIRONMENTS}
+def teleoperate(seed: int) -> rlpipe.Recording:
+    """Model pick-and-place demonstrations. The follower lags, has a dead band, and reads its joints in ticks."""
+    rng, episodes = np.random.default_rng(seed), []
+    duration, timed = rng.choice([150, 300, 450, 600]), rng.choice([0, 0.6, 1])
+    lag, tick, spread = rng.integers(1, 5), rng.choice([0.073, 0.088, 0.1]), rng.choice([4, 18])
+    goes_home, is_put_back = rng.random(2) < 0.7
+    task, first = rng.uniform([-50, -30, -30, 30, -60, 0], [50, 50, 50, 95, 20, 0], (5, 6)), HOME
+    for _ in range(rng.choice([2, 3, 5, 10])):
+        length = duration - rng.integers(4) if rng.random() < timed else int(duration * rng.uniform(0.55, 1))
+        poses = task + rng.normal(0, spread, task.shape)
+        poses[:, 5] = np.array([35, 35, 1, 1, 30]) + rng.uniform(0, 4, 5)  # the gripper
+        first = rng.normal(HOME, HOME_SPREAD) if is_put_back else first
+        last = rng.normal(HOME, HOME_SPREAD) if goes_home else poses[-1] - [0, 10, 0, 0, 0, 0]
+        begin, end = rng.uniform([0.02, 0.6], [0.15, 0.98])
+        times = np.r_[0, begin, begin + (end - begin) * (np.arange(1, 6) + rng.uniform(-0.3, 0.3, 5)) / 6, end, 1]
+        path = PchipInterpolator(times, [first, first, *poses, last, last])(np.linspace(0, 1, length))
+        path += (np.abs(np.gradient(path, axis=0)) > 0.02) * rng.normal(0, 0.2, path.shape)  # the hand's tremor
+        states = [rng.normal(first, 0.5)]
+        for step in range(length - 1):
+            error = path[max(0, step - lag)] - states[-1]
+            states.append(states[-1] + 0.6 * error * (np.abs(error) > 0.6))
+        episodes.append((np.array([states, path]) / tick).round() * tick)
+        first = last
+    states, actions = np.concatenate(episodes, axis=1, dtype=np.float32)
+    lengths = [each.shape[1] for each in episodes]
+    return rlpipe.Recording(source="arm", observations=states, actions=actions, episode_lengths=lengths)
+
+
+def count_false_alarms(made: dict[str, list[rlpipe.Recording]]) -> None:
     alarms = 0
     for name, recordings in made.items():
         for number, recording in enumerate(recordings):
@@ -66,9 +96,18 @@ def main() -> None:
             alarms += bool(found)
             for each in found:
                 print(f"{name}, recording {number}: {each.fault.severity}: {each.headline[:150]}")
-    print(f"{alarms} of {RECORDINGS * len(made)} sound recordings have an error or a warning\n", flush=True)
+    print(f"{alarms} of {sum(map(len, made.values()))} sound recordings have an error or a warning\n", flush=True)
+
+
+def main() -> None:
+    given = arguments(__doc__)
+    made = {name: [record(name, given.seed + n) for n in range(RECORDINGS)] for name in ENVIRONMENTS}
+    arms = [teleoperate(given.seed + n) for n in range(ARMS)]
+    count_false_alarms(made)
+    count_false_alarms({"arm": arms})
     sources: list[Source] = [(name, given.data / name) for name in FILES]
-    measure(sources + [(name, each[number % 2]) for number, (name, each) in enumerate(made.items())], given)
+    sources += [(name, each[number % 2]) for number, (name, each) in enumerate(made.items())]
+    measure(sources + [(f"arm {number}", each) for number, each in enumerate(arms[:ARMS_WITH_FAULTS])], given)
 
 
 if __name__ == "__main__":
