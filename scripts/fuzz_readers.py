@@ -36,10 +36,11 @@ import torch
 import rlpipe
 from rlpipe.buffers.table_layout import build_table
 from rlpipe.data.sources import LoadOptions, Sources
+from rlpipe.formats.io.tfrecord import records
 from rlpipe.schema import LazyFrames
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
-from formats.layouts import LAYOUTS, random_episodes, table
+from formats.layouts import LAYOUTS, random_episodes, table, tfrecord
 
 CPU_SECONDS = 5
 WALL_SECONDS = 60
@@ -138,6 +139,10 @@ def alter_content(path: Path, rng: random.Random) -> None:
         alter_hdf5(path, rng)
     elif path.suffix in (".parquet", ".arrow"):
         alter_table(path, rng)
+    elif path.suffix.startswith(".tfrecord"):
+        payloads = [record.read()[0] for record in records(path)]
+        payloads[number] = altered_bytes(payloads[number := rng.randrange(len(payloads))], rng)
+        path.write_bytes(tfrecord(payloads))
     elif path.suffix == ".pkl":
         path.write_bytes(pickle.dumps(altered_value(pickle.loads(path.read_bytes()), rng)))
     elif path.suffix == ".npz" and rng.random() < 0.5:
@@ -148,7 +153,10 @@ def alter_content(path: Path, rng: random.Random) -> None:
         chosen = rng.choice(list(members))
         with zipfile.ZipFile(path, "w") as archive:
             for name, data in members.items():
-                archive.writestr(name, altered_bytes(data, rng) if name == chosen else data)
+                is_header = name.endswith(".zarray") and rng.random() < 0.7
+                if name == chosen:
+                    data = json.dumps(altered_value(json.loads(data), rng)) if is_header else altered_bytes(data, rng)
+                archive.writestr(name, data)
     else:
         lines = path.read_text().splitlines()
         lines[number] = json.dumps(altered_value(json.loads(lines[number := rng.randrange(len(lines))]), rng))

@@ -44,7 +44,7 @@ def parts(path: Path, options: ReadOptions, *, columns: ColumnRoles | None = Non
 
 
 def read(path: Path, options: ReadOptions, *, columns: ColumnRoles | None = None) -> Iterator[Recording]:
-    episodes = options.each(options.parts or parts(path, options), partial(_Episode.read, path, columns, options))
+    episodes = options.each(options.parts or parts(path, options), partial(_Episode.read, columns, options))
     first = None
     files: list[str] = []
     for group in ([episode] for episode in episodes) if options.streaming else filter(None, [list(episodes)]):
@@ -68,6 +68,7 @@ def _recording(source: str, episodes: Sequence["_Episode"], files: list[str], op
         arrays,
         frames={camera: LazyFrames([episode.clip(camera) for episode in episodes]) for camera in first.compressed},
         metadata={"fps": first.fps or FPS, "files": files, TEXTS: robot_columns.text_columns(arrays, selection)},
+        infos={name: arrays[name] for name in roles.get("reward", ())},  # where earlier releases put it
         episode_lengths=lengths,
     )
     assert isinstance(recording.infos, dict)
@@ -109,7 +110,7 @@ class _Episode:
     """By camera: the file that holds them, past any links, and what reads them."""
 
     @classmethod
-    def read(cls, folder: Path, columns: ColumnRoles | None, options: ReadOptions, path: Path) -> "_Episode":
+    def read(cls, columns: ColumnRoles | None, options: ReadOptions, path: Path) -> "_Episode":
         with open_hdf5(path) as file:
             items = {name: item for name, item in file.arrays().items() if name != "compress_len"}
             own = {"action": "action", "observation": "observations/qpos"}
@@ -120,7 +121,7 @@ class _Episode:
             others = images.others(items) | robot_columns.text_attributes(attributes := file.attrs)
             observed = {part: [name] for name, part in _OBSERVED.items() if name in items}
             selection = select_columns(
-                folder if columns is None else path,
+                path,
                 others,
                 columns,
                 options,
@@ -128,6 +129,7 @@ class _Episode:
                 # A mobile robot's base is driven too, so its two velocities follow the joints.
                 own=ColumnRoles(
                     action=tuple(name for name in ("action", "base_action") if name in items),
+                    reward=_reward_in(items) if options.reader_version > 1 else None,
                     instruction=robot_columns.instruction_in(others),
                 ),
                 cameras=images.cameras,
@@ -154,6 +156,15 @@ class _Episode:
         (file, rows), source = self.frames[camera], f"{self.file}, camera {camera!r}"
         (clip,) = lazy_frames(partial(_decode, rows, source), range(self.length), file=file, name=camera).clips
         return replace(clip, source=source, selection=camera.encode())
+
+
+def _reward_in(items: Mapping[str, Array]) -> str | None:
+    """Return the column of rewards that some recorders add."""
+    rows = items["action"].shape[:1] if "action" in items else ()
+    fitting = [
+        name for name, item in items.items() if item.shape in (rows, (*rows, 1)) and robot_columns.is_vector(item)
+    ]
+    return robot_columns.first_of(("reward", "rewards"), fitting)
 
 
 def _images(path: Path, items: Mapping[str, Array], columns: ColumnRoles | None, options: ReadOptions) -> Images:

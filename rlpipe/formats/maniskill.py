@@ -16,7 +16,7 @@ from rlpipe.formats.io.hdf5 import Array, Group, first_whole, hdf5_files, open_h
 from rlpipe.formats.io.paths import by_number
 from rlpipe.formats.io.text import parse_metadata, read_text
 from rlpipe.formats.reader import NoSteps, ReadOptions
-from rlpipe.formats.robot_columns import Images, first_of, is_camera, is_image, is_vector
+from rlpipe.formats.robot_columns import Images, first_of, is_camera, is_image, is_vector, within
 from rlpipe.formats.roles import ColumnRoles
 from rlpipe.formats.selection import select_columns
 from rlpipe.schema import TEXTS, Recording
@@ -76,13 +76,9 @@ def _metadata(path: Path) -> dict[str, Any]:
     return metadata | ({"fps": rate} if rate else {})
 
 
-def _within(items: Mapping[str, Any], group: str) -> list[str]:
-    return [name for name in items if name.partition("/")[0] == group]
-
-
 def _state_of(items: Mapping[str, Array]) -> list[str]:
     """Return the vectors that were observed. Without observations, return the simulator's state."""
-    observed = [name for name in _within(items, "obs") if 0 not in items[name].shape] or _within(items, "env_states")
+    observed = [name for name in within(items, "obs") if 0 not in items[name].shape] or within(items, "env_states")
     vectors = [name for name in observed if is_vector(items[name]) and not name.startswith((*_SETTINGS, _POINTS))]
     return ["obs/state"] if "obs/state" in vectors else sorted(vectors)
 
@@ -93,7 +89,7 @@ def _trajectory(
     source = f"{file.file}, {name}"
     with reading(source):
         items = file[name].arrays()
-        pictures = [key for key in _within(items, "obs") if is_image(items[key]) and not key.startswith(_POINTS)]
+        pictures = [key for key in within(items, "obs") if is_image(items[key]) and not key.startswith(_POINTS)]
         names = {
             key: found[1] if (found := _CAMERA.fullmatch(key)) else robot_columns.camera_name(key) for key in pictures
         }
@@ -108,7 +104,7 @@ def _trajectory(
             options,
             observed={"state": state},
             own=ColumnRoles(
-                action=tuple(sorted(_within(items, "actions"))) or None,
+                action=tuple(sorted(within(items, "actions"))) or None,
                 reward=first_of(["rewards"], items),
                 terminal=first_of(["terminated"], items),
                 timeout=first_of(["truncated"], items),

@@ -14,7 +14,7 @@ from rlpipe.formats.reader import ReadOptions
 from rlpipe.formats.roles import ColumnRoles
 from rlpipe.schema import Recording
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("rlpipe.plugins")  # the audit takes a warning of `rlpipe.formats` for a fault in the data
 
 GROUP = "rlpipe.readers"
 

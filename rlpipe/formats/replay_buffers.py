@@ -75,6 +75,8 @@ class ReplayBuffer:
         path, options, made = self.path, self.options, made or {}
         names = {name: _camera_name(name, self.columns) for name, each in self.columns.items() if is_image(each)}
         scales = {name: scale for name in names if (scale := _pixel_scale(self.columns[name]))}
+        if options.reader_version == 1:  # it had no other camera
+            names, scales = ({"img": "image"}, {"img": 1}) if "img" in self.columns else ({}, {})
         images = Images.of(path, self.columns, names, scales, columns, options)
         items = images.others(self.columns) | robot_columns.text_attributes(self.attributes) | made
         unread = {name: fault for name, item in items.items() if (fault := getattr(item, "fault", None))}

@@ -18,7 +18,7 @@ from rlpipe.formats.io.hdf5 import Array, Group, first_whole, hdf5_files, open_h
 from rlpipe.formats.io.paths import by_number
 from rlpipe.formats.io.text import parse_metadata
 from rlpipe.formats.reader import NoSteps, ReadOptions
-from rlpipe.formats.robot_columns import Images, first_of
+from rlpipe.formats.robot_columns import Images, first_of, within
 from rlpipe.formats.roles import ColumnRoles
 from rlpipe.formats.selection import select_columns
 from rlpipe.schema import TEXTS, Recording
@@ -94,21 +94,19 @@ def _instruction(demo: Group, metadata: Mapping[str, Any]) -> dict[str, np.ndarr
 
 def _images(source: str, items: Mapping[str, Array], columns: ColumnRoles | None, options: ReadOptions) -> Images:
     is_image = holds_frames if options.reader_version == 1 else robot_columns.is_image
-    names = {name: robot_columns.camera_name(name) for name in _observed(items) if is_image(items[name])}
+    names = {name: robot_columns.camera_name(name) for name in within(items, "obs") if is_image(items[name])}
     return Images.of(
         source, items, names, [name for name in names if robot_columns.is_camera(items[name])], columns, options
     )
 
 
-def _observed(items: Mapping[str, Array]) -> list[str]:
-    return [name for name in items if name.partition("/")[0] == "obs"]
-
-
 def _parts_of_observation(items: Mapping[str, Array], images: Images, options: ReadOptions) -> dict[str, list[str]]:
     """Give each vector under `obs` a key of its own name, except the objects' poses beside a camera."""
     if options.reader_version == 1:
-        return {name[4:]: [name] for name in _observed(items) if not holds_frames(items[name]) and "depth" not in name}
-    vectors = [name for name in _observed(items) if not robot_columns.is_image(items[name])]
+        return {
+            name[4:]: [name] for name in within(items, "obs") if not holds_frames(items[name]) and "depth" not in name
+        }
+    vectors = [name for name in within(items, "obs") if not robot_columns.is_image(items[name])]
     if "obs/ee_states" in vectors:  # LIBERO also stores its two halves
         vectors = [name for name in vectors if name not in ("obs/ee_pos", "obs/ee_ori")]
     objects = [name for name in vectors if images.cameras and _OBJECTS.fullmatch(name)]
@@ -123,7 +121,7 @@ def _demo(
     with reading(source):
         items = (demo := data[name]).arrays()
         after = {f"obs/{key}".rstrip("/"): item for key, item in take_group(items, "next_obs").items()}
-        if not (has_obs := bool(_observed(items) or (columns and columns.observation))) and "states" in items:
+        if not (has_obs := bool(within(items, "obs") or (columns and columns.observation))) and "states" in items:
             raise DataError(f"{source} has 'states' but no 'obs'. robomimic's dataset_states_to_obs.py extracts those")
         has_actions = "actions" in items or bool(columns and columns.action)
         if missing := ["obs"] * (not has_obs) + ["actions"] * (not has_actions):

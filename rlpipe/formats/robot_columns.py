@@ -64,7 +64,6 @@ class Images:
         options: ReadOptions,
     ) -> "Images":
         """`names` gives each column of images its name as a camera. Only those among `cameras` can be one."""
-        asked = {name for each in (columns.named() if columns else {}).values() for name in each}
         left_out = {}
         for column in (column for column in names if column not in cameras):
             why = (
@@ -72,7 +71,7 @@ class Images:
             )
             if names[column] in (options.cameras or ()):
                 raise DataError(f"{source}: {column!r} cannot be a camera, because {why}")
-            if options.cameras is None and column not in asked:
+            if options.cameras is None and column not in named_in(columns):
                 left_out[column] = why
         found = {names[column]: column for column in cameras}
         if clashes := [column for column in cameras if found[names[column]] != column]:
@@ -88,6 +87,16 @@ class Images:
 def camera_name(column: str) -> str:
     """Return a camera's name: its path within the group of observations."""
     return column.partition("/")[2].removeprefix("images/").replace("/", "_") or "image"
+
+
+def named_in(columns: ColumnRoles | None) -> set[str]:
+    """Return the columns that the user has given a role."""
+    return {name for names in (columns.named() if columns else {}).values() for name in names}
+
+
+def within(items: Iterable[str], group: str) -> list[str]:
+    """Return the columns in a group, or the one that has its name."""
+    return [name for name in items if name.partition("/")[0] == group]
 
 
 def first_of(names: Iterable[str], items: Collection[str]) -> str | None:
@@ -130,7 +139,10 @@ def read_columns(items: Mapping[str, Any], selection: Selection, lengths: Collec
             texts = np.array([plain(text) for text in np.asarray(item[()]).reshape(-1).tolist()], object)
             arrays[name] = texts if rows in lengths else np.repeat(texts, next(iter(lengths)))
         elif name in chosen or (is_vector(item) and rows in lengths):
-            arrays[name] = np.asarray(item[()])
+            array = np.asarray(item[()])
+            arrays[name] = (
+                array.astype(np.float64) if array.dtype == np.longdouble else array
+            )  # PyTorch has no such type
     return arrays
 
 

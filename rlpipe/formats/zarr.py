@@ -9,7 +9,7 @@ from rlpipe.formats import pusht
 from rlpipe.formats.io.zarr import Store
 from rlpipe.formats.reader import ReadOptions
 from rlpipe.formats.replay_buffers import ReplayBuffer
-from rlpipe.formats.robot_columns import first_of
+from rlpipe.formats.robot_columns import first_of, named_in
 from rlpipe.formats.roles import ColumnRoles
 from rlpipe.schema import Recording
 
@@ -41,6 +41,5 @@ def read(path: Path, options: ReadOptions, *, columns: ColumnRoles | None = None
         reward=first_of(("reward", "rewards"), vectors),
         terminal=first_of(("terminal", "terminals", "terminated"), vectors),
     )
-    named = {name for each in (columns.named() if columns else {}).values() for name in each}
-    parts = [name for name in vectors if not _NOT_STATE.search(name) and name not in named]
+    parts = [name for name in vectors if not _NOT_STATE.search(name) and name not in named_in(columns)]
     return buffer.recordings(columns, observed={"state": [state] if state in vectors else parts}, own=own)

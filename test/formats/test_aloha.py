@@ -120,11 +120,13 @@ def test_columns_attributes_and_the_files_numbers(tmp_path):
     for number, text in ((7, "pour"), (8, "stir")):
         with h5py.File(tmp_path / f"episode_{number}.hdf5", "r+") as file:
             file["language_raw"], file.attrs["fps"] = [text.encode()], 30
+            file["reward"] = np.full(number - 6, number)
     columns = {"observation": ["observations/qvel", "observations/qpos"], "action": "target"}
     buffer = rlpipe.load(tmp_path, columns=columns)
     rows = buffer[:]
     assert (rows["observation", "state"][2].tolist(), rows["action"][2].tolist()) == ([1, 2], [9, 9])
     assert (column(rows, "info", "episode_index"), column(rows, "info", "task_index")) == ([7, 8, 8], [0, 1, 1])
+    assert column(rows, "next", "reward") == column(rows, "info", "reward") == [7, 8, 8]
     assert (buffer.metadata["fps"], buffer.metadata["tasks"]) == (30, {0: "pour", 1: "stir"})
     assert buffer.metadata["names"]["observation/state"] == columns["observation"]
 

@@ -128,6 +128,7 @@ def test_columns_override_each_choice(tmp_path):
 def test_a_named_flag_on_a_final_observation_belongs_to_the_row_before_it(tmp_path):
     ends = episode([1, 2, 0], [1, 1, 0], terminal=False, fell=np.array([False, False, True]))
     assert where(rlpipe.load(made(tmp_path, ends), columns={"terminal": "fell"})[:], "terminal") == [1]
+    assert len(rlpipe.load(tmp_path, columns={"reward": "fell"})) == 2
 
 
 def test_train_is_read_and_other_splits_by_their_shards(tmp_path, caplog):

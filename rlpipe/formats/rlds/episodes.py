@@ -53,34 +53,27 @@ class EpisodeReader:
     ) -> None:
         self.folder, self.split, self.columns, self.final_action = folder, split, columns, final_action
         features, unread = read_features(folder / FEATURES)
-        self.features = features
-        encoded = [name for name in features if features[name].encoding == "image"]
-        seen = {name: each for name, each in features.items() if name.partition("/")[0] == "observation"}
-        names = {
-            name: robot_columns.camera_name(name) for name in features if name in encoded or is_image(features[name])
-        }
-        cameras = [name for name in names if name in seen and is_camera(seen[name])]
-        unread |= {name: "it is an image outside the observation" for name in encoded if name not in seen}
-        self.images = Images.of(
-            folder, features, {name: names[name] for name in names if name in seen}, cameras, columns, options
-        )
-        for name in set(encoded).intersection(
-            n for each in (columns.named() if columns else {}).values() for n in each
-        ):
-            unread[name] = "it holds encoded images"
+        self.features, self.own = features, _own_roles(features)
+        encoded = [name for name, each in features.items() if each.encoding == "image"]
+        pictures = [name for name, each in features.items() if name in encoded or is_image(each)]
+        seen = robot_columns.within(features, "observation")
+        names = {name: robot_columns.camera_name(name) for name in seen if name in pictures}
+        cameras = [name for name in names if is_camera(features[name])]
+        self.images = Images.of(folder, features, names, cameras, columns, options)
+        unread |= {name: "it holds encoded images" for name in encoded if name in robot_columns.named_in(columns)}
         self.selection = select_columns(
             folder,
             self.images.others(features),
             columns,
             options,
-            observed={"state": _state_of({name: each for name, each in seen.items() if name not in names})},
-            own=_own_roles(features),
+            observed={"state": _state_of({name: features[name] for name in seen if name not in pictures})},
+            own=self.own,
             cameras=self.images.cameras,
             left_out=unread | self.images.left_out,
             routine=_MARKS,
         )
         chosen = self.selection.numeric
-        self.read = [name for name in features if name not in names or name in chosen]
+        self.read = [name for name in features if name not in pictures or name in chosen]
 
     def recording(self, record: tfrecord.Record, options: ReadOptions) -> Recording | None:
         """Return a record's episode, or None if it has only a final observation."""
@@ -141,14 +134,15 @@ class EpisodeReader:
 
     def _ending(self, arrays: Mapping[str, np.ndarray]) -> _Ending | None:
         """Describe the last step. None if the record ends before its episode does."""
-        is_terminal, roles = "is_terminal" in arrays and bool(arrays["is_terminal"][-1].any()), self.selection.roles
+        is_terminal = "is_terminal" in arrays and bool(arrays["is_terminal"][-1].any())
+        roles = self.selection.roles | self.own.named()  # the user's choice of columns must not change the rows
         if "is_last" in arrays and not (is_terminal or arrays["is_last"][-1].any()):
             return None
 
         def has(names: Sequence[str], steps: slice) -> bool:
             return any(np.nan_to_num(arrays[name][steps].astype(float)).any() for name in names)
 
-        rewards, last = [*roles.get("reward", ()), *roles.get("cost", ())], slice(-1, None)
+        rewards, last = roles.get("reward") or roles.get("cost", []), slice(-1, None)
         return _Ending(is_terminal, has(roles["action"], last), has(rewards, last), has(rewards, slice(-2, -1)))
 
     def _ends_void(self, record: tfrecord.Record, arrays: Mapping[str, np.ndarray], options: ReadOptions) -> bool:
@@ -208,8 +202,7 @@ def _own_roles(features: Mapping[str, Feature]) -> ColumnRoles:
     single = [name for name, each in features.items() if each.width == 1]
     episode = robot_columns.first_of(("episode_metadata/episode_id", "episode_id"), single)
     return ColumnRoles(
-        action=tuple(name for name, each in features.items() if name.partition("/")[0] == "action" and is_vector(each))
-        or None,
+        action=tuple(name for name in robot_columns.within(features, "action") if is_vector(features[name])) or None,
         reward=robot_columns.first_of(["reward"], single),
         terminal=robot_columns.first_of(["is_terminal"], single),
         instruction=robot_columns.instruction_in(features),
