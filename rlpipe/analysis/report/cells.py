@@ -65,7 +65,7 @@ class _Summary(BaseModel):
 def find_cells(folders: Sequence[Path]) -> list[Cell]:
     """Return the cells, by row and then by column. A folder that cannot be read is left out, with a warning."""
     results = []
-    for path in _run_folders(folders):
+    for path in run_folders(folders):
         try:
             results.append(_read(RunFolder(path)))
         except (RlpipeError, OSError) as error:
@@ -82,7 +82,7 @@ def find_cells(folders: Sequence[Path]) -> list[Cell]:
     return sorted(cells, key=lambda cell: (cell.row, cell.column))
 
 
-def _run_folders(folders: Sequence[Path]) -> Iterator[Path]:
+def run_folders(folders: Sequence[Path]) -> Iterator[Path]:
     seen = set()
     for folder in folders:
         if not folder.is_dir():

@@ -25,13 +25,13 @@ _LATEX = {
 
 
 def as_text(cells: Sequence[Cell]) -> str:
-    return _with_pipes(cells, _one_line)
+    return _with_pipes(cells, one_line)
 
 
 def as_markdown(cells: Sequence[Cell]) -> str:
     def escaped(text: str) -> str:
         # Inside a word, an underscore means nothing.
-        return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
+        return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))
 
     return _with_pipes(cells, escaped)
 
@@ -40,7 +40,7 @@ def as_latex(cells: Sequence[Cell]) -> str:
     """Return floats to `\\input`. They need the packages booktabs and adjustbox."""
 
     def escaped(text: str) -> str:
-        return _one_line(text).translate(str.maketrans(_LATEX))
+        return one_line(text).translate(str.maketrans(_LATEX))
 
     def line(entries: Sequence[str]) -> str:
         return " & ".join(map(escaped, entries)) + r" \\"
@@ -98,22 +98,22 @@ def _without_formula(value: Any) -> Any:
     """Keep a spreadsheet from running text as a formula."""
     if not isinstance(value, str):
         return value
-    text = _one_line(value)
+    text = one_line(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def _with_pipes(cells: Sequence[Cell], escaped: Callable[[str], str]) -> str:
     tables, notes = document(cells)
     return "\n\n".join(
-        [*(_aligned(table, escaped) for table in tables), "".join(f"- {escaped(note)}\n" for note in notes)]
+        [*(aligned(table, escaped) for table in tables), "".join(f"- {escaped(note)}\n" for note in notes)]
     )
 
 
-def _aligned(table: Table, escaped: Callable[[str], str]) -> str:
+def aligned(table: Table, escaped: Callable[[str], str]) -> str:
     header, *rows = ([escaped(entry) for entry in row] for row in (table.header, *table.rows))
     widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]

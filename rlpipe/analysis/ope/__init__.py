@@ -1,0 +1,1 @@
+"""Off-policy evaluation: estimate the returns of policies from logs alone."""
