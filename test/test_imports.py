@@ -43,7 +43,7 @@ def test_each_command_imports_what_it_needs_and_the_start_method_stays(tmp_path)
     episodes = random_episodes(np.random.default_rng(0), [3, 5])
     data = {name: layout(tmp_path / name, episodes) for name, layout in LAYOUTS.items()}
     steps = [
-        *(([*words, "--help"], set()) for words in ([], ["audit"], ["convert"], ["report"])),
+        *(([*words, "--help"], set()) for words in ([], ["audit"], ["convert"], ["ope"], ["report"])),
         (["audit", data["d4rl"]], {"h5py", "PIL", "gymnasium"}),  # to detect the format, and the task
         (["convert", data["d4rl"], "copy.hdf5", "--to=d4rl"], set()),
         *(([command, "--help"], {"hydra", "pydantic"}) for command in COMMANDS),

@@ -59,6 +59,7 @@ FLAGS = {
     "convert": "source --format --time-limit --cameras --policy target --to --fps --skip-damaged --timeout-at --cut-at "
     "--exclude-episodes",
     "export": "folder file acting --checkpoint --config-dir",
+    "ope": "runs --data --discount --json --html --checkpoint --pick-best --config-dir",
     "report": "folders --markdown --csv --latex --html",
 }
 # Those of `algo` are pinned by the stored runs.

@@ -9,6 +9,7 @@ from rlpipe import __version__
 COMMANDS = {
     "train": "train a policy, resume a run, or run a sweep",
     "eval": "evaluate a run's policy",
+    "ope": "estimate policies' returns from logs, with no simulator",
     "collect": "record episodes of a trained policy or of a script",
     "audit": "describe a data set and find its faults",
     "convert": "write a data set in another format",

@@ -87,7 +87,8 @@ class Checkpoints:
             if not self.best.exists():
                 raise RlpipeError(
                     f"{self.folder.parent} has no best checkpoint. One is chosen by the return in a simulator or, "
-                    "for imitation alone, by the validation loss, and this run has neither yet. Use the last one"
+                    "for imitation alone, by the validation loss, and this run has neither yet. Use the last one, "
+                    "or choose one from the logs with rlpipe ope --pick-best"
                 )
             return read_checkpoint(self.best)
         if not str(which).isdecimal() or int(which) not in self.steps():

@@ -14,6 +14,7 @@ from rlpipe.objectives.base import Objective
 from rlpipe.objectives.stages import Adam, Descend, Stage
 from rlpipe.schema import Key
 
+UPDATES = (200, 3000)
 _FEW_MATCHES = 4
 
 
@@ -69,7 +70,7 @@ def clone(logs: Logs, chosen: np.ndarray, device: torch.device) -> Behaviour:
             found[..., rows[is_real].cpu().numpy()] = both[..., is_real].cpu().numpy()
         return found
 
-    steps = int(np.clip(len(logs) / 40, 200, 3000))
+    steps = int(np.clip(len(logs) / 40, *UPDATES))
     pauses = fit(cloning, columns, logs.outside_folds(), steps=steps, pauses=6, compile=False)
     logged, *unusual = min((judged() for _ in pauses), key=lambda stage: stage[0, 0].mean())[1]
     if not logs.action_count:

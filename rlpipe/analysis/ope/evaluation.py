@@ -10,6 +10,7 @@ import numpy as np
 from rlpipe.analysis.ope.candidates import Candidate, open_candidates
 from rlpipe.analysis.ope.estimates import Estimate, PolicyEstimate, estimate
 from rlpipe.analysis.ope.sources import Evidence, gather
+from rlpipe.analysis.report.estimates import ESTIMATE_FILE
 from rlpipe.errors import RlpipeError
 from rlpipe.training.precision import choose_device
 
@@ -74,17 +75,16 @@ def evaluate(
 def save(evaluation: Evaluation, *, as_best: bool) -> None:
     """Write `ope.json` into each run's folder, for reports. With `as_best`, also replace its `best.pt`."""
     evidence = evaluation.evidence
-    shared = {"data": evidence.source, "fingerprint": evidence.fingerprint, "discount": evidence.logs.discount}
-    for (candidate, found, _), entries in zip(evaluation.policies, evaluation.checkpoints, strict=True):
+    shared = {"data": evidence.source, "discount": evidence.logs.discount, "logged": evaluation.logged.plain()}
+    for candidate, found, _ in evaluation.policies:
         folder = candidate.folder
         if as_best:
             stored = folder.checkpoints.load(candidate.step)
             kept = {name: stored[name] for name in ("step", "policy", "profile") if name in stored}
             folder.checkpoints.save(folder.checkpoints.best, kept | {"estimate": found.value})
             log.info("Saved step %s as %s", f"{candidate.step:,}", folder.checkpoints.best)
-        steps = [{"step": each.candidate.step} | each.estimate.plain() for each in entries]
         try:
-            folder.write_json(folder.path / "ope.json", shared | {"logged": evaluation.logged.plain(), "steps": steps})
+            folder.write_json(folder.path / ESTIMATE_FILE, shared | {"step": candidate.step, "policy": found.plain()})
         except (OSError, RlpipeError) as error:
             log.warning("The estimate is not saved in %s: %s", folder.path, error)
 

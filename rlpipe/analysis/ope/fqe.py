@@ -19,8 +19,8 @@ from rlpipe.training.compile.tracing import has_compiler
 log = logging.getLogger(__name__)
 
 LR, TAU, WEIGHT_DECAY = 3e-3, 0.05, 0.1
-_FEWEST_UPDATES, _MOST_UPDATES = 500, 10_000
-_WORTH_COMPILING = 10**8  # updates times weights
+UPDATES = (500, 10_000)
+WORTH_COMPILING = 10**8  # updates times weights
 
 
 class Critics(nn.Module):
@@ -80,7 +80,7 @@ class FQE(Objective):
 
     def fit(self) -> None:
         steps = updates_for(self.logs)
-        compile = steps * sum(each.numel() for each in self.critics.parameters()) >= _WORTH_COMPILING and has_compiler()
+        compile = steps * sum(each.numel() for each in self.critics.parameters()) >= WORTH_COMPILING and has_compiler()
         log.info("Fitting FQE for %s updates (%s)", f"{steps:,}", "compiled" if compile else "eager")
         # Early rows count most in a discounted return, so half of the draws follow the discount.
         weights, rows = self.logs.discount**self.logs.step, self.logs.outside_folds()
@@ -101,7 +101,7 @@ class FQE(Objective):
 def updates_for(logs: Logs) -> int:
     """More rows and longer episodes need more updates."""
     horizon = (logs.discount**logs.step).sum() / logs.episodes
-    return int(np.clip(len(logs) / 50 * np.sqrt(horizon), _FEWEST_UPDATES, _MOST_UPDATES))
+    return int(np.clip(len(logs) / 50 * np.sqrt(horizon), *UPDATES))
 
 
 def _baseline(logs: Logs) -> tuple[np.ndarray, float]:

@@ -29,7 +29,6 @@ class Evidence:
     """The logs, with what each candidate would have done in them."""
 
     source: str
-    fingerprint: str
     logs: Logs
     chosen: np.ndarray
     """Each candidate's action for each row of `logs`."""
@@ -78,7 +77,6 @@ def gather(candidates: Sequence[Candidate], data: str | None, discount: float, d
     size = count or chosen.shape[-1]
     return Evidence(
         source=table.source,
-        fingerprint=datasets[first.coding].fingerprint,
         logs=pieces,
         chosen=np.ascontiguousarray(chosen[:, rows]),
         trained_on=trained_on,
@@ -143,12 +141,24 @@ def _with_all_columns(logs: Logs, rows: np.ndarray, tables: Sequence[Table]) -> 
 
 def _unseen(candidate: Candidate, dataset: Dataset, settings: Settings) -> np.ndarray:
     """Tell for each episode whether the candidate was trained without it."""
-    own, unseen = candidate.settings, np.zeros(dataset.table.episodes, bool)
+    own, table, unseen = candidate.settings, dataset.table, np.zeros(dataset.table.episodes, bool)
     if candidate.fingerprint != dataset.fingerprint:
-        return unseen | (not set(_sources(own)) & set(_sources(settings)))  # a file may have changed or grown
+        if not set(_sources(own)) & set(_sources(settings)):
+            return ~unseen
+        # It has read the same file otherwise, such as with another reward. Or the file has changed since.
+        try:
+            dataset = _read(own.replace(_WHOLE), candidate)
+        except DataError:
+            return unseen
+        if candidate.fingerprint != dataset.fingerprint or not _line_up(table, dataset.table):
+            return unseen
     if own.data.best_fraction == 1:  # or the held-out ones were picked by their returns
         unseen[dataset.held_out(own.data.holdout or 0).numpy()] = True
     return unseen
+
+
+def _line_up(one: Table, other: Table) -> bool:
+    return torch.equal(one.last, other.last) and torch.equal(one.columns[schema.ACTION], other.columns[schema.ACTION])
 
 
 def _about_episodes(logs: Logs, held_out: int, trained_on: bool, *, is_given: bool) -> str:

@@ -1,17 +1,16 @@
 """Write an evaluation as JSON, and as a table with its warnings."""
 
-import math
+from functools import partial
 from typing import Any
 
 from rlpipe.analysis.ope.departures import departs
-from rlpipe.analysis.ope.estimates import Estimate
 from rlpipe.analysis.ope.evaluation import Entry, Evaluation
-from rlpipe.analysis.ope.intervals import LEVEL, Interval
+from rlpipe.analysis.ope.intervals import LEVEL
+from rlpipe.analysis.report.estimates import LOGGED, with_interval
 from rlpipe.analysis.report.markup import aligned, one_line
 from rlpipe.analysis.report.tables import Table
 
 FORMAT = 1
-LOGGED = "logged behaviour"
 
 _WEIGHTED = {"importance_sampling": "Importance sampling", "doubly_robust": "Doubly robust"}
 
@@ -69,12 +68,7 @@ def named(evaluation: Evaluation) -> list[tuple[str, Entry]]:
 def table(evaluation: Evaluation) -> Table:
     logs, logged, entries = evaluation.evidence.logs, evaluation.logged, named(evaluation)
     size = max(abs(each.value) for each in (logged, *(entry.estimate for _, entry in entries)))
-    digits = max(0, 3 - math.floor(math.log10(size))) if size else 0
-
-    def shown(each: Estimate | Interval, sign: str = "") -> str:
-        value, low, high = (f"{number:{sign}z,.{min(digits, 8)}f}" for number in (each.value, each.low, each.high))
-        return f"{value} [{low}, {high}]"
-
+    shown = partial(with_interval, size=size)
     # Weighting whole episodes says little where few of them follow a policy.
     usable = [
         {name: each for name, each in entry.estimate.estimators.items() if not each.warnings} for _, entry in entries
@@ -84,7 +78,7 @@ def table(evaluation: Evaluation) -> Table:
     for (name, (_, found, actions)), own in zip(entries, usable, strict=True):
         others = [shown(own[each]) if each in own else "too few episodes" for each in weighted]
         marked = name + " (!)" * bool(found.warnings)
-        rows.append([marked, shown(found), shown(found.gain, "+"), f"{departs(logs, actions).mean():.0%}", *others])
+        rows.append([marked, shown(found), shown(found.gain, sign="+"), f"{departs(logs, actions).mean():.0%}", *others])
     return Table("Estimates", ["Policy", "Value", "Gain", "Departs", *(_WEIGHTED[name] for name in weighted)], rows)
 
 

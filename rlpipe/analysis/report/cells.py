@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from rlpipe.analysis.report.estimates import read_estimate
 from rlpipe.analysis.report.results import Cell, Result
 from rlpipe.analysis.report.tables import as_overrides, format_value
 from rlpipe.config import compose
@@ -109,6 +110,7 @@ def _read(folder: RunFolder) -> Result:
         settings=compose.dotted(settings.model_dump(exclude={"out", "resume", "seeds"})),
         summary=summary,
         failure=str(folder.read_json(folder.failure).get("error")) if folder.failure.exists() else None,
+        estimate=read_estimate(folder),
     )
 
 

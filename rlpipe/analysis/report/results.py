@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlpipe.analysis.report.estimates import StoredEstimate
 from rlpipe.analysis.report.published import Published, published
 from rlpipe.training.metrics_file import read_metrics
 
@@ -28,6 +29,7 @@ class Result:
     summary: Mapping[str, Any] | None
     """None until it has finished."""
     failure: str | None
+    estimate: StoredEstimate | None
 
     @property
     def seed(self) -> int:

@@ -1,8 +1,11 @@
 """Build a report's tables and notes as plain text."""
 
+import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from rlpipe.analysis.report.estimates import LOGGED, StoredValue, with_interval
 from rlpipe.analysis.report.published import CITATION, SOURCE
 from rlpipe.analysis.report.results import NORMALIZED, RESAMPLES, Aggregate, Cell, aggregates
 
@@ -24,7 +27,8 @@ class Document(NamedTuple):
 
 def document(cells: Sequence[Cell]) -> Document:
     overall = aggregates(cells)
-    return Document([_scores(cells, overall), _details(cells)], [*_legend(cells, overall), *_notes(cells)])
+    tables = [_scores(cells, overall), _details(cells), _estimates(cells)]
+    return Document([table for table in tables if table.rows], [*_legend(cells, overall), *_notes(cells)])
 
 
 def as_overrides(settings: Mapping[str, Any]) -> str:
@@ -97,6 +101,24 @@ def _details(cells: Sequence[Cell]) -> Table:
     return Table("Details", ["Task", "Algorithm", "Score", "Seeds", "Updates", "Published", "Simulator"], rows)
 
 
+def _estimates(cells: Sequence[Cell]) -> Table:
+    """Rank the runs that `rlpipe ope` has estimated. Only estimates from the same logs and discount compare."""
+    groups: dict[tuple[str, float], list[tuple[str, StoredValue]]] = {}
+    for cell in cells:
+        for run in cell.runs:
+            if found := run.estimate:
+                key = (f"{Path(found.data).name}, discount {found.discount:g}", found.logged.value)
+                name = f"{cell.column}, seed {run.seed}, step {found.step:,}"
+                groups.setdefault(key, [(LOGGED, found.logged)]).append((name, found.policy))
+    rows = []
+    for (logs, _), entries in groups.items():
+        size = max(abs(each.value) for _, each in entries)
+        for rank, (name, each) in enumerate(sorted(entries, key=lambda entry: -entry[1].value), 1):
+            warnings = "; ".join(re.split("[:,.]", text)[0] for text in each.warnings)
+            rows.append([logs, str(rank), name, with_interval(each, size), warnings])
+    return Table("Estimates from logs", ["Logs", "Rank", "Policy", "Estimated return", "Warnings"], rows)
+
+
 def _legend(cells: Sequence[Cell], overall: Mapping[str, Aggregate]) -> list[str]:
     task_sets = {tuple(cell.row for cell in aggregate.cells) for aggregate in overall.values()}
     lines = {
@@ -111,6 +133,12 @@ def _legend(cells: Sequence[Cell], overall: Mapping[str, Aggregate]) -> list[str
         f"{RESAMPLES:,} bootstrap samples, stratified by task.": overall,
         "An IQM has no interval where a task has a single seed.": any(not each.interval for each in overall.values()),
         "The IQMs cover different tasks, so they do not compare.": len(task_sets) > 1,
+        "Estimated returns come from `rlpipe ope`, with 90% intervals. They are discounted, and are no scores.": any(
+            run.estimate for cell in cells for run in cell.runs
+        ),
+        "To rank runs that have no score, run `rlpipe ope` on them. Validation loss does not rank RL policies.": any(
+            run.summary and not cell.scores and not run.estimate for cell in cells for run in cell.runs
+        ),
     }
     return [line for line, applies in lines.items() if applies]
 

@@ -95,6 +95,8 @@ class Validate(Hook):
         self.results: dict[str, float] = {}
 
     def on_start(self, trainer: Trainer) -> None:
+        if self.windows.reads(schema.NEXT_OBSERVATION):
+            log.info("Validation loss does not rank RL policies. With no simulator, compare them with rlpipe ope")
         if self.best and self.step == trainer.step:  # this replaces a damaged best.pt, also in a finished run
             self.best.offer(self.results["loss"], trainer)
 
