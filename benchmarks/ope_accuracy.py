@@ -122,7 +122,9 @@ def summarise(results: Sequence[dict[str, Any]], logged: float) -> None:
     print(f"  the logged behaviour's intervals that cover {logged:.4f}: {own}")
     worse = sum(any(e["credibly_better"] and e["truth"] < logged for e in result["policies"]) for result in results)
     print(f"  logs on which any worse policy is called credibly better: {worse}")
-    print(f"  logs on which a policy is named best: {sum(result['best'] is not None for result in results)}", flush=True)
+    print(
+        f"  logs on which a policy is named best: {sum(result['best'] is not None for result in results)}", flush=True
+    )
 
 
 def main() -> None:

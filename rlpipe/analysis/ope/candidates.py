@@ -81,7 +81,9 @@ def open_candidates(
     if unknown := [key for key in overrides if key not in known]:
         raise RlpipeError(f"{unknown[0]} cannot change here. These can: {', '.join(known)}")
     runs = [run for path in paths for run in _runs_in(path)]
-    wanted = [[checkpoint] if checkpoint is not None else RunFolder(run).checkpoints.steps() or ["last"] for run in runs]
+    wanted = [
+        [checkpoint] if checkpoint is not None else RunFolder(run).checkpoints.steps() or ["last"] for run in runs
+    ]
     if (count := sum(map(len, wanted))) > MOST_CANDIDATES:
         raise RlpipeError(f"these are {count} policies, and at most {MOST_CANDIDATES} can be evaluated at once")
     return [[_open(run, which, overrides) for which in own] for run, own in zip(runs, wanted, strict=True)]

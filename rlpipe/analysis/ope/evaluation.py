@@ -12,7 +12,7 @@ from rlpipe.analysis.ope.estimates import Estimate, PolicyEstimate, estimate
 from rlpipe.analysis.ope.sources import Evidence, gather
 from rlpipe.analysis.report.estimates import ESTIMATE_FILE
 from rlpipe.errors import RlpipeError
-from rlpipe.training.precision import choose_device
+from rlpipe.training.devices import choose_device
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 """Solve the last layer of FQE's networks exactly, and find how much each row counts towards the estimate.
 
 Gradient steps carry a reward back only a few steps at a time. On fixed features, FQE's fixed point is one linear
-system (LSTD). The transposed system gives each row's weight, a marginalised importance ratio (Duan, Jia and Wang, 2020).
+system (LSTD). The transposed system gives each row's weight, which is a marginalised importance ratio.
 """
 
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ class Values(NamedTuple):
 def refit(fqe: FQE, emphases: Sequence[np.ndarray]) -> Values:
     """Return the values, and the rows' weights for each emphasis.
 
-    An emphasis has the shape (candidates, rows). A row's weight is its emphasis times a linear function of its features.
+    Each has the shape (candidates, rows). A row's weight is its emphasis times a linear function of its features.
     """
     logs, solver = fqe.logs, _Solver(fqe)
     emphases = [each * logs.has_target for each in emphases]

@@ -78,7 +78,9 @@ def table(evaluation: Evaluation) -> Table:
     for (name, (_, found, actions)), own in zip(entries, usable, strict=True):
         others = [shown(own[each]) if each in own else "too few episodes" for each in weighted]
         marked = name + " (!)" * bool(found.warnings)
-        rows.append([marked, shown(found), shown(found.gain, sign="+"), f"{departs(logs, actions).mean():.0%}", *others])
+        rows.append(
+            [marked, shown(found), shown(found.gain, sign="+"), f"{departs(logs, actions).mean():.0%}", *others]
+        )
     return Table("Estimates", ["Policy", "Value", "Gain", "Departs", *(_WEIGHTED[name] for name in weighted)], rows)
 
 
