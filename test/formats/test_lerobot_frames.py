@@ -136,7 +136,7 @@ def test_a_listed_camera_without_frames_is_left_out(tmp_path, caplog, version, k
 def test_the_audit_finds_a_wrong_rate_and_no_fault_in_depth(tmp_path):
     root = edit_info(write_lerobot(tmp_path, "v2.1"), {"range": {"dtype": "video", "info": {"is_depth_map": True}}})
     found = audit(timed(root, lambda steps: steps / 15)).findings
-    (warning,) = [finding.message for finding in found if finding.fault.kind == "reader_warning"]
+    (warning,) = [finding.fault.what for finding in found if finding.fault.kind == "reader_warning"]
     assert "a rate of 15 rows per second" in warning
 
 

@@ -36,6 +36,7 @@ class Video:
     rate: float
     """The frames per second that the file declares."""
     codec: str
+    pixel_format: str
     settings: dict[str, Any]
     packets: np.ndarray
     """The position and the size of each packet, in the order of decoding."""
@@ -151,6 +152,7 @@ def _indexed(path: Path, *identity: int) -> Video:
             seconds=times[order[shown]].astype(np.float64) * tick.numerator / tick.denominator,
             rate=float(stream.guessed_rate or stream.average_rate or 1),
             codec=stream.codec_context.name,
+            pixel_format=stream.codec_context.pix_fmt or "",
             settings={name: getattr(stream.codec_context, name) for name in _CODEC_SETTINGS},
             packets=table[:, :2].copy(),
             spans=np.stack([keys, order], axis=1)[shown].astype(np.int32),
