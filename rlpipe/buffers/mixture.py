@@ -49,6 +49,21 @@ class Mixture:
         return torch.from_numpy(self.positions(size, np.random.default_rng(seed)))
 
 
+def split_by_source(shares: Sequence[Share], items: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
+    """Split items by their source, given the rising row of each."""
+    return items.tensor_split(rows.numpy().searchsorted([share.end for share in shares[:-1]]).tolist())
+
+
+def weighted_parts(shares: Sequence[Share], rows: Tensor) -> list[tuple[float, Tensor]]:
+    """Split rising rows by their source, and give each part its share. Without weights, they are all one part."""
+    if not shares:
+        return [(1.0, rows)] if len(rows) else []
+    parts = split_by_source(shares, rows, rows)
+    found = [(share.weight, part) for share, part in zip(shares, parts, strict=True) if share.weight and len(part)]
+    total = sum(weight for weight, _ in found)
+    return [(weight / total, part) for weight, part in found]
+
+
 class MixtureSampler(Sampler):
     """Draws each source's share of a batch uniformly from its rows."""
 

@@ -1,4 +1,4 @@
-"""Reconcile recordings that differ in their cameras, their tasks or the names of their values."""
+"""Reconcile recordings that differ in their cameras, their rewards, their tasks or the names of their values."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import count, groupby, zip_longest
@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from rlpipe import schema
-from rlpipe.data.joining import blank
+from rlpipe.data.joining import Layout, blank
+from rlpipe.errors import DataError
 from rlpipe.formats.io.errors import listing
 from rlpipe.schema import Episodes
 
@@ -30,6 +31,29 @@ def fill_in_cameras(pieces: Sequence[Episodes], warn: Callable[[str], None]) -> 
             piece.observations[key] = blank(found[key], len(piece))
             if piece.final_observations:
                 piece.final_observations[key] = blank(found[key], len(piece.ends))
+
+
+def require_same_cameras(piece: Episodes, layout: Layout) -> None:
+    """Refuse a shard's piece whose cameras differ from the first one's. A shard cannot know those of the others."""
+    here, there = (
+        ", ".join(sorted(key[-1] for key in keys if schema.within(key, schema.IMAGES))) or "none"
+        for keys in (piece.observations, layout.shapes)
+    )
+    if here != there:
+        raise DataError(
+            f"{piece.source} has the cameras {here}, but {layout.source} has {there}. With data.window, missing "
+            "cameras cannot be masked. Leave data.window out, or name the shared ones in data.cameras"
+        )
+
+
+def drop_partial_rewards(pieces: Sequence[Episodes], warn: Callable[[str], None]) -> None:
+    """Leave the rewards out if only some pieces have them. Imitation needs none, and zeros would be made up."""
+    having = [piece.source for piece in pieces if schema.REWARD in piece.columns]
+    lacking = [piece.source for piece in pieces if schema.REWARD not in piece.columns]
+    if having and lacking:
+        warn(f"There are no rewards in {listing(lacking, 3)}, so those in {listing(having, 3)} are left out")
+        for piece in pieces:
+            piece.columns.pop(schema.REWARD, None)
 
 
 class TaskIds:

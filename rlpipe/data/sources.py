@@ -263,12 +263,15 @@ class Sources:
     def _reconcile(self, sources: dict[int, Episodes], *, whole: bool) -> dict[str, Any]:
         """Bring the sources' rows to one layout and one numbering of tasks. Return the metadata of those tasks."""
         pieces, warn = list(sources.values()), self.each[0].warn
-        if whole:  # a shard cannot know the cameras of the others
+        if whole:  # a shard cannot know what the others have
             mixing.fill_in_cameras(pieces, warn)
+        if self.options.weights:  # sources that are only concatenated must agree
+            mixing.drop_partial_rewards(pieces, warn)
         cameras = [key[-1] for key in pieces[0].observations if schema.within(key, schema.IMAGES)]
         choose_cameras(cameras, self.options.cameras, self.name)
         self.layout = self.layout or Layout(pieces[0])
         for number, piece in sources.items():
+            mixing.require_same_cameras(piece, self.layout)
             self.layout.require(piece)
             piece.columns[schema.SOURCE] = np.full(len(piece), number)
             if schema.INFO in piece.columns:

@@ -18,6 +18,7 @@ from rlpipe.buffers.buffer import OfflineBuffer
 from rlpipe.buffers.d4rl import qlearning_recording
 from rlpipe.buffers.given import GivenBuffer, is_plain
 from rlpipe.buffers.loading import Loadable
+from rlpipe.buffers.mixture import split_by_source
 from rlpipe.buffers.shards import Shards
 from rlpipe.buffers.table import Table
 from rlpipe.buffers.table_layout import build_table
@@ -32,7 +33,7 @@ from rlpipe.errors import DataError, RlpipeError
 from rlpipe.images import target_size
 from rlpipe.objectives import Objective
 from rlpipe.policies.profile import Profile
-from rlpipe.schema import Key
+from rlpipe.schema import Key, Share
 from rlpipe.tasks import TASKS, is_official
 from rlpipe.training.checkpoints import Fingerprints
 
@@ -75,20 +76,27 @@ class Dataset:
 
     def held_out(self, share: float) -> Tensor:
         """Return the episodes of `table` to validate on."""
-        episodes = torch.arange(self.table.episodes) if self.best is None else self.best
-        if share and len(episodes) == 1:
-            log.info("%s has one episode, so none is held out for validation", self.table.source)
-        # Each weighted source must keep episodes to train on.
-        ends = [each.end for each in self.table.shares[:-1]]
-        groups = episodes.tensor_split(self.table.starts[episodes].numpy().searchsorted(ends).tolist())
-        held = [np.sort(holdout.shuffled(len(each))[: holdout.held_out_count(len(each), share)]) for each in groups]
-        return torch.cat([each[own] for each, own in zip(groups, held, strict=True)])
+        held = []
+        for source, episodes in self._in_use():  # each weighted source must keep episodes to train on
+            if share and len(episodes) == 1:
+                log.info("%s has one episode, so none is held out for validation", source)
+            count = holdout.held_out_count(len(episodes), share)
+            held.append(episodes[np.sort(holdout.shuffled(len(episodes))[:count])])
+        return torch.cat(held)
+
+    def _in_use(self) -> list[tuple[str, Tensor]]:
+        """Return the name and the best episodes of each source that has a weight, or else those of the whole table."""
+        table = self.table
+        episodes = torch.arange(table.episodes) if self.best is None else self.best
+        shares = table.shares or [Share(table.source, 1, len(table))]
+        groups = split_by_source(shares, episodes, table.starts[episodes])
+        return [(share.source, own) for share, own in zip(shares, groups, strict=True) if share.weight]
 
     def untrained(self, held_out: Tensor) -> Tensor:
-        """Return all but the best episodes, and the held-out ones with their copies, unless that would leave none."""
+        """Return the episodes not in use, and the held-out ones with their copies, unless that would leave none."""
         table = self.table
         every = torch.arange(table.episodes)
-        worse = every[:0] if self.best is None else every[~torch.isin(every, self.best)]
+        worse = every[~torch.isin(every, torch.cat([own for _, own in self._in_use()]))]
         if not len(held_out):
             return worse
         digests = list(holdout.digests(table))

@@ -1,6 +1,7 @@
 """Joining sources that differ, and giving each its share of every batch."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -123,6 +124,23 @@ def test_training_keeps_the_shares_with_a_holdout_and_after_a_resume(tmp_path):
     assert loaded.states == seen.states[:3]
 
 
+@pytest.mark.heavy
+def test_validation_weighs_the_sources_as_training_does(tmp_path):
+    paths, run = [write(tmp_path, 0, 2), write(tmp_path, 1, 10), write(tmp_path, 90, 4)], tmp_path / "run"
+    options = ("algo=bc", f"data.path={paths}", "data.weights=[3,1,0]", "data.holdout=0.5", "train.batch_size=4")
+    found = fit(*options, "train.steps=1", f"out={run}", hooks=[seen := Seen()])["validation"]
+    policy, rows = rlpipe.load_policy(run, "last"), rlpipe.load(paths, all_rows=True)[:]
+    held = [[int(each) for each in np.random.RandomState(0).permutation(count)[: count // 2]] for count in (2, 10)]
+    predicted = policy(rows.select("observation"))["action"].detach()
+    errors = (predicted - rows["action"]).abs(), (policy.to_unit(predicted) - policy.to_unit(rows["action"])) ** 2
+    assert found["episodes"] == 6
+    for name, each in zip(("action_error", "loss"), errors, strict=True):
+        expected = 0.75 * each.reshape(-1, 5)[:2][held[0]].mean() + 0.25 * each.reshape(-1, 5)[2:][held[1]].mean()
+        assert found[name] == pytest.approx(float(expected), rel=1e-3)
+    assert max(seen.states[0]) < 200
+    assert float(policy.module.mean) < 200  # the source with no weight stays out of the statistics
+
+
 @pytest.mark.parametrize(
     ("option", "message"),
     [("data.window=1", "cannot be used with data.window"), ("replay.prioritized=true", "would both choose rows")],
@@ -161,6 +179,23 @@ def test_a_named_camera_must_be_in_at_least_one_source(tmp_path):
     assert list(rlpipe.load(sources, cameras=["wrist"])[0]["observation", "images"].keys()) == ["wrist"]
     with pytest.raises(rlpipe.DataError, match="no camera 'rear'"):
         rlpipe.load(sources, cameras=["wrist", "rear"])
+
+
+def test_shards_that_differ_in_cameras_are_refused_with_the_reason():
+    sources = Sources([made(0, cameras=["top"]), made(1, cameras=["top", "wrist"])], LoadOptions())
+    first, second = sources.parts()
+    sources.episodes_of([first])
+    with pytest.raises(rlpipe.DataError, match=r"set 1 has the cameras top, wrist, but set 0 has top.*data\.window"):
+        sources.episodes_of([second])
+
+
+def test_rewards_that_only_some_weighted_sources_have_are_left_out_with_a_warning(caplog):
+    sources = [made(0), replace(made(1), rewards=None)]
+    with pytest.raises(rlpipe.DataError, match=r"'reward'\) is missing"):
+        rlpipe.load(sources)
+    rows = rlpipe.load(sources, weights=[1, 1])[:]
+    assert (len(rows), rows.get(("next", "reward"))) == (16, None)
+    assert "no rewards in set 1, so those in set 0 are left out" in caplog.text
 
 
 def test_each_row_keeps_the_text_of_its_task(tmp_path):

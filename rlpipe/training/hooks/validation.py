@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from rlpipe import schema
+from rlpipe.buffers.mixture import weighted_parts
 from rlpipe.buffers.samplers import usable_rows
 from rlpipe.buffers.table import Table
 from rlpipe.buffers.windows import Windows
@@ -36,12 +37,16 @@ class Predictions:
     predicted: Tensor
     recorded: Tensor
     episode: Tensor
+    sources: Sequence[tuple[float, int]] = ()
+    """Each weighted source's share of the error, and its number of steps."""
 
     @property
     def error(self) -> float:
         """The mean absolute difference, in the actions' own units. For discrete actions, the share that differ."""
         difference = self.predicted - self.recorded
-        return float((difference.abs() if self.predicted.is_floating_point() else difference != 0).float().mean())
+        errors = (difference.abs() if self.predicted.is_floating_point() else difference != 0).float()
+        shares, steps = zip(*self.sources or [(1.0, len(errors))], strict=True)
+        return sum(share * float(own.mean()) for share, own in zip(shares, errors.split(steps), strict=True))
 
 
 def predict(
@@ -51,10 +56,12 @@ def predict(
     spec = policy.chunk_spec if isinstance(policy, Policy) else ChunkSpec()
     act = policy.predict_chunk if isinstance(policy, Policy) else lambda batch: policy(batch)[schema.ACTION]
     span, read = spec.length, [*policy.in_keys, *spec.recorded_keys]
-    starts = torch.cat(
-        [torch.arange(int(table.starts[each]), int(table.ends[each]), span) for each in episodes[:_PREDICTED_STEPS]]
-    )
-    starts = starts[: min(math.ceil(_PREDICTED_STEPS / span), _PLANS if spec.expensive else _PREDICTED_STEPS)]
+    most = min(math.ceil(_PREDICTED_STEPS / span), _PLANS if spec.expensive else _PREDICTED_STEPS)
+    sources = [
+        (share, _chunk_starts(table, firsts, span, math.ceil(share * most)))
+        for share, firsts in weighted_parts(table.shares, table.starts[episodes])
+    ]
+    starts = torch.cat([own for _, own in sources])
     keys = [key for key in (*table.keys, *table.on_request) if any(schema.within(key, group) for group in read)]
     inputs = Windows(table, keys, spec.windows)
     with evaluating(policy, device, seed=0):
@@ -69,11 +76,23 @@ def predict(
     ).take(starts)
     real = recorded[schema.MASK, schema.ACTION]
     actions = recorded[schema.ACTION].reshape(predicted.shape)
-    return Predictions(predicted[real], actions[real], recorded[schema.EPISODE][real])
+    masks = real.split([len(own) for _, own in sources])
+    steps = [(share, int(mask.sum())) for (share, _), mask in zip(sources, masks, strict=True)]
+    return Predictions(predicted[real], actions[real], recorded[schema.EPISODE][real], steps)
+
+
+def _chunk_starts(table: Table, firsts: Tensor, span: int, count: int) -> Tensor:
+    """Return the first row of at most `count` chunks, given the first row of each episode."""
+    ends = table.ends[table.columns[schema.EPISODE][firsts[:count]]]
+    starts = [torch.arange(first, end, span) for first, end in zip(firsts.tolist(), ends.tolist(), strict=False)]
+    return torch.cat(starts)[:count]
 
 
 class Validate(Hook):
-    """Measures the objective's loss, on the same rows and with the same noise each time to keep values comparable."""
+    """Measures the objective's loss, on the same rows and with the same noise each time to keep values comparable.
+
+    Weighted sources count by their weights, as they do in training.
+    """
 
     def __init__(
         self,
@@ -126,19 +145,21 @@ class Validate(Hook):
 
     def _measure(self, trainer: Trainer) -> dict[str, float]:
         size, device = trainer.batch_size, trainer.precision.device
-        if not len(rows := self.rows[:: max(1, math.ceil(len(self.rows) / (_LOSS_BATCHES * size)))]):
+        if not (sources := weighted_parts(self.windows.storage.shares, self.rows)):
             raise DataError(f"{self.windows.storage.source}: no held-out row has a TD target. Change data.holdout")
-        total = 0.0
+        spread = [(share, rows[:: math.ceil(len(rows) / (share * _LOSS_BATCHES * size))]) for share, rows in sources]
+        parts = [(share * len(part) / len(rows), part) for share, rows in spread for part in rows.split(size)]
+        loss = 0.0
         tallies: dict[str, Tensor] = {}
         with evaluating(trainer.objective, device, seed=0):
-            for part in rows.split(size):
+            for weight, part in parts:
                 with torch.enable_grad():  # a loss may take gradients itself, as a gradient penalty does
                     outputs = trainer.objective(batch := self.windows.take(part).to(device)).detach()
-                total += len(part) * sum(float(value) for name, value in outputs.items() if name.startswith("loss"))
+                loss += weight * sum(float(value) for name, value in outputs.items() if name.startswith("loss"))
                 for name, counts in trainer.objective.tallies(batch).items():
                     tallies[name] = torch.stack(counts) + tallies.get(name, 0)
         ratios = {name: float(right / count) if count else 1.0 for name, (right, count) in tallies.items()}
-        return {"loss": total / len(rows), **ratios}
+        return {"loss": loss, **ratios}
 
 
 def describe_validation(results: Mapping[str, float]) -> str:
