@@ -152,7 +152,12 @@ def label_of(value: Any) -> Label:
         return value
     if isinstance(value, tuple | list):
         return tuple(map(label_of, value))
-    return None if (text := str(value).strip()) in (*LABEL_GAPS, "NaT") else text
+    return None if (text := plain_text(str(value))) in (*LABEL_GAPS, "NaT") else text
+
+
+def plain_text(text: str) -> str:
+    """Return text stripped, with composed accents and ordinary spaces, so that labels that look alike are equal."""
+    return (text if text.isascii() else re.sub("[\u00a0\u202f]", " ", unicodedata.normalize("NFC", text))).strip()
 
 
 def flag_of(label: Label) -> bool | None:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rlpipe.data.globs import expanded, is_glob
 from rlpipe.data.options import LoadOptions
 from rlpipe.errors import DataError
@@ -27,6 +29,7 @@ class TableSource(Dataset):
 
 def with_tables(sources: Sequence[Any], options: LoadOptions) -> list[Any]:
     """Return the sources, with a `TableSource` for each table. A glob's files are the parts of one table."""
+    sources = [sources] if _are_rows(sources, options) else sources
     found = {place: parts for place, source in enumerate(sources) if (parts := _parts(source, options))}
     group, listed = _Group(options), list(sources)
     for place, parts in found.items():
@@ -64,12 +67,19 @@ def _parts(source: Any, options: LoadOptions) -> list[Any]:
         return [source]
     if options.columns is None or options.format not in (None, "table"):
         return []
-    if isinstance(source, Mapping):
+    if isinstance(source, Mapping | np.ndarray) or _are_rows(source, options):
         return [source]
     if not isinstance(source, str | os.PathLike):
         return []
     paths = expanded(source) if is_glob(source) else [Path(source).expanduser()]
     return paths if all(path.exists() and _is_table(path, options) for path in paths) else []
+
+
+def _are_rows(source: Any, options: LoadOptions) -> bool:
+    """Tell a list of dicts that are rows from a list of tables, whose dicts hold columns alone."""
+    if options.columns is None or not isinstance(source, list | tuple) or not source:
+        return False
+    return all(isinstance(each, Mapping) for each in source) and any(map(np.isscalar, source[0].values()))
 
 
 def _is_table(path: Path, options: LoadOptions) -> bool:

@@ -192,6 +192,8 @@ def _number(column: Column, cell: Any) -> float:
             return float(np.timedelta64(cell) / np.timedelta64(1, "s"))
         if ":" in text:  # a time of day
             return datetime.fromisoformat(f"1970-01-01T{text:0>5}Z").timestamp()
+        if text.endswith("%"):
+            return float(text[:-1]) / 100
         return FLAGS[text] if text in FLAGS else float(cell)
     except (TypeError, ValueError, OverflowError):
         wanted = "a date, such as '2024-01-31'" if column.kind == "date" else "a number"

@@ -1,5 +1,6 @@
 """The reader of tables, against rows that are worked out by hand."""
 
+import bz2
 import csv
 import gzip
 import json
@@ -96,6 +97,7 @@ def test_every_container_gives_the_same_rows(saved, tmp_path, caplog):
         saved(CSV),
         saved(CSV.replace(",", "\t"), "logs.tsv"),
         saved(gzip.compress(CSV.encode()), "logs.csv.gz"),
+        saved(bz2.compress(CSV.encode()), "logs.csv.bz2"),
         saved("\n".join(map(json.dumps, RECORDS)), "logs.jsonl"),
         saved("\n".join(map(json.dumps, with_nan)), "python.json"),
         saved(json.dumps(RECORDS, indent=1), "list.json"),
@@ -103,6 +105,8 @@ def test_every_container_gives_the_same_rows(saved, tmp_path, caplog):
         table,
         table.to_batches()[0],
         COLUMNS,
+        RECORDS,
+        np.rec.fromarrays(list(COLUMNS.values()), names=list(COLUMNS)),
     ]
     for source in sources:
         assert rows(source) == EXPECTED, source
@@ -117,6 +121,15 @@ def test_a_data_frame_may_have_categories_an_index_and_other_objects():
     frame["day"] = pandas.to_datetime(frame["day"]).dt.tz_localize("UTC")
     frame["offer"] = pandas.Categorical(frame["offer"], ["unused", "none", "email", "call"])
     assert rows(frame.astype({"stock": "Float64", "closed": "boolean"}).set_index(["shop", "day"])) == EXPECTED
+    binned = rlpipe.load(pandas.DataFrame(simple(x=pandas.cut([1, 9, 99], [0, 5, 10]))), columns=SIMPLE)
+    assert binned.metadata["names"]["observation"] == ["x=(0, 5]", "x=(5, 10]", "x is missing"]
+
+
+def test_a_polars_frame_may_be_lazy_and_have_categories():
+    polars = pytest.importorskip("polars")
+    frame = polars.DataFrame(COLUMNS).with_columns(polars.col("day").str.to_date())
+    frame = frame.cast({"region": polars.Categorical, "offer": polars.Enum(["unused", "none", "email", "call"])})
+    assert rows(frame) == rows(frame.lazy()) == EXPECTED
 
 
 SPELLINGS = {
@@ -145,6 +158,10 @@ SPELLINGS = {
     "zones": CSV.replace("2024-01-31", "2024/01/31 12:00+05:30")
     .replace("2024-02-01", "2024/01/31 07:00Z")
     .replace("2024-02-02", "2024/01/31 03:00-0500"),
+    "percentages": CSV.replace(",1.25,", ",125%,").replace(",4.5,", ",450 %,"),
+    "quarters": CSV.replace("2024-01-31", "Q4 2023").replace("2024-02-01", "Q1 2024").replace("2024-02-02", "Q2 2024"),
+    "years and weeks": CSV.replace("2024-01-31", "2023-W52").replace("2024-02-", "2024-W"),
+    "other spaces and accents": CSV.replace("\na,2024-01", "\na\u00a0e\u0301,2024-01").replace("\na,", "\na \u00e9,"),
     "numbered names": CSV.replace("2024-01-31", "week 9")
     .replace("2024-02-01", "week 10")
     .replace("2024-02-02", "week 11"),
@@ -168,6 +185,8 @@ FAULTS = {
     r"line 4\): 'stock' is inf": CSV.replace("4.5", "inf"),
     r"line 6\): 'cost' must be a number, but is '5 EUR'": CSV.replace(",5,", ",5 EUR,"),
     r"'closed' must be 0 or 1": CSV.replace("true", "2").replace("false", "0"),
+    r"'closed' must be 0 or 1, or true or false, but is 'WAHR'": CSV.replace("true", "WAHR"),
+    r"cut short or damaged": gzip.compress(CSV.encode())[:-20],
     r"whether the day or the month comes first": CSV.replace("2024-01-31", "1/3/2024")
     .replace("2024-02-0", "2/X")
     .replace("X1", "1/2024")
@@ -190,7 +209,7 @@ FAULTS = {
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_fault_is_named_with_its_row(saved, message):
     with pytest.raises(rlpipe.DataError, match=message):
-        rows(saved(FAULTS[message]))
+        rows(saved(FAULTS[message], "logs.csv.gz" if "cut short" in message else "logs.csv"))
 
 
 def test_without_roles_the_error_shows_the_columns_and_a_command(saved):
@@ -259,6 +278,7 @@ def test_lists_dates_nested_columns_and_patterns(saved):
         ("4.99 10 4.99", "a", (4.99, 10), [0, 1, 0]),
         ("007 7 010", "a", ("007", "010", "7"), [0, 2, 1]),
         ("True False True", None, (False, True), [1, 0, 1]),
+        ("0% 10% 5%", None, ("0%", "10%", "5%"), [0, 1, 2]),
         ("None NA 10mg", None, ("10mg", "NA", "None"), [2, 1, 0]),
     ],
 )
@@ -282,6 +302,11 @@ def test_several_action_columns_are_a_vector_or_a_logged_combination():
         {"m": [[1, 0, 1], [1, 1, 0], [0, 0, 1]]},
         {"m": ["[True, False, True]", "1|1|0", "[0. 0. 1.]"]},
         {"m": [["wait", "call"], ["call", "mail", "never logged"], ["wait"]]},
+        {
+            "m": pa.ListArray.from_arrays(
+                [0, 2, 4, 5], pa.array(["wait", "call", "call", "mail", "wait"]).dictionary_encode()
+            )
+        },
         {"m": ["wait|call", "['call', 'mail']", "wait"]},
         {"can_wait": [1, 0, 1], "can_mail": [0, 1, 0], "can_fax": [1, 1, 1], "can_call": [True, True, False]},
         {"m0": [1, 1, 0], "m1": [0, 1, 0], "m2": [1, 0, 1]},
@@ -294,7 +319,11 @@ def test_an_action_mask_has_flags_or_labels(mask):
     assert found["probability"].tolist() == [0.5, 0.25, 1]
     with pytest.raises(rlpipe.DataError, match="row 2: 'a' is 'mail', which the row's action_mask does not allow"):
         rlpipe.load(
-            simple(a=["call", "mail", "mail", "wait"], p=[1] * 4, **{k: [*v, v[2]] for k, v in mask.items()}),
+            simple(
+                a=["call", "mail", "mail", "wait"],
+                p=[1] * 4,
+                **{k: pa.array(v).take([0, 1, 2, 2]) for k, v in mask.items()},
+            ),
             columns=roles,
         )
 
@@ -327,6 +356,7 @@ def test_roles_that_do_not_fit_are_refused(table, roles, message):
         (["1", "2", "3+"], "text among its numbers, such as '3+'"),
         (["1.5", "2.5"], "numbers stored as text"),
         ([f"{each} kg" for each in range(30)], "numbers with units"),
+        ([1_700_000_001, 1_700_000_500], "varies too little for float32"),
         ([None, None], "missing in every row"),
     ],
 )

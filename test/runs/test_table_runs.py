@@ -50,6 +50,7 @@ def test_a_policy_takes_rows_with_labels_and_gaps_and_returns_labels(run):
     }
     assert repr(policy.act({"region": "north", "age": 40, "other": object()})) == "'call'"
     assert policy.act({"Region": " south", "age": "40"}) == "mail"
+    assert policy.act({"region": "\u00a0south", "age": "4000%"}) == "mail"
     assert [policy.act({"region": "south", "age": gap}) for gap in (None, np.nan, "", "NA")] == ["wait"] * 4
     many = {"region": ["north", "south", "south"], "age": [30, 70, None]}
     for batch in (many, pa.table(many), pa.table(many).to_pylist(), {k: np.array(v) for k, v in many.items()}):

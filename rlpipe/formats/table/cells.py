@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rlpipe.coding import FLAGS, GAPS, LABEL_GAPS, Labelled, items_in, label_of
+from rlpipe.coding import FLAGS, GAPS, LABEL_GAPS, Labelled, items_in, label_of, plain_text
 from rlpipe.errors import DataError
 from rlpipe.formats.table import dates, numbers
 from rlpipe.formats.table.sheet import Sheet
@@ -57,6 +57,10 @@ class Cells:
             return "number"
         if not _matching(texts, r"\pN").any():
             return "category"
+        if (
+            len(texts) <= 2 * _FEW and (gaps | _matching(texts, r"^[-+]?\d+ ?%$")).all()
+        ):  # such as rebates to choose from
+            return "category"
         readable = ~np.isnan(self._readings[1])
         if readable.any() and self._mostly(readable):
             return self._kind_of_numbers(readable)
@@ -99,8 +103,12 @@ class Cells:
         return values
 
     def flags(self, role: str) -> np.ndarray:
+        problem = "must be 0 or 1, or true or false, but is {}"
+        if self.is_text:
+            known = ~np.isnan(self._readings[1]) | self._gaps | np.isin(self._lower.to_numpy(False), list(FLAGS))
+            self.sheet.refuse(~known[self._distinct[0]], self.name, problem)
         if (values := self.whole(role)).dtype != bool:
-            self.sheet.refuse((values != 0) & (values != 1), self.name, "must be 0 or 1, or true or false, but is {}")
+            self.sheet.refuse((values != 0) & (values != 1), self.name, problem)
         return values.astype(bool, copy=False)
 
     def labelled(self) -> Labelled:
@@ -139,7 +147,9 @@ class Cells:
     def lists(self) -> tuple[np.ndarray | None, pa.Array]:
         """Return the column as lists. For text, those are its distinct values, with each row's place among them."""
         if self.is_list:
-            return None, self.column.combine_chunks()
+            items = self.column.type.value_type
+            column = self.column.cast(pa.large_list(items.value_type)) if pa.types.is_dictionary(items) else self.column
+            return None, column.combine_chunks()
         places, distinct = self._distinct or self._encoded()
         cells = [None if each is None else items_in(str(each)) for each in distinct.to_pylist()]
         return places, pa.array([each or None for each in cells], pa.list_(pa.string()))
@@ -168,6 +178,8 @@ class Cells:
             places, values = (np.cumsum(used) - 1)[places], values.filter(used)
         if self.is_text:
             values = pc.utf8_trim_whitespace(pc.replace_substring_regex(values.fill_null(""), r'^ +"(.*)"$', r"\1"))
+            if not pc.all(pc.string_is_ascii(values)).as_py():
+                values = pa.array(map(plain_text, values.to_pylist()), values.type)
             values = pc.if_else(pc.is_in(values, pa.array(LABEL_GAPS)), "", values)
         return places, values
 
@@ -243,15 +255,15 @@ class Cells:
         return values[places]
 
     def _of_names(self) -> np.ndarray:
-        """Sort by an ordered category, or by the number in names such as `week 9` and `week 10`."""
+        """Sort by an ordered category, or by the numbers in names such as `week 9`, `2024-W09` and `Q1 2024`."""
         places, texts = self._distinct
         if getattr(self.column.type, "ordered", False):
             return np.where(self._gaps, np.nan, np.arange(len(texts)))[places]
-        forms = [re.sub(r"\d+", "0", text, count=1) for text in texts.to_pylist()]
-        usual = forms[places[0]]
-        odd = np.array([form != usual or len(re.findall(r"\d+", form)) != 1 for form in forms]) & ~self._gaps
+        forms = [re.sub(r"\d+", "0", text) for text in texts.to_pylist()]
+        values = np.array([_number_in(text) for text in texts.to_pylist()])
+        odd = ((np.array(forms) != forms[places[0]]) | np.isnan(values)) & ~self._gaps
         self.sheet.refuse(odd[places], self.name, "must be a number or a date such as 2024-01-31 to sort by, but is {}")
-        return np.array([float(re.sub(r"\D", "", text) or "nan") for text in texts.to_pylist()])[places]
+        return values[places]
 
     def _times(self, *, ranks_suffice: bool) -> np.ndarray:
         """Return microseconds, or any finer unit if `ranks_suffice`. They are floats if there are gaps."""
@@ -308,6 +320,15 @@ class Cells:
 
 
 _PLAIN_NUMBER = r"^-?(0|[1-9]\d{0,14})([.,]\d*)?$"
+
+
+def _number_in(name: str) -> float:
+    """Return a name's only number, or its year and its week or quarter as one. Any other name gives NaN."""
+    found = re.findall(r"\d+", name)
+    if len(found) == 2:
+        part, year = sorted(found, key=len)
+        return 100 * int(year) + int(part) if len(year) == 4 and len(part) <= 2 else np.nan
+    return float(found[0]) if len(found) == 1 else np.nan
 
 
 def _is_text(kind: pa.DataType) -> bool:

@@ -1,6 +1,5 @@
 """Read the columns that have a role from Parquet, JSON lines, Arrow and data frames."""
 
-import gzip
 import json
 import os
 import zipfile
@@ -25,7 +24,7 @@ from rlpipe.formats.io.paths import confined_to, require_inside
 from rlpipe.formats.reader import ReadOptions
 from rlpipe.formats.roles import ColumnRoles
 from rlpipe.formats.table.delimited import read_delimited
-from rlpipe.formats.table.files import File, kind_of, table_files
+from rlpipe.formats.table.files import CODECS, File, kind_of, table_files
 from rlpipe.formats.table.sheet import Sheet, choose, joined, repeated, unused_in
 
 _BLOCK = 2**24
@@ -59,8 +58,12 @@ def _read_files(path: Path, roles: ColumnRoles | None) -> list[Sheet]:
 
 
 def _read_frame(source: str, frame: Any, roles: ColumnRoles | None) -> Sheet:
-    """Read a pandas or Polars data frame, anything with Arrow's stream interface, or a dict of columns."""
+    """Read a pandas or Polars data frame, anything with Arrow's stream interface, or Python's and NumPy's forms."""
     with reading(source):
+        if isinstance(frame, list | tuple):
+            return _read_columns(source, _columns_in(frame), {}, roles)
+        if isinstance(frame, np.ndarray):
+            return _read_columns(source, [(name, frame[name]) for name in frame.dtype.names or ()], {}, roles)
         if isinstance(frame, Mapping):
             return _read_columns(source, list(frame.items()), {}, roles)
         if hasattr(frame, "iloc"):
@@ -88,6 +91,11 @@ def _read_columns(
     return _sheet(source, pa.schema(zip(names, kinds, strict=True)), select, constants, roles)
 
 
+def _columns_in(records: Sequence[Mapping[Any, Any]]) -> list[tuple[Any, Any]]:
+    names = dict.fromkeys(name for record in records for name in record)
+    return [(name, [record.get(name) for record in records]) for name in names]
+
+
 def _holds_dicts(cells: Any) -> bool:
     return hasattr(cells, "__iter__") and isinstance(next(iter(cells), None), dict)
 
@@ -96,6 +104,8 @@ def _array(cells: Any) -> pa.Array:
     if getattr(cells, "ndim", 1) > 1:
         rows = np.asarray(cells).reshape(len(cells), -1)
         return pa.FixedSizeListArray.from_arrays(pa.array(rows.ravel()), rows.shape[1])
+    if "interval" in str(getattr(getattr(kind := getattr(cells, "dtype", ""), "categories", None), "dtype", kind)):
+        cells = cells.map(str, na_action="ignore")  # the bins of `pandas.cut` are labels
     try:
         return pa.array(np.asarray(cells) if hasattr(cells, "detach") else cells, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # values of several types
@@ -132,10 +142,7 @@ def _read_json(source: str, data: pa.Buffer, constants: Mapping[str, pa.Scalar],
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         # Python's parser is slower. It takes the NaN that Python writes and keys of several types, and names a line.
         records = [record for _, record in _records(source, data)]
-        names = dict.fromkeys(name for record in records for name in record)
-        sheet = _read_columns(
-            source, [(name, [each.get(name) for each in records]) for name in names], constants, roles
-        )
+        sheet = _read_columns(source, _columns_in(records), constants, roles)
 
     def place(row: int) -> str:
         return f"{source}, row {row} (line {next(islice(_records(source, data), row, None))[0]})"
@@ -215,10 +222,10 @@ def _content(file: File) -> pa.Buffer:
         require_inside(file)
         with pa.memory_map(os.fsencode(file)) as mapped:
             data = mapped.read_buffer()
-    if not file.name.lower().endswith(".gz"):
+    if (codec := CODECS.get(Path(file.name.lower()).suffix)) is None:
         return data
     unpacked = bytearray()
-    with gzip.open(pa.BufferReader(data)) as packed:
+    with pa.CompressedInputStream(pa.BufferReader(data), codec) as packed:
         while block := packed.read(_BLOCK):
             require_memory(file, 2 * len(block))
             unpacked += block

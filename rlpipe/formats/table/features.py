@@ -33,9 +33,8 @@ def observed(
     columns, prepared = [], []
     for name in known or names:
         kind = known[name].kind if known else "category" if name in categorical else cells[name].kind
-        if (kind == "date") != (kind != "category" and cells[name].kind == "date") and cells[
-            name
-        ].column.null_count < len(sheet):
+        is_date = kind != "category" and cells[name].kind == "date"
+        if (kind == "date") != is_date and cells[name].column.null_count < len(sheet):
             raise sheet.fault(0, name, f"was a {kind} in training, but is {{}} here")
         values = cells[name].labelled() if kind == "category" else cells[name].numbers()
         column = known.get(name) or _fitted(sheet, name, kind, values, say)
@@ -60,10 +59,21 @@ def _fitted(sheet: Sheet, name: str, kind: Any, values: np.ndarray | Labelled, s
         say(logging.WARNING, f"{sheet.name}: {name!r} is missing in every row")
     elif counts.any():
         say(logging.INFO, f"{sheet.name}: {name!r} has {counts.sum():,} gaps. They get its mean, and an indicator")
+    if kind != "date" and _loses_detail(values, mean):
+        problem = "varies too little for float32, which keeps about 7 digits. Subtract an offset, or write it as a date"
+        say(logging.WARNING, f"{sheet.name}: {name!r} {problem}")
     origin = float(np.floor(np.nan_to_num(np.fmin.reduce(values, None)))) if kind == "date" else 0.0
     # Six digits do not depend on the order in which the rows were summed.
     fill = tuple(float(f"{each:.6g}") for each in mean - origin)
     return Column(name=name, kind=kind, fill=fill, indicators=tuple(np.flatnonzero(counts).tolist()), origin=origin)
+
+
+def _loses_detail(values: np.ndarray, mean: np.ndarray) -> bool:
+    """Tell whether float32 rounds a column to a few hundred levels, as it does with an hour's Unix times."""
+    sample = values[:: 1 + len(values) // 1000].astype(np.float64)
+    span, spacing = np.fmax.reduce(sample) - np.fmin.reduce(sample), np.spacing(np.abs(mean).astype(np.float32))
+    rounded = (np.abs(sample.astype(np.float32) - sample) > 0).any(0)
+    return bool((rounded & (span > 1e-6) & (span < 256 * spacing)).any())
 
 
 def _checked_labels(sheet: Sheet, name: str, found: Sequence[Label], say: Say) -> tuple[Label, ...]:

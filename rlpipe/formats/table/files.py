@@ -18,6 +18,7 @@ _KINDS = {
 }
 # In a folder, files of these kinds are more often notes, settings or another format's.
 _ALONE = {".txt": "text", ".tab": "text", ".json": "json", ".arrow": "arrow", ".feather": "arrow", ".ipc": "arrow"}
+CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _DEEPEST = 6
 
@@ -58,7 +59,8 @@ def _has_parts(path: Path) -> bool:
 
 
 def _suffix(file: File) -> str:
-    return Path(file.name.lower().removesuffix(".gz")).suffix
+    name = Path(file.name.lower())
+    return (name.with_suffix("") if name.suffix in CODECS else name).suffix
 
 
 def _beneath(folder: File, depth: int) -> Iterator[File]:

@@ -28,10 +28,12 @@ def readings(texts: pa.Array) -> dict[str, np.ndarray]:
     texts = pc.utf8_normalize(texts, "NFKC")  # it makes plain spaces of no-break ones
     for pattern, plain in ((_CURRENCY, ""), ("\u2212", "-"), (r"^\((.*)\)$", r"-\1"), (r"^(.*\d)-$", r"-\1")):
         texts = pc.replace_substring_regex(texts, pattern, plain)
+    percent = pc.ends_with(texts, "%").to_numpy(zero_copy_only=False)
+    texts = pc.replace_substring_regex(texts, " ?%$", "")
     infinite = pc.match_substring_regex(texts, r"(?i)^[-+]?inf(inity)?$")
     found = {}
     for mark, pattern in _PATTERNS.items():
         fitting = pc.if_else(pc.or_(pc.match_substring_regex(texts, pattern), infinite), texts, None)
         digits = pc.replace_substring(pc.replace_substring_regex(fitting, rf"^\+|[^-+\w{mark}]", ""), ",", ".")
-        found[mark] = digits.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        found[mark] = digits.cast(pa.float64()).to_numpy(zero_copy_only=False) / np.where(percent, 100, 1)
     return found
