@@ -15,10 +15,11 @@ from rlpipe.files import atomic
 from rlpipe.formats import robot_columns
 from rlpipe.formats.columns import join
 from rlpipe.formats.io.errors import listing, missing_keys
-from rlpipe.formats.io.frames import as_rgb, decode_image, is_16_bit, lazy_frames
+from rlpipe.formats.io.frames import as_rgb, decode_image, lazy_frames
 from rlpipe.formats.io.hdf5 import Array, Group, first_whole, hdf5_files, open_hdf5
 from rlpipe.formats.reader import NoSteps, ReadOptions
-from rlpipe.formats.robot_columns import Images
+from rlpipe.formats.robot_columns import Images, first_encoded, is_camera, is_encoded_camera, is_image
+from rlpipe.formats.robot_parts import with_parts
 from rlpipe.formats.roles import ColumnRoles
 from rlpipe.formats.selection import Selection, select_columns
 from rlpipe.schema import TEXTS, Clip, LazyFrames, Recording
@@ -28,8 +29,9 @@ OPTIONS = ("columns",)
 FPS = 50  # ALOHA's own files do not say
 
 _IMAGES = "observations/images/"
-_OBSERVED = {"observations/qpos": "state", "observations/env_state": "environment_state"}
-_START_OF_JPEG, _END_OF_JPEG = b"\xff\xd8", b"\xff\xd9"
+_MAIN = {"action": "action", "observation": "observations/qpos"}
+_OBJECTS = "observations/env_state"
+_END_OF_JPEG = b"\xff\xd9"
 
 
 def matches(path: Path) -> bool:
@@ -113,26 +115,26 @@ class _Episode:
     def read(cls, columns: ColumnRoles | None, options: ReadOptions, path: Path) -> "_Episode":
         with open_hdf5(path) as file:
             items = {name: item for name, item in file.arrays().items() if name != "compress_len"}
-            own = {"action": "action", "observation": "observations/qpos"}
-            if missing := [name for role, name in own.items() if not (name in items or getattr(columns, role, None))]:
+            own = {role: with_parts(path, name, items, options) for role, name in _MAIN.items()}
+            if missing := [_MAIN[role] for role in own if not (own[role] or getattr(columns, role, None))]:
                 raise missing_keys(path, missing, items)
             images = _images(path, items, columns, options)
             cameras = {camera: items[name] for camera, name in images.cameras.items()}
             others = images.others(items) | robot_columns.text_attributes(attributes := file.attrs)
-            observed = {part: [name] for name, part in _OBSERVED.items() if name in items}
             selection = select_columns(
                 path,
                 others,
                 columns,
                 options,
-                observed=observed,
+                observed={"state": own["observation"], "environment_state": [_OBJECTS] * (_OBJECTS in items)},
                 # A mobile robot's base is driven too, so its two velocities follow the joints.
                 own=ColumnRoles(
-                    action=tuple(name for name in ("action", "base_action") if name in items),
+                    action=(*own["action"], *["base_action"] * ("base_action" in items)),
                     reward=_reward_in(items) if options.reader_version > 1 else None,
                     instruction=robot_columns.instruction_in(others),
                 ),
                 cameras=images.cameras,
+                names=robot_columns.names_in(attributes, state=own["observation"], action=own["action"]),
                 left_out=images.left_out,
             )
             if not (length := len(items[action := selection.roles["action"][0]])):
@@ -140,7 +142,8 @@ class _Episode:
             for item in (*(items[name] for name in selection.numeric), *cameras.values()):
                 if len(item) != length:
                     raise DataError(f"{path}: {item.name[1:]!r} has {len(item):,} rows and {action!r} has {length:,}")
-            unread = [name for name in others if name.startswith(_IMAGES) and name not in selection.numeric]
+            unread = {name for name in others if name.startswith(_IMAGES) or name in images.every}
+            unread -= set(selection.numeric)
             arrays = robot_columns.read_columns({n: others[n] for n in others if n not in unread}, selection, [length])
             for name in selection.numeric:
                 if arrays[name].dtype.kind not in "biuf" or (arrays[name].ndim > 2 and columns is None):
@@ -172,20 +175,13 @@ def _images(path: Path, items: Mapping[str, Array], columns: ColumnRoles | None,
     if options.reader_version == 1:
         cameras = [name for name in names if name.count("/") == 2 and "depth" not in names[name].lower()]
         return Images.of(path, items, {name: names[name] for name in cameras}, cameras, columns, options)
-    cameras = [name for name in names if _is_camera(items[name])]
-    elsewhere = [name for name, item in items.items() if name not in names and robot_columns.is_image(item)]
+    cameras = [name for name in names if is_camera(items[name]) or is_encoded_camera(items[name])]
+    elsewhere = {name: item for name, item in items.items() if name not in names}
+    elsewhere = {name: item for name, item in elsewhere.items() if is_image(item) or first_encoded(item)}
     names |= {name: name.removeprefix("observations/").replace("/", "_") for name in elsewhere}
-    cameras += [name for name in elsewhere if items[name].shape[3:] == (3,) and items[name].dtype == np.uint8]
+    cameras += [name for name, item in elsewhere.items() if item.shape[3:] == (3,) and item.dtype == np.uint8]
+    cameras += [name for name, item in elsewhere.items() if is_encoded_camera(item)]
     return Images.of(path, items, names, cameras, columns, options)
-
-
-def _is_camera(item: Array) -> bool:
-    """Tell whether an array holds 8-bit frames, raw or encoded. Depth may be encoded too, as 16-bit PNG."""
-    if item.ndim not in (1, 2) or item.dtype.kind not in "uOS" or not len(item):
-        return robot_columns.is_camera(item)
-    item.require_frames()
-    first = np.asarray(item[:1][0]).tobytes()
-    return first.startswith((_START_OF_JPEG, b"\x89PNG")) and not is_16_bit(first)
 
 
 def _is_compressed(frames: Array, path: Path) -> bool:

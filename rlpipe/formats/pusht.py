@@ -51,7 +51,9 @@ def read(path: Path, options: ReadOptions, *, columns: ColumnRoles | None = None
     stored = buffer.columns["state"]
     if stored.shape != (buffer.rows, 5):
         raise DataError(f"{buffer.path}: 'data/state' must hold PushT's five values per row, and has {stored.shape}")
-    stored.require_readable(whole=True)
+    for name in ("state", "action", "img") if options.cameras is None or options.cameras else ("state", "action"):
+        if name in buffer.columns:  # none of these is ever all zeros, so an absent chunk is a lost one
+            buffer.columns[name].require_readable(whole=True)
     told = f"{buffer.path} is read as PushT, with rewards from the T's pose. For another task, give format=zarr"
     options.say(logging.INFO, told)
     state = stored[:]

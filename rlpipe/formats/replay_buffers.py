@@ -88,6 +88,7 @@ class ReplayBuffer:
             observed=observed,
             own=replace(own, instruction=robot_columns.instruction_in(items)),
             cameras=images.cameras,
+            names=robot_columns.names_in(self.attributes, state=observed.get("state", ()), action=own.action or ()),
             left_out=unread | images.left_out,
             routine=routine,
         )
@@ -119,10 +120,10 @@ class ReplayBuffer:
         for name in (*selection.numeric, *images.cameras.values()):
             if (array := self.columns.get(name) or self.others.get(name)) is None:
                 continue
-            array.require_readable(whole=name in ("state", *selection.roles["action"]))
+            array.require_readable()
             if array.shape[:1] != (self.rows,) or name in self.others:
                 raise DataError(f"{array.folder} must have {self.rows:,} rows and lie in 'data', but is {array.shape}")
-            if array.absent and name in selection.numeric:
+            if array.absent:
                 self.options.say(
                     logging.WARNING,
                     f"{array.folder} lacks {array.absent:,} of its chunks, which are read as its fill value. zarr "

@@ -18,7 +18,18 @@ from rlpipe.formats.io.hdf5 import Array, Group, first_whole, hdf5_files, open_h
 from rlpipe.formats.io.paths import by_number
 from rlpipe.formats.io.text import parse_metadata
 from rlpipe.formats.reader import NoSteps, ReadOptions
-from rlpipe.formats.robot_columns import Images, first_of, within
+from rlpipe.formats.robot_columns import (
+    Images,
+    camera_name,
+    first_encoded,
+    first_of,
+    is_camera,
+    is_encoded_camera,
+    is_image,
+    is_text,
+    within,
+)
+from rlpipe.formats.robot_parts import with_parts
 from rlpipe.formats.roles import ColumnRoles
 from rlpipe.formats.selection import select_columns
 from rlpipe.schema import TEXTS, Recording
@@ -28,6 +39,7 @@ OPTIONS = ("columns",)
 
 _OBJECTS = re.compile(r"obs/objects?([-_/].*)?")
 _INSTRUCTION = "language_instruction"
+_LIBERO_KEYS = {"obs/ee_states", "obs/gripper_states", "obs/joint_states"}
 
 
 def matches(path: Path) -> bool:
@@ -75,29 +87,37 @@ def _metadata(file: Group, demos: set[str]) -> dict[str, Any]:
     for name in ("env_args", "problem_info"):
         if name in attributes:
             metadata[name] = parse_metadata(attributes[name], f"{file.file}: {name!r}")
-    if rate := metadata.get("env_args", {}).get("env_kwargs", {}).get("control_freq"):
+    if rate := (metadata.get("env_args", {}).get("env_kwargs") or {}).get("control_freq"):
         metadata["fps"] = rate
     if "macros_image_convention" in attributes:
         metadata["image_convention"] = plain(attributes["macros_image_convention"])
     return metadata
 
 
-def _instruction(demo: Group, metadata: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def _instruction(demo: Group, metadata: Mapping[str, Any], is_libero: bool) -> dict[str, np.ndarray]:
     """Return the instruction as a column. RoboCasa gives one for each demonstration, and LIBERO one for the file."""
     attributes = demo.attrs
     own = (
         parse_metadata(attributes["ep_meta"], f"{demo.file}: 'ep_meta'").get("lang") if "ep_meta" in attributes else ""
     )
-    text = "".join(own or metadata.get("problem_info", {}).get(_INSTRUCTION) or "").strip('"')
-    return robot_columns.text_attributes({_INSTRUCTION: text} if text else attributes)
+    text = own or metadata.get("problem_info", {}).get(_INSTRUCTION) or ""
+    if not isinstance(text, str):  # a list of words or of letters
+        text = (" " if any(len(each) > 1 for each in text) else "").join(text)
+    if found := robot_columns.text_attributes({_INSTRUCTION: text.strip('"')} if text else attributes):
+        return found
+    # Copies of LIBERO without its attributes keep its file names, such as KITCHEN_SCENE3_turn_on_the_stove_demo.hdf5.
+    named = re.fullmatch(r"(?:[A-Z_]+SCENE\d+_)?(.+)_demo", demo.file.stem) if is_libero else None
+    return {"file_name/instruction": np.array(named[1].replace("_", " "), object)} if named else {}
 
 
 def _images(source: str, items: Mapping[str, Array], columns: ColumnRoles | None, options: ReadOptions) -> Images:
-    is_image = holds_frames if options.reader_version == 1 else robot_columns.is_image
-    names = {name: robot_columns.camera_name(name) for name in within(items, "obs") if is_image(items[name])}
-    return Images.of(
-        source, items, names, [name for name in names if robot_columns.is_camera(items[name])], columns, options
-    )
+    seen = {name: items[name] for name in within(items, "obs")}
+    if options.reader_version == 1:
+        pictures = [name for name in seen if holds_frames(seen[name])]
+    else:
+        pictures = [name for name in seen if is_image(seen[name]) or first_encoded(seen[name])]
+    cameras = [name for name in pictures if is_camera(seen[name]) or is_encoded_camera(seen[name])]
+    return Images.of(source, items, {name: camera_name(name) for name in pictures}, cameras, columns, options)
 
 
 def _parts_of_observation(items: Mapping[str, Array], images: Images, options: ReadOptions) -> dict[str, list[str]]:
@@ -106,7 +126,7 @@ def _parts_of_observation(items: Mapping[str, Array], images: Images, options: R
         return {
             name[4:]: [name] for name in within(items, "obs") if not holds_frames(items[name]) and "depth" not in name
         }
-    vectors = [name for name in within(items, "obs") if not robot_columns.is_image(items[name])]
+    vectors = [name for name in within(items, "obs") if name not in images.every and not is_text(items[name])]
     if "obs/ee_states" in vectors:  # LIBERO also stores its two halves
         vectors = [name for name in vectors if name not in ("obs/ee_pos", "obs/ee_ori")]
     objects = [name for name in vectors if images.cameras and _OBJECTS.fullmatch(name)]
@@ -123,13 +143,14 @@ def _demo(
         after = {f"obs/{key}".rstrip("/"): item for key, item in take_group(items, "next_obs").items()}
         if not (has_obs := bool(within(items, "obs") or (columns and columns.observation))) and "states" in items:
             raise DataError(f"{source} has 'states' but no 'obs'. robomimic's dataset_states_to_obs.py extracts those")
-        has_actions = "actions" in items or bool(columns and columns.action)
+        actions = tuple(with_parts(data.file, "actions", items, options))
+        has_actions = bool(actions or (columns and columns.action))
         if missing := ["obs"] * (not has_obs) + ["actions"] * (not has_actions):
             raise missing_keys(source, missing, demo)
         images = _images(source, items, columns, options)
-        others = images.others(items) | _instruction(demo, metadata)
+        is_libero = options.reader_version > 1 and ("problem_info" in metadata or items.keys() >= _LIBERO_KEYS)
+        others = images.others(items) | _instruction(demo, metadata, is_libero)
         number = name.rpartition("_")[2]
-        is_libero = "problem_info" in metadata and options.reader_version > 1
         selection = select_columns(
             data.file,
             others,
@@ -137,7 +158,7 @@ def _demo(
             options,
             observed=_parts_of_observation(items, images, options),
             own=ColumnRoles(
-                action=("actions",),
+                action=actions or None,
                 reward=first_of(["rewards"], items),
                 instruction=robot_columns.instruction_in(others),
                 episode=("demo",) if number.isdecimal() else None,
@@ -150,7 +171,8 @@ def _demo(
             raise NoSteps(source)
         if (declared := demo.attrs.get("num_samples", length)) != length:
             raise DataError(f"{source} has {length:,} actions, but its 'num_samples' says {declared:,}")
-        arrays = robot_columns.read_columns(others, selection, [length])
+        small = {key: item for key, item in others.items() if key not in images.every or key in selection.numeric}
+        arrays = robot_columns.read_columns(small, selection, [length])
         # Earlier dones mark successes, after which the demonstration goes on.
         dones = None
         if "dones" in arrays:

@@ -3,7 +3,7 @@
 A stored array has `shape` and `dtype`, and is read only when it is indexed.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from rlpipe.errors import DataError
 from rlpipe.formats.columns import holds_frames, plain
+from rlpipe.formats.io.frames import is_16_bit
 from rlpipe.formats.reader import ReadOptions
 from rlpipe.formats.roles import ColumnRoles
 from rlpipe.formats.selection import Selection
@@ -40,6 +41,21 @@ def is_camera(item: Any) -> bool:
     return is_grey or holds_frames(item)
 
 
+def first_encoded(item: Any) -> bytes:
+    """Return the first row of an HDF5 array that holds a JPEG or a PNG in each row, and no bytes for any other."""
+    is_bytes = item.dtype.kind in "OS" if item.ndim == 1 else item.ndim == 2 and item.dtype == np.uint8
+    if not is_bytes or not len(item):
+        return b""
+    item.require_frames()
+    first = np.asarray(item[:1][0]).tobytes()
+    return first if first.startswith((b"\xff\xd8\xff", b"\x89PNG")) else b""
+
+
+def is_encoded_camera(item: Any) -> bool:
+    """Tell whether an HDF5 array holds encoded frames of 8 bits. Depth may be encoded too, as 16-bit PNG."""
+    return bool(first := first_encoded(item)) and not is_16_bit(first)
+
+
 def is_vector(item: Any) -> bool:
     return item.dtype.kind in "biuf" and len(item.shape) > 0 and 0 not in item.shape[1:] and not is_image(item)
 
@@ -52,6 +68,7 @@ class Images:
     """The column of each camera that is read, by the camera's name."""
     left_out: dict[str, str]
     """Why a column cannot be a camera. It is empty if the user has chosen the cameras."""
+    every: Collection[str]
 
     @classmethod
     def of(
@@ -66,9 +83,9 @@ class Images:
         """`names` gives each column of images its name as a camera. Only those among `cameras` can be one."""
         left_out = {}
         for column in (column for column in names if column not in cameras):
-            why = (
-                f"it holds {items[column].dtype} of shape {items[column].shape[1:]}, and cameras are 8-bit RGB or grey"
-            )
+            item = items[column]
+            held = f"{item.dtype} of shape {item.shape[1:]}" if len(item.shape) > 2 else "no 8-bit JPEG or PNG"
+            why = f"it holds {held}, and cameras are 8-bit RGB or grey"
             if names[column] in (options.cameras or ()):
                 raise DataError(f"{source}: {column!r} cannot be a camera, because {why}")
             if options.cameras is None and column not in named_in(columns):
@@ -77,7 +94,7 @@ class Images:
         if clashes := [column for column in cameras if found[names[column]] != column]:
             name = names[clashes[0]]
             raise DataError(f"{source}: {clashes[0]!r} and {found[name]!r} would both be the camera {name!r}")
-        return cls({name: found[name] for name in choose_cameras(found, options.cameras, source)}, left_out)
+        return cls({name: found[name] for name in choose_cameras(found, options.cameras, source)}, left_out, [*names])
 
     def others(self, items: Mapping[str, Any]) -> dict[str, Any]:
         """Return all columns but the cameras that are read."""
@@ -103,10 +120,14 @@ def first_of(names: Iterable[str], items: Collection[str]) -> str | None:
     return next((name for name in names if name in items), None)
 
 
-def instruction_in(items: Mapping[str, Any]) -> str | None:
-    """Return the column of text that has the most usual name for an instruction, in any group."""
+def instructions_in(items: Mapping[str, Any]) -> list[str]:
+    """List the columns of text that are named like an instruction, in any group. The most usual name is first."""
     texts = sorted(name for name, item in items.items() if is_text(item))
-    return next((name for usual in _INSTRUCTIONS for name in texts if name.rpartition("/")[2] == usual), None)
+    return [name for usual in _INSTRUCTIONS for name in texts if name.rpartition("/")[2] == usual]
+
+
+def instruction_in(items: Mapping[str, Any]) -> str | None:
+    return next(iter(instructions_in(items)), None)
 
 
 def is_text(item: Any) -> bool:
@@ -127,6 +148,16 @@ def rate_in(attributes: Mapping[str, Any]) -> float | None:
     return next((rate for rate in rates if type(rate) in (int, float) and 0 < rate < 2**31), None)
 
 
+def names_in(attributes: Mapping[str, Any], *, state: Sequence[str], action: Sequence[str]) -> dict[str, list[str]]:
+    """Return the names that attributes give to the values of the first column of the state and of the action."""
+    names = {}
+    for role, columns in (("state", state), ("action", action)):
+        if columns and (key := first_of((f"{role}_names", "joint_names"), attributes)):
+            listed = attributes[key] if isinstance(attributes[key], list | np.ndarray) else []
+            names[columns[0]] = [name for name in map(plain, listed) if isinstance(name, str)]
+    return names
+
+
 def read_columns(items: Mapping[str, Any], selection: Selection, lengths: Collection[int]) -> dict[str, np.ndarray]:
     """Read the chosen columns, and the other vectors and texts that have one of the `lengths`.
 
@@ -140,9 +171,7 @@ def read_columns(items: Mapping[str, Any], selection: Selection, lengths: Collec
             arrays[name] = texts if rows in lengths else np.repeat(texts, next(iter(lengths)))
         elif name in chosen or (is_vector(item) and rows in lengths):
             array = np.asarray(item[()])
-            arrays[name] = (
-                array.astype(np.float64) if array.dtype == np.longdouble else array
-            )  # PyTorch has no such type
+            arrays[name] = array.astype(float) if array.dtype == np.longdouble else array  # PyTorch has no such type
     return arrays
 
 

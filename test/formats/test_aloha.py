@@ -8,7 +8,7 @@ import torch
 
 import rlpipe
 from helpers import column, command, fit, summary, where
-from recordings import numbers, write_aloha
+from recordings import frame, numbers, write_aloha
 from rlpipe.data.sources import LoadOptions, Sources
 
 both_kinds = pytest.mark.parametrize("jpeg", [False, True], ids=["raw", "jpeg"])
@@ -164,3 +164,20 @@ def test_follow_links_holds_for_links_in_hdf5_too(tmp_path):
     with pytest.raises(rlpipe.DataError, match=r"external link .* follow_links=True"):
         rlpipe.load(tmp_path / "set")
     assert rlpipe.load(tmp_path / "set", follow_links=True)[1]["action"].tolist() == [1] * 4
+
+
+def test_parts_names_and_encoded_images_in_other_groups(tmp_path, caplog):
+    jpegs = np.array([cv2.imencode(".jpg", frame(number))[1].tobytes() for number in (4, 5)])
+    depth = np.array([cv2.imencode(".png", np.full((24, 32), 4000, np.uint16))[1].tobytes()] * 2)
+    for number, gripper in enumerate(([3.0, 4], [0.0, 0])):  # the second is also the course of a joint at rest
+        with h5py.File(tmp_path / f"episode_{number}.hdf5", "w") as file:
+            file["action/left"], file["action/right"] = [1.0, 1], [2.0, 2]
+            file["observations/qpos"], file["observations/gripper"] = np.zeros((2, 2)), gripper
+            file["observations/cams/top"], file["observations/range/top"] = jpegs, depth
+            file.attrs["joint_names"] = ["hip", "knee"]
+    buffer = rlpipe.load(tmp_path)
+    rows = buffer[:]
+    assert (rows["action"][0].tolist(), rows["observation", "state"][:, 2].tolist()) == ([1, 2], [3, 4, 0, 0])
+    assert buffer.metadata["names"]["observation/state"] == ["hip", "knee", "observations/gripper"]
+    assert numbers(rows["observation", "images", "cams_top"]) == [4, 5] * 2
+    assert "'observations/range/top' is left out" in caplog.text and "observations" not in buffer.metadata

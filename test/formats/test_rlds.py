@@ -190,3 +190,18 @@ def test_frames_stay_in_their_shards(tmp_path):
     tracemalloc.stop()
     assert held < noise.nbytes
     np.testing.assert_array_equal(list(frames.clips[3].take(np.array([2, 7]))), noise[[2, 7]])
+
+
+def test_a_gripper_joins_the_state_and_the_action_and_a_clock_does_not(tmp_path):
+    parts = {"observation/gripper_state": np.float32([5, 6]), "action_gripper": np.float32([7, 8])}
+    parts |= {"observation/state.arm": np.float32([0, 1]), "observation/timestamp": np.float32([8, 9])}
+    rows = rlpipe.load(made(tmp_path / "a", episode([1, 2], [0, 1], **parts)))[:]
+    assert (rows["observation", "state"].tolist(), rows["action"].tolist()) == ([[0, 5], [1, 6]], [[1, 7], [2, 8]])
+    stateless = made(tmp_path / "b", episode([1, 2], [0, 1], **parts | {"observation/state": None}))
+    assert rlpipe.load(stateless)[:]["observation", "state"].tolist() == [[5, 0], [6, 1]]
+
+
+def test_an_instruction_may_be_stored_as_bytes_beside_an_empty_text(tmp_path):
+    stored = np.int32([list("schieb grün".encode().ljust(32, b"\0"))] * 2)
+    texts = {"observation/instruction": stored, "language_instruction": np.array(["", ""])}
+    assert instructions(rlpipe.load(made(tmp_path, episode([1, 2], [0, 1], **texts)))) == ["schieb grün"] * 2

@@ -3,6 +3,7 @@ import json
 import h5py
 import numpy as np
 import pytest
+from formats.layouts import encoded
 
 import rlpipe
 from helpers import column, fit, where, write
@@ -125,3 +126,21 @@ def test_columns_choose_the_state_and_its_successors(tmp_path):
     assert rows["next", "observation", "state"][:, -2:].tolist() == [[4000, 1], [4000, 2]]
     assert (rows["action"].tolist(), column(rows, "next", "reward")) == ([[0, 0, 1, 1, 1]] * 2, [0, 1])
     assert where(rlpipe.load(path, columns={"observation": "actions"})[:], "known") == [0]
+
+
+def test_a_copy_of_libero_without_attributes_takes_its_instruction_from_the_files_name(tmp_path):
+    with h5py.File(path := libero(tmp_path / "LIVING_ROOM_SCENE2_stack_the_bowls_demo.hdf5", "", [3, 3]), "a") as file:
+        file["data"].attrs.clear()
+        file["data"].attrs["env_args"] = '{"env_kwargs": null}'
+        for each in file["data"].values():
+            each["obs/gripper_states"] = np.ones((3, 2))
+    buffer = rlpipe.load(path)
+    assert (buffer.metadata["tasks"], where(buffer[:], "terminal")) == ({0: "stack the bowls"}, [2, 5])
+
+
+def test_encoded_frames_texts_and_an_action_in_parts(tmp_path):
+    own = {"actions/arm": [[1.0, 2]] * 2, "actions/hand": [3.0, 4], "obs/pos": [0.0, 1], "obs/lang": [b"wipe"] * 2}
+    own["obs/wrist"] = np.array(encoded(np.stack([frame(4), frame(5)])[..., ::-1], ".png"))
+    buffer = rlpipe.load(write(tmp_path / "a.hdf5", {f"data/demo_0/{name}": own[name] for name in own}))
+    assert (buffer[:]["action"].tolist(), buffer.metadata["tasks"]) == ([[1, 2, 3], [1, 2, 4]], {0: "wipe"})
+    assert numbers(buffer[:]["observation", "images", "wrist"]) == [4, 5]

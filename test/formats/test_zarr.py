@@ -84,8 +84,39 @@ def test_absent_chunks_and_wrong_lengths_are_named(tmp_path, caplog):
     assert "joint lacks 1 of its chunks" in caplog.text and "not used: extra" in caplog.text
     with pytest.raises(rlpipe.DataError, match="extra must have 6 rows"):
         rlpipe.load(tmp_path, columns={"observation": "extra"})
-    with pytest.raises(rlpipe.DataError, match="joint: only 1 of its 2 chunks"):
-        rlpipe.load(tmp_path, columns={"action": "joint"})
+
+
+@pytest.mark.parametrize("layout", [{"zarr_format": 2}, {"zarr_format": 3}, {"zarr_format": 3, "shards": True}])
+def test_a_robot_at_rest_and_a_black_frame_have_no_chunks(tmp_path, caplog, layout):
+    need("zarr")
+    import zarr
+
+    for black in (0, 1):  # the two stores hold the same files, and must not share a frame cache
+        frames = np.insert(FRAMES[1:], black, 0, axis=0)
+        group = zarr.open_group(tmp_path / str(black), mode="w", zarr_format=layout["zarr_format"])
+        for name, values in {"action": STEPS.clip(2) - 2, "state": STEPS, "img": frames}.items():
+            shards = (2, *values.shape[1:]) if "shards" in layout else None
+            group.create_array(f"data/{name}", data=values, chunks=(1, *values.shape[1:]), shards=shards)
+        group["meta/episode_ends"] = np.array([6])
+        rows = rlpipe.load(tmp_path / str(black), frames="cache")[:]
+        assert column(rows, "action") == [0, 0, 0, 1, 2, 3]
+        np.testing.assert_array_equal(rows["observation", "images", "image"].permute(0, 2, 3, 1), frames)
+    assert "action lacks" in caplog.text
+
+
+def test_parts_are_appended_unless_the_main_column_holds_them(tmp_path, caplog):
+    parts = {"action_gripper": STEPS + 1, "action_abs": STEPS + 2, "state.base": STEPS + 3, "gripper": STEPS + 4}
+    parts |= {"state.arm": np.float64(-STEPS), "state.timestamp": STEPS + 5}
+    row = rlpipe.load(store(tmp_path, action=STEPS, state=np.hstack([STEPS, -STEPS]), **parts))[1]
+    assert (row["action"].tolist(), row["observation", "state"].tolist()) == ([1, 2], [1, -1, 5, 4])
+    assert "state already holds state.arm" in caplog.text
+
+
+def test_only_whole_words_keep_a_column_out_of_the_state(tmp_path):
+    state = ["index_finger", "interaction_force", "stepper_pos"]
+    others = ["frame_index", "is_success", "left_action", "next_pose", "step"]
+    chosen = rlpipe.load(store(tmp_path, **dict.fromkeys(state + others, STEPS))).metadata["columns"]
+    assert (chosen["observation"], chosen["action"]) == (state, ["left_action"])
 
 
 class JpegXl:

@@ -242,7 +242,7 @@ def _stored_rows(path: Path, name: str, ragged: bool, rows: range) -> Iterator[n
 def _frames(stored: Callable[[range], Iterator[np.ndarray]], name: str, rows: range) -> Iterator[np.ndarray]:
     for row, frame in zip(rows, stored(rows), strict=True):
         source = f"{name}, frame {row}"
-        yield decode_image(frame.tobytes(), source) if frame.ndim == 1 else as_rgb(frame, source)
+        yield decode_image(frame.tobytes(), source) if frame.ndim <= 1 else as_rgb(frame, source)
 
 
 def root_names(path: Path) -> set[str]:

@@ -1,5 +1,6 @@
 """Read the arrays of a zarr store within the limits. It may be a folder or a zip, in zarr's format 2 or 3."""
 
+import hashlib
 import math
 import multiprocessing
 import os
@@ -111,6 +112,9 @@ class Array:
         else:
             codecs = [codec["name"] for codec in header["codecs"]]
             kind, chunks = header["data_type"], header["chunk_grid"]["configuration"]["chunk_shape"]
+            if codecs == ["sharding_indexed"]:  # a file holds several chunks, so Blosc's headers could not be checked
+                inner = [codec["name"] for codec in header["codecs"][0]["configuration"]["codecs"]]
+                codecs = inner if "blosc" not in inner else codecs + inner
         is_text = "vlen-utf8" in codecs or (isinstance(kind, dict) and kind["name"] == "fixed_length_utf32")
         self.dtype = np.dtype(object if is_text else kind if isinstance(kind, str) else "V1")
         self.codecs = codecs[1:] if codecs and codecs[0] in _ENCODINGS else codecs
@@ -194,13 +198,16 @@ class Array:
 
     def clips(self, rows: range, *, length: int | None = None, scale: int = 1) -> list[Clip]:
         """Return rows as frames, in clips of about `length` or in one. Stored values times `scale` are the pixels."""
-        self.require_readable(whole=True)
+        self.require_readable()
         limits.require_frame(self.folder, *sorted(self.shape[1:])[-2:])
         height = self.chunks[0]
         step = height * -(-(length or self.shape[0]) // height)
         files: dict[int, list[Path]] = {}
-        for key, place in self._places.items() if self.store.prefix is None else ():
+        is_folder = self.store.prefix is None
+        for key, place in self._places.items() if is_folder else ():
             files.setdefault(place * height // step, []).append(self.folder / key)
+        # Without its black chunks, a clip's files no longer say where each frame belongs.
+        stored = hashlib.sha256(str((self.shape, sorted(self._places))).encode()).digest() if self.absent else b""
         clips = []
         for number in range(rows.start // step, -(-rows.stop // step)):
             own = range(max(rows.start, number * step), min(rows.stop, (number + 1) * step))
@@ -211,8 +218,8 @@ class Array:
                     count=len(own),
                     decode=partial(self._frames, own, scale),
                     take=partial(self._take, own, scale) if height <= _MOST_FRAMES_PER_TAKE else None,
-                    files=sorted(files[number]) if files else [self.store.path],
-                    selection=selection + (b"" if files else self.name.encode()),
+                    files=sorted(files.get(number, ())) if is_folder else [self.store.path],
+                    selection=selection + (stored if is_folder else self.name.encode()),
                 )
             )
         return clips

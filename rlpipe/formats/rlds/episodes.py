@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,11 +22,15 @@ from rlpipe.formats.reader import NoSteps, ReadOptions
 from rlpipe.formats.rlds.features import Feature, read_features
 from rlpipe.formats.rlds.files import FEATURES, Shard
 from rlpipe.formats.robot_columns import Images, is_camera, is_image, is_vector
+from rlpipe.formats.robot_parts import is_bookkeeping, with_parts
 from rlpipe.formats.roles import ColumnRoles
 from rlpipe.formats.selection import select_columns
 from rlpipe.schema import TEXTS, Recording
 
+Result = TypeVar("Result")
+
 _SAMPLE = 32  # episodes that decide the convention
+_FEW = 4  # episodes that decide the columns
 _MARKS = ("is_first", "is_last", "is_terminal")
 _FORMATS = "format=rlds_final_action or format=rlds_final_observation"
 
@@ -53,7 +57,11 @@ class EpisodeReader:
     ) -> None:
         self.folder, self.split, self.columns, self.final_action = folder, split, columns, final_action
         features, unread = read_features(folder / FEATURES)
-        self.features, self.own = features, _own_roles(features)
+        self.features = features
+        action = [name for name in robot_columns.within(features, "action") if is_vector(features[name])]
+        if action in ([], ["action"]):
+            action = with_parts(folder, "action", features, options, self._sample)
+        self.own = _own_roles(features, action, self._instruction())
         encoded = [name for name, each in features.items() if each.encoding == "image"]
         pictures = [name for name, each in features.items() if name in encoded or is_image(each)]
         seen = robot_columns.within(features, "observation")
@@ -66,7 +74,7 @@ class EpisodeReader:
             self.images.others(features),
             columns,
             options,
-            observed={"state": _state_of({name: features[name] for name in seen if name not in pictures})},
+            observed={"state": self._state([name for name in seen if name not in pictures], options)},
             own=self.own,
             cameras=self.images.cameras,
             left_out=unread | self.images.left_out,
@@ -74,6 +82,34 @@ class EpisodeReader:
         )
         chosen = self.selection.numeric
         self.read = [name for name in features if name not in pictures or name in chosen]
+
+    def _state(self, observed: Sequence[str], options: ReadOptions) -> list[str]:
+        """Return the column `state` with its parts, or else all vectors but clocks and encoded instructions."""
+        vectors = {name: self.features[name] for name in observed if is_vector(self.features[name])}
+        if "observation/state" in vectors:
+            return with_parts(self.folder, "observation/state", vectors, options, self._sample)
+        words = ("language", "instruction", "embedding")
+        return [name for name in vectors if not (is_bookkeeping(name) or any(word in name for word in words))]
+
+    def _instruction(self) -> str | None:
+        """Return the column of instructions. Where there are several, some may have been left empty."""
+        names = robot_columns.instructions_in(self.features)
+        filled = (name for name in names if len(names) > 1 and any(self._sample(name)))
+        return next(filled, names[0] if names else None)
+
+    def _sample(self, name: str) -> np.ndarray:
+        """Return a column's values in the split's first episodes."""
+        feature = self.features[name]
+        found = islice(self._each_whole(lambda _, values: feature.array(values(feature.key))), _FEW)
+        return np.concatenate([np.empty(feature.shape, feature.dtype), *found])
+
+    def _each_whole(self, read: Callable[[tfrecord.Record, Callable[[str], Any]], Result]) -> Iterator[Result]:
+        """Apply `read` to each whole record of the split. Damage is reported when the episode itself is read."""
+        for shard in self.split:
+            with suppress(DataError):
+                for record in tfrecord.records(shard.file):
+                    with suppress(DataError), reading(record):
+                        yield read(record, record.read()[1])
 
     def recording(self, record: tfrecord.Record, options: ReadOptions) -> Recording | None:
         """Return a record's episode, or None if it has only a final observation."""
@@ -167,21 +203,14 @@ class EpisodeReader:
     @cached_property
     def _void_endings(self) -> dict[bool, bool]:
         """Decide, for terminals and for truncations. One episode cannot: its robot may have come to rest."""
-        endings = list(filter(None, islice(self._endings(), _SAMPLE)))
+        every = self._each_whole(lambda record, values: self._ending(self._arrays(record, values)))
+        endings = list(filter(None, islice(every, _SAMPLE)))
         terminals, truncations = ([each for each in endings if each.is_terminal == kind] for kind in (True, False))
         if not endings:
             return {}
         # The specification lets a truncated episode keep its last action, but not one that ends in a terminal.
         is_void = _are_void(terminals or truncations)
         return {True: is_void, False: is_void and _are_void(truncations or terminals)}
-
-    def _endings(self) -> Iterator[_Ending | None]:
-        """Yield the ending of each whole episode. Damage is reported when the episode itself is read."""
-        for shard in self.split:
-            with suppress(DataError):
-                for record in tfrecord.records(shard.file):
-                    with suppress(DataError), reading(record):
-                        yield self._ending(self._arrays(record, record.read()[1]))
 
 
 def _are_void(endings: Sequence[_Ending]) -> bool:
@@ -190,21 +219,13 @@ def _are_void(endings: Sequence[_Ending]) -> bool:
     return is_padded and not any(each.has_reward for each in endings)
 
 
-def _state_of(observed: Mapping[str, Feature]) -> list[str]:
-    """Return the column `state`, or else all vectors but those that encode the instruction."""
-    vectors = [name for name, each in observed.items() if is_vector(each)]
-    if "observation/state" in vectors:
-        return ["observation/state"]
-    return [name for name in vectors if not any(word in name for word in ("language", "instruction", "embedding"))]
-
-
-def _own_roles(features: Mapping[str, Feature]) -> ColumnRoles:
+def _own_roles(features: Mapping[str, Feature], action: Sequence[str], instruction: str | None) -> ColumnRoles:
     single = [name for name, each in features.items() if each.width == 1]
     episode = robot_columns.first_of(("episode_metadata/episode_id", "episode_id"), single)
     return ColumnRoles(
-        action=tuple(name for name in robot_columns.within(features, "action") if is_vector(features[name])) or None,
+        action=tuple(action) or None,
         reward=robot_columns.first_of(["reward"], single),
         terminal=robot_columns.first_of(["is_terminal"], single),
-        instruction=robot_columns.instruction_in(features),
+        instruction=instruction,
         episode=(episode,) if episode else None,
     )

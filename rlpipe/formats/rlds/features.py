@@ -20,6 +20,7 @@ from rlpipe.schema import LazyFrames
 
 _STEPS = "steps/"
 _TYPES = {"string": "O", "object": "O", "str": "O", "half": "float16", "double": "float64"}
+_SHORTEST_TEXT = 32
 _UNKNOWN_SIDE = 2**10  # stands for an image's side where only the image itself gives it
 
 
@@ -33,6 +34,8 @@ class Feature:
     dtype: np.dtype
     encoding: str
     """`none` for a flat list of values. Otherwise each step has one item: `bytes`, `zlib` or `image`."""
+    text_width: int = 0
+    """For a text that is stored as numbers, one for each byte: how many a step has, with the zeros that pad it."""
 
     @property
     def ndim(self) -> int:
@@ -49,9 +52,12 @@ class Feature:
 
     def count(self, values: Sequence[Any]) -> float:
         """Return the number of steps that its stored values make."""
-        return len(values) / self.width if self.encoding == "none" else len(values)
+        return len(values) / (self.text_width or self.width) if self.encoding == "none" else len(values)
 
     def array(self, values: Sequence[Any]) -> np.ndarray:
+        if self.text_width:
+            rows = np.array(values, np.int64).astype(np.uint8).reshape(-1, self.text_width)
+            return np.array([row.tobytes().rstrip(b"\0").decode(errors="replace") for row in rows], object)
         if self.dtype == object:
             return np.array([text.decode(errors="replace") for text in values], object)
         if self.encoding == "none":  # TFDS stores all floats as float32, and all else as int64
@@ -135,4 +141,8 @@ def _feature(key: str, node: Mapping[str, Any]) -> Feature | None:
         return Feature(key, (0, height, width, 3 if channels == _UNKNOWN_SIDE else channels), dtype, "image")
     if min(sides, default=1) < 1 or dtype.kind not in "biufO" or (dtype.kind == "O" and math.prod(sides) > 1):
         return None
-    return Feature(key, (0, *sides), dtype, spec.get("encoding") or "none")
+    encoding = (spec.get("encoding") or "none").lower()
+    is_bytes = encoding == "none" and dtype in (np.int32, np.uint8) and len(sides) == 1 and sides[0] >= _SHORTEST_TEXT
+    if is_bytes and key.endswith("/observation/instruction"):  # as in Language Table
+        return Feature(key, (0,), np.dtype(object), encoding, text_width=sides[0])
+    return Feature(key, (0, *sides), dtype, encoding)
