@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from itertools import chain
 from pathlib import Path
 
@@ -18,7 +19,6 @@ log = logging.getLogger(__name__)
 # LeRobot asks for the tag of its layout's version, so its cache does not know `main`.
 _DEFAULT_REVISIONS = ("main", "v3.0", "v2.1", "v2.0")
 _NO_ROWS = ("meta", "meta_data", "README.md")
-_LISTS = _WHOLE_LIST, _PART_OF_LIST = "the list of its episodes", "part of the list of its episodes"
 
 Cameras = Sequence[str] | None
 
@@ -51,7 +51,7 @@ def locate_on_hub(hub_id: str, cameras: Cameras = None, pinned: str | None = Non
         log.log(level, "Reading the copy of %s in %s, because %s", wanted, folder, error.cause)
         return folder
     for copy in copies:
-        if not (lacking := [file for file in _missing(copy, cameras) if file in files or file in _LISTS]):
+        if not (lacking := _lacking_of(files, copy, cameras)):
             return copy  # the hub lacks the same files, such as the videos of a camera that was never uploaded
         message = "%s lacks %s, so the hub's %s is read. To read that folder, give its path"
         log.warning(message, copy, listing(lacking, 3), name)
@@ -124,9 +124,16 @@ def _missing(folder: Path, cameras: Cameras) -> list[str]:
             files |= dict.fromkeys([*episode.tables, *videos])
         missing = [file.relative_to(folder).as_posix() for file in files if not is_present(file)]
     except DataError:  # the reader reports a damaged list, or skips the damage
-        return [] if any(folder.glob("meta/episodes*")) else [_WHOLE_LIST]
+        return [] if any(folder.glob("meta/episodes*")) else ["the list of its episodes"]
     unlisted = range(len(catalogue.episodes), int(catalogue.info.get("total_episodes", 0)))
-    return missing + [_PART_OF_LIST] * bool(unlisted)
+    return missing + ["part of the list of its episodes"] * bool(unlisted)
+
+
+def _lacking_of(files: list[str], folder: Path, cameras: Cameras) -> list[str]:
+    """Return those of the hub's `files` that reading needs, and a copy lacks."""
+    videos = _video_patterns(folder, cameras)
+    needed = ["*.parquet", "meta/episodes*", *(["*.mp4"] if videos is None else videos)]
+    return [file for file in files if any(fnmatchcase(file, each) for each in needed) and not is_present(folder / file)]
 
 
 def _video_patterns(folder: Path, cameras: Cameras) -> list[str] | None:

@@ -204,6 +204,11 @@ def test_a_copy_is_not_downloaded_again_for_files_that_the_hub_lacks_too(hub, tm
     (root / "meta/info.json").write_text(json.dumps(info))
     hub.push(REPO, root)
     assert (len(rlpipe.load(REPO)), hub.fetched) == (12, [])
+    info["data_path"] = info["data_path"].replace("episode_chunk", "episode_index")  # as in GR00T's sets
+    (root / "meta/info.json").write_text(json.dumps(info))
+    hub.push(REPO, root)
+    (root / "data/chunk-001/episode_000002.parquet").unlink()
+    assert len(rlpipe.load(REPO)) == 12
 
 
 def test_a_revision_is_a_tag_a_branch_or_a_commit(hub, tmp_path):
