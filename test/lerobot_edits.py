@@ -15,7 +15,11 @@ def edit_rows(root, edit):
     for file in root.glob("data/*/*.parquet"):
         columns = pq.read_table(file).to_pydict()
         columns |= edit(columns, np.array(columns["next.reward"]) - 1)
-        kept = {name: list(values) for name, values in columns.items() if values is not None}
+        kept = {
+            name: each if isinstance(each, pa.Array) else list(each)
+            for name, each in columns.items()
+            if each is not None
+        }
         pq.write_table(pa.table(kept), file)
     return root
 

@@ -2,6 +2,7 @@ import json
 import logging
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import rlpipe
@@ -33,6 +34,7 @@ def pair(rows, offset):
         (["state", "state.gripper"], ["actions", "actions/gripper"]),
         (["observation.left_arm", "observation.left_gripper"], ["arm_action", "action_gripper"]),
         (["joint_position", "gripper_position"], ["action", "action.gripper"]),
+        (["observation.state", "observation.gripper_state"], ["action", "base_action"]),
     ],
 )
 def test_a_state_and_an_action_in_parts_are_joined(tmp_path, caplog, state, action):
@@ -72,6 +74,7 @@ def test_only_parts_that_the_main_column_lacks_are_appended(tmp_path, caplog):
     assert buffer[11]["action"].tolist() == [-11, -11]
     assert column(buffer[:], "next", "reward") == list(range(1, 13))
     assert buffer[3]["info", "velocity"].tolist() == [3, 103]
+    assert (buffer[3]["info", "state.pose"], buffer[3]["info", "reward"]) == (53, 4)  # where older programs read them
     assert "observation.state already holds observation.state.gripper, observation.state.joints" in caplog.text
     assert "observation.velocity, action.gripper, language_instruction" in caplog.text.partition("not used")[2]
     assert not [record for record in caplog.records if record.levelno > logging.INFO]
@@ -140,16 +143,83 @@ def test_groots_modality_file_names_joints_and_columns(tmp_path):
 
 def test_a_column_that_no_row_can_hold_is_named(tmp_path, caplog):
     def edit(_, rows):
-        odd = {"boxes": [[0.0] * int(row % 3) for row in rows], "who": [{"name": "a"}] * len(rows)}
+        odd = {"boxes": [[0.0] * int(row % 3) for row in rows], "mask": [{"bytes": b"\xff"}] * len(rows)}
         return odd | ({"late": rows} if rows[0] else {})
 
     assert set(load(made(tmp_path, edit))[0]["info"].keys()) == {"episode_index", "task_index", "timestamp"}
-    assert all(f"{name!r} is left out" in caplog.text for name in ("boxes", "who", "late"))
+    assert all(f"{name!r} is left out" in caplog.text for name in ("boxes", "mask", "late"))
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, None])
 def test_a_part_that_is_not_finite_names_its_episode(tmp_path, bad):
     root = made(tmp_path, lambda _, rows: {"action.gripper": [bad if row == 6 else row for row in rows]})
-    with pytest.raises(rlpipe.DataError, match=r"episode 1: 'action\.gripper' has NaN or infinite"):
+    with pytest.raises(rlpipe.DataError, match=r"episode 1: 'action\.gripper' has NaN.*skip_damaged.*columns"):
         load(root)
     assert len(load(root, skip_damaged=True)) == 9
+
+
+def test_the_fields_of_a_struct_are_parts(tmp_path):
+    def edit(_, rows):
+        return {"action": [{"arm": [row, -row], "hand": {"grip": 7.0}} for row in rows]}
+
+    buffer = load(made(tmp_path, edit))
+    assert (buffer[2]["action"].tolist(), list(buffer.metadata["parts"]["action"])) == (
+        [2, -2, 7],
+        ["action.arm", "action.hand.grip"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_warned"),
+    [
+        ("observation.state.force", lambda rows: pair(rows, np.nan), True),
+        ("reward", lambda rows: [None] * (len(rows) - 1) + [1.0], True),
+        ("action.base", lambda rows: None if rows[0] else rows, True),
+        ("reward", lambda rows: pair(rows, 0), False),
+        ("action.base", lambda rows: np.zeros((len(rows), 0)), False),
+        ("raw_action", lambda rows: pair(rows, 0), False),
+    ],
+    ids=["unplugged", "sparse", "once", "two rewards", "empty", "no part"],
+)
+def test_a_guess_that_the_values_do_not_bear_out_is_not_made(tmp_path, caplog, name, values, is_warned):
+    caplog.set_level(logging.INFO)
+    row = load(made(tmp_path, lambda _, rows: {name: values(rows), "next.reward": None}))[1]
+    assert (row[STATE].tolist(), row["action"].tolist(), "reward" in row["next"]) == ([1, 1], [-1, -1], False)
+    assert f"not used: next.done, {name}" in caplog.text
+    assert (f"{name!r} is not used, because most of its rows" in caplog.text) == is_warned
+
+
+def test_columns_whose_names_collide_are_all_kept(tmp_path):
+    def edit(_, rows):
+        return {"observation.speed": rows + 1, "speed": rows + 2, "tasks": ["a"] * len(rows)}
+
+    buffer = load(made(tmp_path, edit))
+    assert (buffer[0]["info", "observation.speed"], buffer[0]["info", "speed"]) == (1, 2)
+    assert (buffer.metadata["tasks"][1], buffer.metadata["text.tasks"]) == ("Close it", ["a"] * 12)
+
+
+def instructions(buffer):
+    return [buffer.metadata["tasks"][index] for index in column(buffer[:], "info", "task_index")]
+
+
+@pytest.mark.parametrize("stored", [str, str.encode, lambda text: [text], None], ids=["text", "bytes", "list", "coded"])
+def test_a_column_of_text_stands_in_for_the_list_of_tasks(tmp_path, stored):
+    def edit(_, rows):
+        texts = [f"tür {row // 8:.0f}" for row in rows]
+        return {"prompt": list(map(stored, texts)) if stored else pa.array(texts).dictionary_encode()}
+
+    (made(tmp_path, edit) / "meta/tasks.jsonl").unlink()
+    assert instructions(load(tmp_path)) == ["tür 0"] * 8 + ["tür 1"] * 4
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_the_list_of_episodes_gives_instructions_that_are_nowhere_else(tmp_path, has_index):
+    (made(tmp_path, lambda *_: {} if has_index else {"task_index": None}) / "meta/tasks.jsonl").unlink()
+    lines = [{"episode_index": i, "length": length, "tasks": ["aba"[i]]} for i, length in enumerate([5, 3, 4])]
+    (tmp_path / "meta/episodes.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert instructions(load(tmp_path)) == list("aaaaabbbaaaa")
+
+
+def test_groots_annotation_counts_for_more_than_the_task_index(tmp_path):
+    root = made(tmp_path, lambda _, rows: {"annotation.human.action.task_description": [1] * len(rows)})
+    assert instructions(load(root)) == ["Close it"] * 12

@@ -1,10 +1,12 @@
+import shutil
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import rlpipe
-from lerobot_edits import CAMERA, IMAGE, edit_episodes, edit_info, videos
-from recordings import numbers, write_lerobot
+from lerobot_edits import CAMERA, IMAGE, edit_episodes, edit_info, edit_rows, videos
+from recordings import numbers, write_lerobot, write_video
 
 ALL = list(range(12))
 
@@ -74,3 +76,54 @@ def test_an_episode_whose_video_was_never_encoded(tmp_path, caplog):
     videos(write_lerobot(tmp_path, "v3.0"))[1].unlink()
     assert loaded(edit_episodes(tmp_path, {f"videos/{CAMERA}/file_index": [0, 0, None]})) == ALL[:8]
     assert "Missing episodes: 2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("version", "changes"),
+    [
+        ("v2.1", {"codebase_version": "v3.0"}),
+        ("v3.0", {"codebase_version": "v2.1"}),
+        ("v2.1", {"codebase_version": "2.1", "total_episodes": None, "chunks_size": None}),
+    ],
+)
+def test_an_info_file_that_was_edited_by_hand(tmp_path, version, changes):
+    assert loaded(edit_info(write_lerobot(tmp_path, version), **changes)) == ALL
+
+
+@pytest.mark.parametrize("video", [True, False])
+def test_frames_are_read_where_they_are_whatever_their_dtype_says(tmp_path, video):
+    root = write_lerobot(tmp_path, "v2.1", video=video)
+    assert loaded(edit_info(root, {CAMERA: {"dtype": "image" if video else "video"}})) == ALL
+
+
+def test_renamed_files_keep_their_old_numbers_inside(tmp_path, caplog):
+    root = edit_rows(write_lerobot(tmp_path, "v2.1"), lambda _, rows: {"episode_index": [7] * len(rows)})
+    assert loaded(root) == ALL
+    assert rlpipe.load(root, cameras=[])[:]["info", "episode_index"].unique().tolist() == [0, 1, 2]
+    assert "the rows in episode_000000.parquet say episode 7" in caplog.text
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_without_a_list_the_episodes_come_from_the_tables(tmp_path, caplog, version):
+    next(file for file in write_lerobot(tmp_path, version).rglob("*.*") if "meta/episodes" in str(file)).unlink()
+    assert loaded(tmp_path) == ALL
+    assert "lists no episodes, so they are taken from its tables" in caplog.text
+
+
+@pytest.mark.parametrize("frames", [7, 9])
+def test_without_a_list_a_joined_video_must_fit_the_rows_exactly(tmp_path, frames):
+    shutil.rmtree(write_lerobot(tmp_path, "v3.0") / "meta/episodes")
+    write_video(videos(tmp_path)[0], range(frames), 30)
+    with pytest.raises(rlpipe.DataError, match=r"no episode is whole.*give cameras=\[\]"):
+        rlpipe.load(tmp_path)
+
+
+def test_a_hand_picked_subset_of_links(tmp_path, caplog):
+    store = write_lerobot(tmp_path / "store", "v2.1")
+    for file in (file for file in store.rglob("*.*") if file.is_file() and "000001" not in file.name):
+        (link := tmp_path / "chosen" / file.relative_to(store)).parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(file)
+    with pytest.raises(rlpipe.DataError, match="follow_links=True"):
+        rlpipe.load(tmp_path / "chosen")
+    assert loaded(tmp_path / "chosen", follow_links=True) == ALL[:5] + ALL[8:]
+    assert "Missing episodes: 1" in caplog.text

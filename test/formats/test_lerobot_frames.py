@@ -1,3 +1,4 @@
+import av
 import cv2
 import numpy as np
 import pytest
@@ -146,3 +147,25 @@ def test_openpis_cameras_keep_their_names(tmp_path):
     buffer = rlpipe.load(edit_info(tmp_path, {"wrist_image": {"dtype": "image"}}))
     assert numbers(buffer[:]["observation", "images", "wrist_image"]) == [3] * 12
     assert buffer.metadata["columns"]["cameras"] == [CAMERA, "wrist_image"]
+
+
+def test_deep_frames_that_the_metadata_does_not_mark_are_left_out(tmp_path, caplog):
+    tiff = {"bytes": cv2.imencode(".tiff", np.ones((24, 32), np.float32))[1].tobytes()}
+    edit_rows(write_lerobot(tmp_path, "v2.1", [1]), lambda *_: {"z": [tiff]})
+    (folder := tmp_path / "videos/chunk-000/ir").mkdir()
+    with av.open(folder / "episode_000000.mp4", "w") as container:
+        stream = container.add_stream("png", 30, width=32, height=24, pix_fmt="gray16be")
+        picture = av.VideoFrame.from_ndarray(np.full((24, 32), 900, np.uint16), format="gray16le")
+        container.mux([*stream.encode(picture), *stream.encode()])
+    assert cameras(edit_info(tmp_path, {"z": {"dtype": "image"}, "ir": {"dtype": "video"}})) == ["image"]
+    assert "'z' is left out, because its frames are TIFF" in caplog.text
+    assert "'ir' is left out, because it has more than 8 bits" in caplog.text
+
+
+def test_empty_videos_and_videos_that_are_not_listed_are_named(tmp_path, caplog):
+    for name in ("empty", "side"):
+        (folder := tmp_path / "videos/chunk-000" / name).mkdir(parents=True)
+        (folder / "episode_000000.mp4").touch()
+    assert cameras(edit_info(write_lerobot(tmp_path, "v2.1", [2]), {"empty": {"dtype": "video"}})) == ["image"]
+    assert "'empty' is left out, because none of its frames is there" in caplog.text
+    assert "'side' is left out, because meta/info.json does not list it" in caplog.text

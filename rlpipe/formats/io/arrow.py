@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -116,16 +117,32 @@ def numbers(values: pa.Array) -> np.ndarray:
 
 
 def arrays_of(table: pa.Table) -> dict[str, Any]:
-    """Return each column of text as a list, and every other one as `numbers` does."""
+    """Return each column of text as a list, and every other one as `numbers` does. A struct gives `name.field`."""
+    arrays: dict[str, Any] = {}
+    waiting = [(name, column, 0) for name, column in zip(table.column_names, table.columns, strict=True)][::-1]
+    while waiting:
+        name, column, depth = waiting.pop()
+        if pa.types.is_dictionary(column.type):
+            column = column.cast(column.type.value_type)
+        if not pa.types.is_struct(column.type):
+            arrays[name] = _texts_or_numbers(column)
+        elif depth >= DEEPEST or column.type.get_field_index("bytes") >= 0:  # encoded images are not worth copying
+            arrays[name] = np.full(len(column), None)
+        else:
+            fields = zip(column.type, column.flatten(), strict=True)
+            waiting += [(f"{name}.{field.name}", values, depth + 1) for field, values in fields][::-1]
+    return arrays
 
-    def converted(column: pa.ChunkedArray) -> Any:
-        if column.type in (pa.string(), pa.large_string()):
-            return column.to_pylist()
-        if pa.types.is_struct(column.type):  # it may hold encoded images, which are not worth copying
-            return np.full(len(column), None)
-        return numbers(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
 
-    return dict(zip(table.column_names, map(converted, table.columns), strict=True))
+def _texts_or_numbers(column: pa.ChunkedArray) -> Any:
+    if column.type in (pa.binary(), pa.large_binary()):  # TensorFlow's data sets store text as bytes
+        with suppress(pa.ArrowInvalid):
+            column = column.cast(pa.large_string())
+    if column.type in (pa.string(), pa.large_string(), pa.string_view()):
+        return column.to_pylist()
+    values = numbers(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
+    is_text = values.shape[1:] == (1,) and values.size and isinstance(values[0, 0], str)
+    return values[:, 0].tolist() if is_text else values
 
 
 def first_value(path: Path, name: str) -> Any:

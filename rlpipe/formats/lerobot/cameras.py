@@ -19,7 +19,7 @@ from rlpipe.formats.io.arrow import first_value, read_table, schema_of
 from rlpipe.formats.io.errors import reading
 from rlpipe.formats.io.frames import decode_image, is_16_bit
 from rlpipe.formats.io.video import Video, open_video
-from rlpipe.formats.lerobot.versions import Catalogue, Episode, camera_name, is_present
+from rlpipe.formats.lerobot.versions import Catalogue, Episode, camera_name, is_present, video_folders
 from rlpipe.formats.reader import ReadOptions
 from rlpipe.images import choose_cameras
 from rlpipe.schema import Clip
@@ -51,6 +51,9 @@ def choose(
         if faults[feature] == _NO_FILES and feature not in usable.values():
             options.say_of(logging.WARNING, root, f"{feature!r} is left out, because {_NO_FILES}")
     hidden = dict.fromkeys(sorted(set(catalogue.cameras) - set(features.values())), "another camera has its name")
+    if catalogue.version != "v1":
+        unlisted = sorted(video_folders(root).difference(name.partition("/")[0] for name in catalogue.cameras))
+        hidden |= dict.fromkeys(unlisted, "meta/info.json does not list it as a camera")
     return usable, hidden | {feature: why for feature, why in faults.items() if why != _NO_FILES}
 
 
@@ -62,21 +65,43 @@ def _fault(catalogue: Catalogue, feature: str, table: Path) -> str | None:
     marks = [notes[name] for name in ("is_depth_map", "video.is_depth_map") if name in notes]
     if any(marks) or ("depth" in feature.lower() and not is_colour and (shape or not marks)):
         return "it holds depth"
-    if declared.get("dtype") == "video":
-        files = dict.fromkeys(
-            episode.videos[feature].file for episode in catalogue.episodes if feature in episode.videos
-        )
-        if not any(map(is_present, files)):
+    if catalogue.version != "v1" and is_filmed(catalogue, feature, table):
+        if (file := _first_video(catalogue, feature)) is None:
             return _NO_FILES
-        return _DEEP if re.match(r"gray(9|1\d)", str(notes.get("video.pix_fmt"))) else None
+        formats = [notes.get("video.pix_fmt")]
+        with suppress(DataError):  # the error comes when its episode is read
+            formats.append(open_video(file).pixel_format)
+        return _DEEP if any(re.match(r"gray(f|9|[13]\d)", str(each)) for each in formats) else None
+    if (first := _first_frame(table, feature)).startswith((b"II*\0", b"MM\0*")):
+        return "its frames are TIFF, as depth is stored, and not PNG or JPEG"
+    return _DEEP if _has_16_bits(first) else None
+
+
+def is_filmed(catalogue: Catalogue, feature: str, table: Path) -> bool:
+    """Tell whether a camera's frames are in videos or in the tables. The files count for more than the metadata."""
+    if catalogue.version == "v1":
+        return bool(catalogue.info.get("video"))
     if feature not in schema_of(table).names:
-        return _NO_FILES
-    return _DEEP if _has_16_bits(table, feature) else None
+        return True
+    if catalogue.info["features"][feature]["dtype"] == "video" and _first_video(catalogue, feature):
+        return True
+    return not _first_frame(table, feature) and any(feature in episode.videos for episode in catalogue.episodes)
 
 
-def _has_16_bits(table: Path, feature: str) -> bool:
+def _first_video(catalogue: Catalogue, feature: str) -> Path | None:
+    files = dict.fromkeys(episode.videos[feature].file for episode in catalogue.episodes if feature in episode.videos)
+    return next((file for file in files if is_present(file) and file.stat().st_size), None)
+
+
+def _first_frame(table: Path, feature: str) -> bytes:
     with suppress(DataError), reading(table):  # the error comes when the frame is decoded
-        return is_16_bit(first_value(table, feature)["bytes"])
+        return bytes(first_value(table, feature)["bytes"])
+    return b""
+
+
+def _has_16_bits(frame: bytes) -> bool:
+    with suppress(DataError):
+        return is_16_bit(frame)
     return False
 
 
@@ -177,7 +202,7 @@ def _until_fault(file: Path, readable: list[int], fault: str) -> Iterator[np.nda
 def embedded_clip(files: Sequence[Path], feature: str, rows: np.ndarray, options: ReadOptions) -> Clip:
     """Return the frames that some rows of the tables hold."""
     selection = feature.encode() + rows.tobytes()
-    if _has_16_bits(files[0], feature):
+    if _has_16_bits(_first_frame(files[0], feature)):
         options.corrected(f"the 16-bit values of {feature!r} were clipped at 255")
         selection += b" upper bits"
     decode = partial(_embedded_frames, files, feature, rows)

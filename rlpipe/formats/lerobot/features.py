@@ -2,19 +2,15 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-import pyarrow as pa
-
-from rlpipe.errors import DataError
-from rlpipe.formats.io.arrow import arrays_of, read_table, schema_of
+from rlpipe.formats.io.arrow import arrays_of
 from rlpipe.formats.io.errors import reading
 from rlpipe.formats.io.text import parse_metadata, read_text
-from rlpipe.formats.lerobot.cameras import choose
+from rlpipe.formats.lerobot.cameras import choose, is_filmed
+from rlpipe.formats.lerobot.survey import inside, is_numeric, mostly_missing, whole_tables
 from rlpipe.formats.lerobot.versions import Catalogue, is_present
 from rlpipe.formats.reader import ReadOptions
 from rlpipe.formats.roles import ColumnRoles
@@ -32,50 +28,63 @@ _USUAL = {
         "task",
         "prompt",
         "language_instruction",
-        "annotation.human.action.task_description",
-        "annotation.human.task_description",
+        "instruction",
     ),
     "episode": ("episode_index",),
     "order": ("frame_index",),
 }
+# GR00T trains on these, and its data sets may leave `task_index` at 0.
+_ANNOTATIONS = ("annotation.human.action.task_description", "annotation.human.task_description")
 _PARTS = {
     "state": r"(observation[./])?states?[./].+",
     "environment_state": r"(observation[./])?environment_state[./].+",
     "action": r"actions?[./].+",
 }
+_LIMB = r"(left|right|arms?|grippers?|hands?|base|head|neck|torso|waist|lift|legs?|wheels?)"
+_LIMBS = rf"{_LIMB}(_{_LIMB})*"
+# Beside those, `base_action` is a part, and `raw_action` is not.
+_BESIDE = {
+    "state": rf"(observation[./])?(states?_{_LIMBS}|{_LIMBS}_states?)",
+    "action": rf"actions?_{_LIMBS}|{_LIMBS}_actions?",
+}
 # For data with neither a usual name nor parts of one.
 _LAST_RESORT = {
-    "state": r"(?!.*(action|environment))(observation[./].+|(.*_)?(state|joints?|gripper|qpos|eef|cartesian)(_.*)?)",
+    "state": r"(?!.*(action|environment))(observation[./].+|(.*_)?(states?|joints?|gripper|qpos|eef|cartesian)(_.*)?)",
     "action": r"actions?_.+|.+_actions?",
 }
 _NO_PART = r".*(timestamps?|is_pad|mask)"
 _ROUTINE = ("timestamp", "frame_index", "episode_index", "index", "task_index", "next.success")
 _FLAGS = {"terminal": ("next.terminated",), "timeout": ("next.truncated",)}  # LeRobot has no names for these
 _MOST_NAMES = 10_000
+LISTED_TASK = "task"
+"""Stands for the instruction in the list of episodes, where the tables have none."""
 UNEVEN = "it holds neither text nor the same count of numbers in every row"
 
 
-def select(
-    root: Path, catalogue: Catalogue, given: ColumnRoles | None, options: ReadOptions
-) -> tuple[Selection, dict[str, str]] | None:
-    """Choose the columns, and the feature of each camera, for the whole data set. None if no table can be read."""
-    if (first := next(_tables(catalogue, lambda name: name not in catalogue.cameras), None)) is None:
-        return None
+class Choice(NamedTuple):
+    selection: Selection
+    cameras: dict[str, str]
+    """The feature of each camera."""
+    filmed: list[str]
+    """Those features whose frames are in videos."""
+
+
+def select(root: Path, catalogue: Catalogue, given: ColumnRoles | None, options: ReadOptions) -> Choice:
+    """Choose the columns and the cameras for the whole data set."""
+    if (first := next(whole_tables(catalogue, lambda name: name not in catalogue.cameras), None)) is None:
+        return Choice(Selection(observed={}, roles={}, metadata={}), {}, [])  # reading the episodes says what is wrong
     file, example = first[0], arrays_of(first[1].slice(0, 1))
+    if not example.keys() & {*_USUAL["instruction"], *_ANNOTATIONS} and any(each.task for each in catalogue.episodes):
+        example[LISTED_TASK] = [""]
     cameras, left_out = choose(root, catalogue, file, options)
     modality = _modality(root) if options.reader_version > 1 else {}
     ours = is_ours(catalogue.info, root)
     # What rlpipe writes has LeRobot's own names, and version 1 knew no others.
     guesses = options.reader_version > 1 and not ours
-    usual = {role: names if guesses else names[:1] for role, names in _USUAL.items()} | (_FLAGS if ours else {})
-    own = {role: [name for name in names if name in example][:1] for role, names in usual.items()}
-    asked = given.named() if given else {}
-    for role in _PARTS if guesses else ():
-        if ("action" if role == "action" else "observation") not in asked:
-            parts = _parts(role, own[role], example, modality)
-            if inside := _inside(own[role][0], parts, catalogue) if own[role] and parts else []:
-                options.say_of(logging.INFO, root, f"{own[role][0]} already holds {', '.join(inside)}")
-            own[role] += [name for name in parts if name not in inside]
+    usual = {role: names[:1] for role, names in _USUAL.items()} | (_FLAGS if ours else {})
+    own = {role: [name for name in names if name in example] for role, names in usual.items()}
+    if guesses:
+        own |= _guessed(root, catalogue, example, modality, given.named() if given else {}, options)
     chosen = {name for names in own.values() for name in names}
     for name, array in example.items():
         if not (name in chosen or is_numeric(array) or isinstance(array, list)):
@@ -92,59 +101,53 @@ def select(
         left_out=left_out,
         routine=_ROUTINE,
     )
-    return selection, cameras
+    return Choice(selection, cameras, [name for name in cameras.values() if is_filmed(catalogue, name, file)])
 
 
-def is_numeric(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.dtype.kind in "biuf"
+def _guessed(
+    root: Path,
+    catalogue: Catalogue,
+    example: Mapping[str, Any],
+    modality: Mapping[str, Any],
+    asked: Collection[str],
+    options: ReadOptions,
+) -> dict[str, list[str]]:
+    """Return the columns of the roles that the user has left open, by the names that other tools use too."""
 
+    def fits(role: str, name: str) -> bool:
+        if name == _USUAL[role][0] or name not in example:
+            return name in example
+        return is_numeric(example[name]) and (role != "reward" or example[name].size == 1)
 
-def _tables(catalogue: Catalogue, wanted: Callable[[str], bool]) -> Iterator[tuple[Path, pa.Table]]:
-    """Yield some columns of each table that is whole. The others are reported when their episodes are read."""
-    for file in dict.fromkeys(file for episode in catalogue.episodes for file in episode.tables):
-        with suppress(DataError), reading(file):
-            if is_present(file):
-                table = read_table(file, without=[name for name in schema_of(file).names if not wanted(name)])
-                if len(table):
-                    yield file, table
+    def filled(names: list[str]) -> list[str]:
+        for name in (empty := mostly_missing(names, catalogue)):
+            options.say_of(logging.WARNING, root, f"{name!r} is not used, because most of its rows are NaN or absent")
+        return [name for name in names if name not in empty]
+
+    own = {role: [name for name in _USUAL[role] if fits(role, name)][:1] for role in (*_PARTS, "reward")}
+    if own["reward"] != [_USUAL["reward"][0]] and "reward" not in asked and "cost" not in asked:
+        own["reward"] = filled(own["reward"])
+    for role in _PARTS:
+        if ("action" if role == "action" else "observation") not in asked:
+            parts = filled(_parts(role, own[role], example, modality))
+            if held := inside(own[role][0], parts, catalogue) if own[role] and parts else []:
+                options.say_of(logging.INFO, root, f"{own[role][0]} already holds {', '.join(held)}")
+            own[role] += [name for name in parts if name not in held]
+    found = [name for name in (*_ANNOTATIONS, *_USUAL["instruction"]) if name in example]
+    indices = [name for name in found if is_numeric(example[name]) and example[name].size == 1]
+    texts = [name for name in found if isinstance(example[name], list)]
+    return own | {"instruction": (indices + texts if any(catalogue.tasks.values()) else texts + indices)[:1]}
 
 
 def _parts(role: str, main: list[str], example: Mapping[str, Any], modality: Mapping[str, Any]) -> list[str]:
     """Return the columns that hold a part of a role, in the table's order."""
     declared = {column for column, _, _ in _slices(modality, role)}
-    others = [
-        name for name in example if name not in main and is_numeric(example[name]) and not re.fullmatch(_NO_PART, name)
-    ]
+    filled = [name for name in example if is_numeric(example[name]) and example[name].size]
+    others = [name for name in filled if name not in main and not re.fullmatch(_NO_PART, name)]
     parts = [name for name in others if name in declared or re.fullmatch(_PARTS[role], name)]
-    if parts or main or role not in _LAST_RESORT:
-        return parts
-    return [name for name in others if example[name].ndim <= 2 and re.fullmatch(_LAST_RESORT[role], name)]
-
-
-def _inside(main: str, parts: Sequence[str], catalogue: Catalogue) -> list[str]:
-    """Return the parts each of whose values equals one of the main column's, in every row of the data set."""
-    places: dict[str, list[list[int]]] = {}  # for each value of a part, where in the main column it may still be
-    inside = list(parts)
-    for _, table in _tables(catalogue, lambda name: name == main or name in inside):
-        # A recorder may store the same values as float32 in one column and as float64 in another.
-        with np.errstate(over="ignore"):
-            arrays = {name: each for name, each in arrays_of(table).items() if is_numeric(each)}
-            series = {name: each.reshape(len(table), -1).T.astype(np.float32, "C") for name, each in arrays.items()}
-        if main not in series:
-            continue
-        for part in series.keys() - {main}:
-            before = places.get(part) or [list(range(len(series[main])))] * len(series[part])
-            places[part] = [
-                [place for place in found if _equal(values, series[main][place : place + 1].reshape(-1))]
-                for values, found in zip(series[part], before, strict=False)
-            ]
-        if not (inside := [part for part in inside if all(places.get(part, ()))]):
-            break
-    return [part for part in inside if part in places]
-
-
-def _equal(one: np.ndarray, other: np.ndarray) -> bool:
-    return all(np.array_equal(one[:rows], other[:rows], equal_nan=True) for rows in (8, None))  # most differ at once
+    beside = _BESIDE if main or parts else _LAST_RESORT
+    loose = [name for name in others if example[name].ndim <= 2 and re.fullmatch(beside.get(role, ""), name)]
+    return [name for name in others if name in parts or name in loose]
 
 
 def _modality(root: Path) -> dict[str, Any]:

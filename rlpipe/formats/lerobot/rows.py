@@ -18,15 +18,24 @@ from rlpipe.formats.io.paths import beneath
 from rlpipe.formats.lerobot import features
 from rlpipe.formats.lerobot.cameras import Videos, embedded_clip
 from rlpipe.formats.lerobot.files import located
-from rlpipe.formats.lerobot.versions import Catalogue, Episode, Span, is_present
+from rlpipe.formats.lerobot.survey import is_numeric
+from rlpipe.formats.lerobot.versions import SKIP_DAMAGED, Catalogue, Episode, Span, is_present
 from rlpipe.formats.reader import ReadOptions
 from rlpipe.formats.roles import ColumnRoles
-from rlpipe.formats.selection import Selection
 from rlpipe.formats.writer import is_ours
 from rlpipe.schema import TEXTS, Clip, LazyFrames, Recording
 
 # `next.done` is absent in some sets and doubled in others, so boundaries come from `episode_index` alone.
-_NO_INFOS = ("next.done", "frame_index", "index")
+_NO_INFOS = ("next.done", "next.success", "frame_index", "index")
+_OWN_NAMES = (
+    "observation.state",
+    "observation.environment_state",
+    "action",
+    "next.reward",
+    "next.terminated",
+    "next.truncated",
+)
+_METADATA = ("fps", "features", "tasks", "names", "columns", "parts")
 _RATE_TOLERANCE = 0.05
 _LONGEST_STEP = 10
 """In periods. A recorder's loop stalls for a few now and then."""
@@ -62,17 +71,10 @@ class _Reader:
         self.root, self.columns = root, columns
         self.catalogue: Catalogue = located(root, options)
         self.videos = Videos(root, self.catalogue.episodes, options)
-        # Without a whole table there is nothing to choose, and reading the episodes says what is wrong.
-        nothing = Selection(observed={}, roles={}, metadata={}), {}
-        self.selection, self.cameras = features.select(root, self.catalogue, columns, options) or nothing
-        declared = self.catalogue.info.get("features", {})
+        self.selection, self.cameras, self.filmed = features.select(root, self.catalogue, columns, options)
+        self.tasks = self.catalogue.tasks
         self.names_videos = self.catalogue.version == "v1" and bool(self.catalogue.info.get("video"))
         """In v1, the cameras' columns name the videos."""
-        self.filmed = [
-            feature
-            for feature in self.cameras.values()
-            if self.names_videos or declared.get(feature, {}).get("dtype") == "video"
-        ]
 
     def whole_episodes(self, options: ReadOptions) -> Iterator[_Found]:
         root, listed = self.root, options.parts or self.catalogue.episodes
@@ -109,7 +111,11 @@ class _Reader:
 
     def recording(self, source: str, found: list[_Found], options: ReadOptions) -> Recording:
         info, arrays = self.catalogue.info, self._joined(source, found, options)
-        texts = {(name,): column for name, column in arrays.items() if isinstance(column, list)}
+        texts = {
+            (f"text.{name}" if name in _METADATA else name,): column
+            for name, column in arrays.items()
+            if isinstance(column, list)
+        }
         metadata = {
             name: info[name] for name in ("fps", "robot_type", "codebase_version", "features") if info.get(name)
         }
@@ -119,16 +125,25 @@ class _Reader:
             source,
             arrays,
             frames={name: LazyFrames(self._clips(found, feature, options)) for name, feature in self.cameras.items()},
-            metadata=metadata | {"tasks": self.catalogue.tasks, TEXTS: texts},
+            metadata=metadata | {"tasks": self._tasks(found), TEXTS: texts},
             # rlpipe's own files keep the terminals inside an episode that a maze has.
             terminal_resets=not is_ours(info, source) or bool(asked.keys() & {"terminal", "not_terminal"}),
             successes=arrays.get("next.success"),
             episode_lengths=[len(each.rows) for each in found],
         )
-        infos = {
-            name: array for name, array in dict(recording.infos).items() if name not in (*_NO_INFOS, "next.success")
-        }
-        return replace(recording, infos={name.removeprefix("observation."): infos[name] for name in infos})
+        infos = dict(recording.infos)
+        if "action" in arrays and not asked:  # programs may read a part or a reward there, where they used to be
+            infos |= {name: arrays[name] for name in self.selection.numeric if name not in _OWN_NAMES}
+        short = {name: name.removeprefix("observation.") for name in infos if name not in _NO_INFOS}
+        return replace(recording, infos={name if short[name] in infos else short[name]: infos[name] for name in short})
+
+    def _tasks(self, found: list[_Found]) -> dict[int, str]:
+        """Return the instructions by index. Where the list of them lacks one, that of the episodes may have it."""
+        for each in found:
+            indices = np.unique(stored) if is_numeric(stored := each.arrays.get("task_index")) else np.empty(0)
+            if each.episode.task and indices.dtype.kind in "iu" and len(indices) == 1 and indices[0] not in self.tasks:
+                self.tasks = self.tasks | {int(indices[0]): each.episode.task}  # earlier recordings keep theirs
+        return self.tasks
 
     def _find(self, files: tuple[Path, ...], episodes: list[Episode], options: ReadOptions) -> Iterator[_Found]:
         """Find the episodes in the tables that they share, and check their lengths against the metadata."""
@@ -137,6 +152,8 @@ class _Reader:
         with reading(files[0]):
             table = pa.concat_tables([read_table(file, without=without) for file in files])
             indices, order = self._order(table, files[0], episodes[0])
+        if catalogue.version == "v2" and len(indices) and indices[0] == indices[-1] != episodes[0].index:
+            indices = self._renumbered(indices, episodes[0], options)
         if catalogue.version == "v1" and len(unlisted := indices[indices >= len(catalogue.episodes)]):
             raise DataError(f"{self.root}: episode {unlisted[0]} has rows, but the metadata does not list it")
         for episode in episodes:
@@ -155,7 +172,20 @@ class _Reader:
                     }
                     episode, own = replace(episode, videos=spans), own.drop_columns(catalogue.cameras)
                 self._check(arrays := arrays_of(own), name, options)
+                if catalogue.version == "v2" and is_numeric(arrays.get("episode_index")):
+                    arrays["episode_index"] = np.full_like(arrays["episode_index"], episode.index)
+                if self.selection.roles.get("instruction") == [features.LISTED_TASK]:
+                    arrays.setdefault(features.LISTED_TASK, [episode.task] * len(rows))
                 yield _Found(episode, rows, arrays)
+
+    def _renumbered(self, indices: np.ndarray, episode: Episode, options: ReadOptions) -> np.ndarray:
+        """Go by a file's name, since people rename the files when they remove episodes or merge data sets."""
+        text = (
+            f"the rows in {episode.tables[0].name} say episode {indices[0]}. Here and elsewhere, the file's name counts"
+        )
+        options.say_of(logging.WARNING, self.root, text, topic=f"{self.root}: renamed")
+        options.corrected("it skipped the episodes whose files were renamed")
+        return np.full_like(indices, episode.index)
 
     def _order(self, table: pa.Table, file: Path, first: Episode) -> tuple[np.ndarray, np.ndarray]:
         """Sort the rows by episode and step. Return each one's episode, and where it stands in the table."""
@@ -174,11 +204,17 @@ class _Reader:
         if "frame_index" in arrays and (np.diff(arrays["frame_index"].reshape(-1)) != 1).any():
             raise DataError(f"{episode} skips or repeats a 'frame_index'")
         for name in self.selection.numeric:
-            if name not in arrays:
-                raise DataError(f"{episode} lacks {name!r}, unlike the first")
-            if not features.is_numeric(arrays[name]):
-                raise DataError(f"{episode}: {name!r} must hold numbers per row, and as many in each")
-            options.require_finite(arrays[name], f"{episode}: {name!r}")
+            try:
+                if name not in arrays:
+                    raise DataError(f"{episode} lacks {name!r}, unlike the first")
+                if not is_numeric(arrays[name]):
+                    raise DataError(f"{episode}: {name!r} must hold numbers per row, and as many in each")
+                options.require_finite(arrays[name], f"{episode}: {name!r}")
+            except DataError as error:
+                if options.skip_damaged:
+                    raise
+                other = ", and columns (data.columns, --column) chooses other columns" * (name not in _OWN_NAMES)
+                raise DataError(f"{error}. {SKIP_DAMAGED} leaves such episodes out{other}") from error
 
     def _lacking_videos(self, episode: Episode) -> list[object]:
         spans = [episode.videos[name] for name in self.filmed if name in episode.videos]
@@ -186,7 +222,7 @@ class _Reader:
         return [*unlisted, *(span.file.relative_to(self.root) for span in spans if not is_present(span.file))]
 
     def _timestamps(self, found: _Found) -> np.ndarray:
-        if features.is_numeric(stored := found.arrays.get("timestamp")):
+        if is_numeric(stored := found.arrays.get("timestamp")):
             return np.reshape(stored, -1)
         return np.arange(len(found.rows)) / (self.catalogue.info.get("fps") or 1)
 
@@ -195,13 +231,14 @@ class _Reader:
         arrays: dict[str, Any] = {}
         for name in dict.fromkeys(name for each in found for name in each.arrays):
             columns = {f"{source}, episode {each.episode.index}": each.arrays.get(name) for each in found}
-            shapes = {np.shape(column)[1:] if features.is_numeric(column) else None for column in columns.values()}
+            shapes = {np.shape(column)[1:] if is_numeric(column) else None for column in columns.values()}
             if name in self.selection.numeric or (len(shapes) == 1 and None not in shapes):
                 arrays[name] = join(name, columns)
             elif any(isinstance(column, list) for column in columns.values()):
                 arrays[name] = [text for each in found for text in each.arrays.get(name, [None] * len(each.rows))]
             else:
-                options.say_of(logging.WARNING, self.root, f"{name!r} is left out, because {features.UNEVEN}")
+                why = "some episodes lack it" if any(each is None for each in columns.values()) else features.UNEVEN
+                options.say_of(logging.WARNING, self.root, f"{name!r} is left out, because {why}")
         return arrays
 
     def _clips(self, found: list[_Found], feature: str, options: ReadOptions) -> Sequence[Clip]:

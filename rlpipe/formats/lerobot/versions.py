@@ -3,9 +3,9 @@
 import math
 import re
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ from rlpipe.formats.io.paths import beneath, require_inside
 from rlpipe.formats.io.text import parse_metadata, read_text
 from rlpipe.formats.reader import ReadOptions
 
+SKIP_DAMAGED = "skip_damaged=True (data.skip_damaged in training, --skip-damaged elsewhere)"
+_USUAL_CHUNK = 1000
 _DTYPES = r"video|image|depth\w*|string|bool|(float|u?int)\d*"
 # Python's own templates could also reach into attributes, and pad a number to any width.
 _TEMPLATE = re.compile(r"(?:[^{}]|\{\w+(?::0?\d?\d?[ds]?)?\}){1,255}")
@@ -42,6 +44,8 @@ class Episode:
     tables: tuple[Path, ...]
     videos: dict[str, Span] = field(default_factory=dict)
     """By feature."""
+    task: str | None = None
+    """The first of its instructions."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,22 @@ class Catalogue:
     @property
     def version(self) -> str:
         """The major version: `v1`, `v2` or `v3`."""
-        return str(self.info["codebase_version"])[:2]
+        return _layout(self.info)
+
+
+def _layout(info: dict[str, Any]) -> str:
+    """The paths tell v2 from v3, since people change the stated version to get past LeRobot's check of it."""
+    stated = "v" + str(info["codebase_version"]).removeprefix("v").partition(".")[0]
+    paths = str(info.get("data_path"))
+    if stated not in ("v2", "v3"):
+        return stated
+    return "v3" if "{file_index" in paths else "v2" if "{episode_index" in paths else stated
+
+
+def video_folders(root: Path) -> set[str]:
+    """Return the features that have a folder of videos in LeRobot's usual places."""
+    folders = [folder for pattern in ("videos/[!.]*", "videos/chunk-*/[!.]*") for folder in root.glob(pattern)]
+    return {each.name for each in folders if not each.name.startswith("chunk-") and any(each.rglob("[!.]*.mp4"))}
 
 
 def camera_name(feature: str) -> str:
@@ -70,7 +89,8 @@ def read_catalogue(root: Path, options: ReadOptions | None = None) -> Catalogue:
         return _version_1(root)
     with reading(file := root / "meta/info.json"):
         info = parse_metadata(read_text(file), file)
-        require_episodes(file, int(info.get("total_episodes", 0)))
+        info["total_episodes"] = int(info.get("total_episodes") or 0)
+        require_episodes(file, info["total_episodes"])
         version = str(info["codebase_version"])
         kinds = {
             name: feature["dtype"]
@@ -82,14 +102,15 @@ def read_catalogue(root: Path, options: ReadOptions | None = None) -> Catalogue:
         for name, feature in info["features"].items():
             if name.startswith("observation.image") and not re.fullmatch(_DTYPES, str(feature["dtype"])):
                 raise DataError(f"{file}: {name!r} has the unknown dtype {feature['dtype']!r}, not 'video' or 'image'")
-    if not version.startswith(("v2.", "v3.")):
+    if (layout := _layout(info)) not in ("v2", "v3"):
         raise DataError(f"{root}: LeRobot's {version} is not supported. These are: v1, v2.0, v2.1 and v3.0")
-    videos = [name for name, kind in kinds.items() if kind == "video"]
+    filmed = video_folders(root) if info.get("video_path") and "image" in kinds.values() else ()
+    videos = [name for name, kind in kinds.items() if kind == "video" or name in filmed]
     with reading(root / "meta"):
         for name in ("data_path", "video_path")[: 1 + bool(videos)]:
             if not _TEMPLATE.fullmatch(info[name]):
                 raise DataError(f"{file}: {name!r} is past the limit of 255 characters and fields such as {{name:06d}}")
-        read = _version_2 if version.startswith("v2.") else _version_3
+        read = _version_2 if layout == "v2" else _version_3
         episodes, tasks = read(root, info, videos, options or ReadOptions())
         latest = {episode.index: episode for episode in episodes}  # a resumed recording may list one again
         return Catalogue(info, list(kinds), [latest[index] for index in sorted(latest)], tasks)
@@ -123,13 +144,28 @@ def _version_1(root: Path) -> Catalogue:
 def _version_2(
     root: Path, info: dict[str, Any], videos: list[str], options: ReadOptions
 ) -> tuple[list[Episode], dict[int, str]]:
-    episodes = []
-    for index, length in _json_lines(root / "meta/episodes.jsonl", options, episode_index=int, length=int):
-        place = {"episode_index": index, "episode_chunk": index // int(info["chunks_size"])}
-        spans = {name: Span(beneath(root, info["video_path"].format(video_key=name, **place))) for name in videos}
-        episodes.append(Episode(index, length, (beneath(root, info["data_path"].format(**place)),), spans))
-    tasks = root / "meta/tasks.jsonl"
-    return episodes, dict(_json_lines(tasks, options, task_index=int, task=str) if tasks.exists() else ())
+    def episode(line: dict[str, Any]) -> Episode:
+        listed = episode_of_version_2(root, info, videos, int(line["episode_index"]), int(line["length"]))
+        return replace(listed, task=_first_task(line))
+
+    return list(_json_lines(root / "meta/episodes.jsonl", options, episode)), _tasks_in_lines(root, options)
+
+
+def episode_of_version_2(root: Path, info: dict[str, Any], videos: Iterable[str], index: int, length: int) -> Episode:
+    place = {"episode_index": index, "episode_chunk": index // int(info.get("chunks_size") or _USUAL_CHUNK)}
+    spans = {name: Span(beneath(root, info["video_path"].format(video_key=name, **place))) for name in videos}
+    return Episode(index, length, (beneath(root, info["data_path"].format(**place)),), spans)
+
+
+def _first_task(listed: dict[str, Any]) -> str | None:
+    task = tasks[0] if isinstance(tasks := listed.get("tasks"), list) and tasks else tasks
+    return task if isinstance(task, str) else None
+
+
+def _tasks_in_lines(root: Path, options: ReadOptions) -> dict[int, str]:
+    return dict(
+        _json_lines(root / "meta/tasks.jsonl", options, lambda line: (int(line["task_index"]), str(line["task"])))
+    )
 
 
 def _version_3(
@@ -152,25 +188,24 @@ def _version_3(
         with _may_be_unfinished(options):
             statistics = tuple(name for name in schema_of(file).names if name.startswith("stats/"))
             rows = read_table(file, without=statistics).to_pylist()
-        episodes += [
-            Episode(int(row["episode_index"]), int(row["length"]), (path("data_path", row, "data"),), dict(spans(row)))
-            for row in rows
-        ]
+        for row in rows:
+            index, table = int(row["episode_index"]), path("data_path", row, "data")
+            episodes.append(Episode(index, int(row["length"]), (table,), dict(spans(row)), _first_task(row)))
     if is_present(file := root / "meta/tasks.parquet"):
         with _may_be_unfinished(options):
             listed = read_table(file).to_pydict()
             texts = listed["task"] if "task" in listed else listed["__index_level_0__"]  # pandas' unnamed index
             tasks = dict(zip(listed["task_index"], texts, strict=True))
-    return episodes, tasks
+    return episodes, tasks or _tasks_in_lines(root, options)
 
 
-def _json_lines(path: Path, options: ReadOptions, **kinds: type) -> Iterator[Any]:
-    """Yield from each line the values of the keys in `kinds`, converted to those types."""
-    for number, line in enumerate(read_text(path).removeprefix(BOM_UTF8).splitlines(), start=1):
+def _json_lines(path: Path, options: ReadOptions, convert: Callable[[Any], Any]) -> Iterator[Any]:
+    """Yield what `convert` makes of each line, if the file is there."""
+    lines = read_text(path).removeprefix(BOM_UTF8).splitlines() if path.exists() else []
+    for number, line in enumerate(lines, start=1):
         if line.strip():
             with _may_be_unfinished(options), reading(source := f"{path}, line {number}"):
-                record = parse_metadata(line, source)
-                yield [kind(record[name]) for name, kind in kinds.items()]
+                yield convert(parse_metadata(line, source))
 
 
 @contextmanager
@@ -182,5 +217,6 @@ def _may_be_unfinished(options: ReadOptions) -> Iterator[None]:
     except DataError as error:
         if "cut short" not in str(error):
             raise
-        how = "skip_damaged=True (data.skip_damaged in training, --skip-damaged elsewhere)"
-        raise DataError(f"{error}. If the recorder crashed, {how} reads the episodes that are whole") from error
+        raise DataError(
+            f"{error}. If the recorder crashed, {SKIP_DAMAGED} reads the episodes that are whole"
+        ) from error
