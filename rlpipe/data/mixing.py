@@ -46,6 +46,16 @@ def require_same_cameras(piece: Episodes, layout: Layout) -> None:
         )
 
 
+def rewards_are_guessed(pieces: Sequence[Episodes]) -> bool:
+    """Tell whether all rewards come from columns that a reader took for them by name, and so kept as infos too."""
+
+    def is_guessed(piece: Episodes) -> bool:
+        names = columns.get("reward") if isinstance(columns := piece.metadata.get("columns"), dict) else None
+        return isinstance(names, list) and any((schema.INFO, name) in piece.columns for name in names)
+
+    return all(is_guessed(piece) for piece in pieces if schema.REWARD in piece.columns)
+
+
 def drop_partial_rewards(pieces: Sequence[Episodes], warn: Callable[[str], None]) -> None:
     """Leave the rewards out if only some pieces have them. Imitation needs none, and zeros would be made up."""
     having = [piece.source for piece in pieces if schema.REWARD in piece.columns]

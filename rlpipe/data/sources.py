@@ -265,7 +265,7 @@ class Sources:
         pieces, warn = list(sources.values()), self.each[0].warn
         if whole:  # a shard cannot know what the others have
             mixing.fill_in_cameras(pieces, warn)
-        if self.options.weights:  # sources that are only concatenated must agree
+        if self.options.weights or mixing.rewards_are_guessed(pieces):  # otherwise the sources must agree
             mixing.drop_partial_rewards(pieces, warn)
         cameras = [key[-1] for key in pieces[0].observations if schema.within(key, schema.IMAGES)]
         choose_cameras(cameras, self.options.cameras, self.name)

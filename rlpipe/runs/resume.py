@@ -107,7 +107,8 @@ def initialise(objective: Objective, settings: Settings, dataset: Dataset | None
     here, there = describe(objective.policy), checkpoint["policy"]["description"]
     for name in ("inputs", "action_shape", "action_count"):
         if here and there and here[name] != there[name]:
-            raise DataError(f"{what} does not fit this data: {name} is {there[name]} there and {here[name]} here")
+            how = ". data.columns and data.cameras choose what is read" * bool(dataset and columns_read(dataset))
+            raise DataError(f"{what} does not fit this data: {name} is {there[name]} there and {here[name]} here{how}")
     own, saved = objective.state_dict(), checkpoint["training"]["objective"]
     shared = {name: saved[name] for name in own if name in saved}
     _require_same_shapes({name: own[name] for name in shared}, shared, what)

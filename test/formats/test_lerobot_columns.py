@@ -223,3 +223,10 @@ def test_the_list_of_episodes_gives_instructions_that_are_nowhere_else(tmp_path,
 def test_groots_annotation_counts_for_more_than_the_task_index(tmp_path):
     root = made(tmp_path, lambda _, rows: {"annotation.human.action.task_description": [1] * len(rows)})
     assert instructions(load(root)) == ["Close it"] * 12
+
+
+def test_a_guessed_reward_does_not_keep_sets_from_being_joined(tmp_path, caplog):
+    first = made(tmp_path / "a", lambda _, rows: {"reward": rows, "next.reward": None})
+    rows = load([first, made(tmp_path / "b", lambda *_: {"next.reward": None})])[:]
+    assert (len(rows), "reward" in rows["next"]) == (24, False)
+    assert f"so those in {first} are left out" in caplog.text
