@@ -53,7 +53,7 @@ def parts(path: Path, options: ReadOptions, *, columns: ColumnRoles | None = Non
                 raise missing_keys(path, ["data/demo_0"], file)
             return [(path, name) for name in demos]
 
-    return [part for found in options.each(_files(path), listed) for part in found]
+    return [part for found in options.each(_files(path), listed) for part in found] if path.is_dir() else listed(path)
 
 
 def read(path: Path, options: ReadOptions, *, columns: ColumnRoles | None = None) -> Iterator[Recording]:
