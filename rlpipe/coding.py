@@ -145,7 +145,8 @@ class Coding:
 
 def label_of(value: Any) -> Label:
     """Return a cell as a label: text is stripped, a whole number is an int, and any gap is None."""
-    value = value.item() if isinstance(value, np.generic) and value.dtype.kind != "M" else value
+    if getattr(value, "ndim", None) == 0 and not isinstance(value, np.datetime64):
+        value = value.item()
     if isinstance(value, float):
         return None if math.isnan(value) else int(value) if value.is_integer() else value
     if value is None or isinstance(value, int):

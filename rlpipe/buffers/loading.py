@@ -49,7 +49,7 @@ def load(
     Args:
         name_or_path: A task's name, a file, a folder or a glob, a local Minari id, a data set's id on the Hugging
             Face hub, a dict of arrays under D4RL's or Gymnasium's names, a TensorDict or a TorchRL replay buffer, a
-            `Recording`, or a list of any of these to join.
+            data frame or an Arrow table, a `Recording`, or a list of any of these to join.
         batch_size: The number of rows in a sample.
         use_timeout_as_done: Whether `done` is `terminal or timeout`, or `terminal` alone.
         all_rows: Also sample rows that are neither terminal nor have a known successor, as imitation may.

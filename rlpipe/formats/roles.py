@@ -9,6 +9,10 @@ from rlpipe.errors import DataError, unknown_name
 Names = str | Sequence[str]
 
 
+class NeedsColumns(DataError):
+    """The source is a table, and `columns` does not say what is observed and what is decided."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ColumnRoles:
     """The roles that the user has named. A reader decides any role that is None, and says what it chose."""

@@ -271,6 +271,7 @@ def test_lists_dates_nested_columns_and_patterns(saved):
     ("cells", "categorical", "labels", "actions"),
     [
         ("0 3 1", None, (0, 1, 2, 3), [0, 3, 1]),
+        ("0 3 1", "x", (0, 1, 2, 3), [0, 3, 1]),
         ("0.0 3.0 1.0", None, (0, 1, 2, 3), [0, 3, 1]),
         ("-1 500 0", None, (-1, 0, 500), [0, 2, 1]),
         ("0 3 1", [], None, [[0], [3], [1]]),

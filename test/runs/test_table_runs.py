@@ -13,6 +13,8 @@ import yaml
 import rlpipe
 from helpers import ROOT, assert_identical, command, fit, learned, need, point_data
 from rlpipe import schema
+from rlpipe.analysis.audit.scan import audit
+from rlpipe.analysis.audit.summary import as_text
 from rlpipe.policies.export import export
 
 ROLES = ["observation=[region,age]", "action=offer", "reward=profit", "action_mask=allowed"]
@@ -55,7 +57,7 @@ def test_a_policy_takes_rows_with_labels_and_gaps_and_returns_labels(run):
     many = {"region": ["north", "south", "south"], "age": [30, 70, None]}
     for batch in (many, pa.table(many), pa.table(many).to_pylist(), {k: np.array(v) for k, v in many.items()}):
         assert policy.act(batch).tolist() == ["call", "mail", "wait"]
-    assert policy.act(np.array([0, 1, 40, 0])) == "mail"
+    assert policy.act(np.array([0, 1, 40, 0])) == policy.act({"region": np.array("south"), "age": 40}) == "mail"
 
 
 def test_an_unseen_label_is_no_label_and_gets_one_warning(run, caplog):
@@ -131,6 +133,13 @@ def test_other_sources_scale_their_rewards_on_request_also_online(tmp_path):
     assert hooks["4"].seen[0].equal(4 * hooks["null"].seen[0])
     scales = [recorded(tmp_path / scale)["data"]["reward_scale"] for scale in hooks]
     assert scales == [None, 4, pytest.approx(1 / np.std(point_data()["rewards"]))]
+
+
+def test_the_audit_of_a_table_without_roles_keeps_the_command_on_one_line(run):
+    text = as_text(audit(run.parent / "logs.csv"))
+    (line,) = [line for line in text.splitlines() if "rlpipe train" in line]
+    assert line.endswith("data.columns.action=offer data.columns.reward=profit")
+    assert "with --column for each role" in text
 
 
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path):

@@ -34,6 +34,9 @@ UNREADABLE = Fault(
     "Loading stops there. The audit has not seen these rows, and does not count them.",
     "Correct what it names, or get the file again. If other parts are whole, data.skip_damaged=true loads them",
 )
+NEEDS_COLUMNS = Fault(
+    "unreadable", "error", "{reason}", "The audit has seen no row.", "Run it again with --column for each role"
+)
 READER_WARNING = Fault("reader_warning", "warning", "{message}", "Training would say the same.", "Check that you agree")
 RESET = Fault(
     "unflagged_reset",

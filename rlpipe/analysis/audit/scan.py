@@ -22,6 +22,7 @@ from rlpipe.analysis.audit.values import Bounds, Range, check_actions, check_con
 from rlpipe.data.sources import LoadOptions, Source, SourceLike
 from rlpipe.data.validation import non_finite
 from rlpipe.errors import DataError
+from rlpipe.formats.roles import NeedsColumns
 from rlpipe.progress import progress_bar
 from rlpipe.schema import Key
 
@@ -130,6 +131,8 @@ class _Scan:
                     bar.update(len(block))
             if not (first or source.read_options.skipped):
                 raise source.nothing_read()
+        except NeedsColumns as error:
+            self.faults.note(kinds.NEEDS_COLUMNS.about(reason=str(error)))
         except DataError as error:
             self.stopped.append(str(error))
 

@@ -80,7 +80,9 @@ def as_text(audit: Audit) -> str:
     wrapper = textwrap.TextWrapper(_WIDTH, "  ", "  ", break_long_words=False, break_on_hyphens=False)
     for finding in audit.findings:
         lines.append(f"{finding.fault.severity}: {finding.fault.kind}")
-        lines += [*wrapper.wrap(finding.headline), *wrapper.wrap(f"{finding.fault.effect} {finding.remedy}"), ""]
+        for line in finding.headline.splitlines():  # an indented line is a command, which must stay whole
+            lines += [f"  {line}"] if line.startswith("  ") else wrapper.wrap(line)
+        lines += [*wrapper.wrap(f"{finding.fault.effect} {finding.remedy}"), ""]
     lines.append(verdict(audit))
     if audit.repair:
         lines.append(f"To train with the errors' repairs: {as_overrides(audit.repair)}")

@@ -120,7 +120,7 @@ def acted(
         labels = (*(coding.labels or ()), *_checked_labels(sheet, ", ".join(names), new, say))
     coding = replace(coding, labels=labels, action_names=names)
     if not sheet.roles.action_mask:
-        if fit and not sheet.roles.categorical and _are_indices(labels, MOST_CHOICES):
+        if fit and names[0] not in (sheet.roles.categorical or ()) and _are_indices(labels, MOST_CHOICES):
             coding = replace(coding, labels=tuple(range(labels[-1] + 1)))
         return coding, coding.indices(found)[places], None
     coding, mask, order = _mask(sheet, cells, coding, fit=fit)

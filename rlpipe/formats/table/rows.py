@@ -96,7 +96,7 @@ def _recording(sheet: Sheet, given: Coding | None, say: Say, pool: Executor) -> 
         else:
             infos["episode_index"] = ids
 
-    _describe(sheet, coding, ends, say)
+    _describe(sheet, coding, actions, ends, say)
     return Recording(
         source=sheet.name,
         observations=_observations(sheet, coding, prepared, arranged, pool),
@@ -169,7 +169,7 @@ def _ends(
         if roles.order:
             return never, last, "With order but no episode column, all rows form one long episode"
         return ~never, never, "With no episode or order column, each row is one decision that ends in a terminal"
-    how = f"{listing(roles.episode)} groups the rows into episodes" if roles.episode else "Flags end the episodes"
+    how = f"The rows form episodes by {listing(roles.episode)}" if roles.episode else "Flags end the episodes"
     how += f", sorted by {listing(roles.order)}" if roles.order else ", in the table's own order"
     timeouts = never if timeouts is None else timeouts
     if roles.episode and (
@@ -183,13 +183,15 @@ def _ends(
     return terminals, timeouts | (last & ~terminals), how
 
 
-def _describe(sheet: Sheet, coding: Coding, ends: str, say: Say) -> None:
+def _describe(sheet: Sheet, coding: Coding, actions: np.ndarray, ends: str, say: Say) -> None:
     kinds = {"category": "{0} labels", "vector": "{1} numbers", "date": "a date"}
     observed = [
         each.name + (f" ({kinds[each.kind].format(len(each.labels), len(each.fill))})" if each.kind in kinds else "")
         for each in coding.observation
     ]
-    action = "is continuous" if coding.labels is None else f"is one of {listing(coding.labels, 8)}"
+    action = "is continuous"
+    if coding.labels is not None:
+        action = f"is one of {listing([coding.labels[each] for each in np.flatnonzero(np.bincount(actions))], 8)}"
     rewards = "" if sheet.roles.reward or sheet.roles.cost else " There is no reward or cost."
     unused = f" Not used: {listing(sheet.unused)}" if sheet.unused else ""
     say(

@@ -15,10 +15,10 @@ from rlpipe.coding import spelling
 from rlpipe.errors import DataError
 from rlpipe.formats.io.errors import listing
 from rlpipe.formats.io.paths import by_number
-from rlpipe.formats.roles import ColumnRoles
+from rlpipe.formats.roles import ColumnRoles, NeedsColumns
 
 _USUAL_NAMES = {
-    "action": r"actions?|decision|treatment|arm|offer|item_?id",
+    "action": r"actions?|decision|treatment|dose|arm|offer|item_?id|order(ed|_qty|_quantity)?",
     "reward": r"rewards?|profit|revenue|click(ed)?|outcome",
     "cost": r"costs?|loss",
     "episode": r"(episode|session|trajectory|mdp|patient|customer|user)(_?id|_index)?",
@@ -164,7 +164,7 @@ def _needs_roles(source: object, header: Sequence[str], roles: ColumnRoles | Non
     start = blanks | ({} if "cost" in given else {"reward": ["COLUMN"]}) | given
     settings = " ".join(shlex.quote(f"data.columns.{role}={','.join(each)}") for role, each in start.items())
     path = "FILE" if str(source).startswith("the given") else source
-    return DataError(
+    return NeedsColumns(
         f"{source} is a table with the columns {listing(names, _MOST_SHOWN)}. Say which are its {lacks}, and which "
         "play the other roles. Start from this, and check each role:\n"
         f"  rlpipe train {shlex.quote(f'data.path={path}')} {settings}\n"
