@@ -94,6 +94,7 @@ bench: setup .peers/installed
 	$(BIN)/python benchmarks/sample_speed.py
 	$(BIN)/python benchmarks/start_speed.py
 	$(BIN)/python benchmarks/load_speed.py
+	$(BIN)/python benchmarks/table_speed.py
 	$(BIN)/python benchmarks/online_speed.py
 	$(BIN)/python benchmarks/frame_speed.py
 	$(BIN)/python benchmarks/frame_memory.py

@@ -87,7 +87,7 @@ def own_files(tmp_path, monkeypatch):
 
 
 def test_every_page_with_python_has_its_test():
-    here = {"architecture", "audit", "extending", "formats", "pixels", "robots", *LOAD_THE_DEMO}
+    here = {"architecture", "audit", "extending", "formats", "pixels", "robots", "tables", *LOAD_THE_DEMO}
     assert {page for page in PAGES if blocks(page, "python")} == {*here, "export"}  # policies/test_export.py
 
 
@@ -117,6 +117,16 @@ def test_the_formats_page_has_the_shapes_of_its_windows(tmp_path):
     write_aloha(tmp_path / "my_episodes", joints=14)
     batch = run_python("formats", rlpipe=rlpipe)["batch"]
     assert f"# {tuple(batch['action'].shape)}, {tuple(batch['mask', 'action'].shape)}" in blocks("formats", "python")[0]
+
+
+@pytest.mark.heavy
+def test_the_tables_page_leads_from_a_file_to_a_label():
+    ((path, _, text),) = [block for block in BLOCK.findall(PAGES["tables"].read_text()) if block[0]]
+    Path(path).write_text(text)
+    with mock.patch("rlpipe.fit", functools.partial(rlpipe.fit, "train.steps=2")):
+        names = run_python("tables")
+    assert f"# {names['buffer'].metadata['names']['observation']}" in blocks("tables", "python")[0]
+    assert names["offer"] in ("call", "email", "none")
 
 
 def test_the_architecture_page_quotes_the_real_stages():
