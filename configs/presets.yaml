@@ -39,7 +39,7 @@ bc:
 
 bc_best:
   "*":
-    data: {best_fraction: 0.1}
+    data: {best_fraction: 0.1, best_discount: 1.0}
 
 dt:
   "*":
@@ -82,11 +82,17 @@ dqn:
 rebrac:
   "*":
     train: {batch_size: 1024}
+  halfcheetah-random-v?: {algo: {actor_beta: 0.001, critic_beta: 0.1}}
+  halfcheetah-full-replay-v?: {algo: {actor_beta: 0.001, critic_beta: 0.1}}
   halfcheetah-medium-v?: {algo: {actor_beta: 0.001}}
   halfcheetah-medium-replay-v?: {algo: {critic_beta: 0.001}}
   halfcheetah-medium-expert-v?: {algo: {critic_beta: 0.1}}
+  hopper-random-v?: {algo: {actor_beta: 0.001}}
+  hopper-expert-v?: {algo: {actor_beta: 0.1, critic_beta: 0.1}}
   hopper-medium-replay-v?: {algo: {actor_beta: 0.05, critic_beta: 0.5}}
   hopper-medium-expert-v?: {algo: {actor_beta: 0.1}}
+  walker2d-random-v?: {algo: {critic_beta: 0.0}}
+  walker2d-expert-v?: {algo: {critic_beta: 0.5}}
   walker2d-medium-v?: {algo: {actor_beta: 0.05, critic_beta: 0.1}}
   walker2d-medium-replay-v?: {algo: {actor_beta: 0.05}}
   antmaze-*:
@@ -149,7 +155,7 @@ iql:
   hopper-medium-v?:
     algo: {deterministic: true, return_span: 1000.0, tau: 0.001}
   hopper-medium-replay-v?:
-    algo: {deterministic: true, return_span: 1000.0}
+    algo: {deterministic: true, return_span: 1000.0, tau: 0.001}
   hopper-medium-expert-v?:
     algo: {expectile: 0.5, beta: 6.0}
 

@@ -1,2 +1,2 @@
-# BC on the best episodes. Their share is data.best_fraction, in presets.yaml.
+# BC on the best episodes. presets.yaml gives their share and how they are ranked.
 defaults: [bc, _self_]

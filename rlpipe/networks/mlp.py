@@ -108,3 +108,12 @@ def start_orthogonal(network: nn.Module, gain: float = 1.0) -> None:
                 nn.init.orthogonal_(weight, 2**0.5 if isinstance(layer, nn.Conv2d) else gain)
             if layer.bias is not None:
                 layer.bias.zero_()
+
+
+@torch.no_grad()
+def start_near_zero(network: MLP, bound: float) -> None:
+    """Draw the last layer from within `bound` of zero. The hidden biases become 0.1, so that more units are active."""
+    for layer in network.hidden:
+        layer.get_parameter("bias").fill_(0.1)
+    for parameter in network.head.parameters():
+        parameter.uniform_(-bound, bound)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlpipe.networks.actors import DeterministicActor, with_noise
 from rlpipe.networks.encoders import ObservationEncoder
-from rlpipe.networks.mlp import TwinCritic
+from rlpipe.networks.mlp import TwinCritic, start_near_zero
 from rlpipe.objectives import losses
 from rlpipe.objectives.base import Objective, frozen_copy
 from rlpipe.objectives.losses import Share
@@ -49,6 +49,8 @@ class ReBRAC(Objective):
         self.windows = {ACTION: (0, 1)}
         self.actor = DeterministicActor(inputs=ObservationEncoder(profile), hidden=hidden, outputs=profile.action_size)
         self.critic = TwinCritic(ObservationEncoder(profile), profile.action_size, hidden, layer_norm="after")
+        start_near_zero(self.actor.net, 1e-3)
+        start_near_zero(self.critic.net, 3e-3)
         self.actor_target, self.critic_target = frozen_copy(self.actor), frozen_copy(self.critic)
         self.policy = Policy(profile if normalize else profile.unnormalized(), self.actor)
         self.scale_reward = losses.RewardScaling(profile, scale=reward_scale)

@@ -150,6 +150,16 @@ def test_rebrac_leaves_observations_raw_and_normalises_after_each_relu():
     torch.testing.assert_close(objective.critic(state, torch.ones(5, 1)), expected)
 
 
+def test_rebrac_starts_with_small_last_layers_and_positive_hidden_biases():
+    objective = rlpipe.make_objective("rebrac", rlpipe.load(point_data()))
+    for name, bound in {"actor": 0.001, "actor_target": 0.001, "critic": 0.003, "critic_target": 0.003}.items():
+        net = objective.get_submodule(name).net
+        assert 0.9 * bound < net.head.weight.abs().max() <= bound
+        assert 0 < net.head.bias.abs().max() <= bound
+        assert all((layer.bias == 0.1).all() for layer in net.hidden)
+        assert net.hidden[1].weight.abs().max().item() == pytest.approx(256**-0.5, rel=0.01)
+
+
 def test_discrete_cql_by_hand():
     objective = build_objective(
         compose(["task=custom", "algo=discrete_cql", "algo.hidden=[]", "algo.discount=0.5", "algo.alpha=2"]).algo,
