@@ -57,7 +57,9 @@ class Camera(NamedTuple):
         return (3, *self.size)
 
     def names(self, key: Key, *, only_one: bool) -> list[str]:
-        return [f"images.{key[-1]}", key[-1], f"pixels.{key[-1]}", *(["pixels", "image", "rgb"] if only_one else [])]
+        name = key[-1]
+        own = [f"images.{name}", name, f"pixels.{name}", f"sensor_data.{name}.rgb", f"image.{name}.rgb"]
+        return [*own, *(["pixels", "image", "rgb"] if only_one else []), *["img"] * (name == "image")]
 
     def convert(self, key: Key, value: Tensor) -> Tensor:
         """Also take frames as (H, W, 3), as wider integers, and as floats from 0 to 1, which LeRobot gives."""

@@ -49,6 +49,8 @@ def echo(camera="top", vector="state"):
         ({}, {"agent_pos": STATE, "pixels": {"top": FRAME}}),
         ({}, {"observation": {"state": STATE, "images": {"top": PLANES}}}),
         ({}, TensorDict(observation={"state": STATE, "images": {"top": PLANES.copy()}})),
+        ({}, {"state": STATE, "sensor_data": {"top": {"rgb": FRAME, "depth": 0}}}),
+        ({"camera": "image"}, {"state": STATE, "img": FRAME}),
         ({"camera": "image"}, {"agent_pos": STATE, "pixels": FRAME}),
         ({"camera": "image"}, {"observation.state": STATE, "observation.image": FRAME}),
         ({"camera": "arm_rgb", "vector": "observation"}, {"observation": STATE, "arm": {"rgb": FRAME}}),
