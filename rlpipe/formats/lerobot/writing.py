@@ -81,7 +81,8 @@ class _Writer:
         )
         for name, feature in metadata.get("features", {}).items():
             if name in self.features and self.features[name]["shape"] == feature.get("shape"):
-                self.features[name]["names"] = feature.get("names")
+                # A camera keeps its own, by which LeRobot finds the axis of the channels.
+                self.features[name]["names"] = self.features[name]["names"] or feature.get("names")
         for name in self.names.keys() & self.features.keys():
             self.features[name]["names"] = self.names[name]
         info = {
