@@ -27,8 +27,8 @@ from rlpipe.buffers.samplers import Sampler
 from rlpipe.buffers.windows import Windows
 
 EPISODES, BATCH, CHUNK = 50, 8, 100
-Timed = Callable[[int], float]
-"""Draws that many batches, and returns the seconds that it took."""
+Timed = Callable[[int], list[float]]
+"""Draws that many batches, and returns the seconds and the CPU seconds that they took."""
 
 _MEMORY = f"""
 import re, sys, rlpipe
@@ -54,13 +54,13 @@ def first_update(data: Path, rounds: int, overrides: list[str]) -> None:
 
 
 def ours(draw: Callable[[], object]) -> Timed:
-    def timed(batches: int) -> float:
+    def timed(batches: int) -> list[float]:
         for _ in range(4):  # those that were fetched while it was waiting
             draw()
-        started = time.perf_counter()
+        started, used = time.perf_counter(), time.process_time()
         for _ in range(batches):
             draw()
-        seconds = time.perf_counter() - started
+        seconds = [time.perf_counter() - started, time.process_time() - used]
         time.sleep(0.3)  # until its threads are idle
         return seconds
 
@@ -72,9 +72,9 @@ def lerobots(python: str, data: Path, workers: int, exits: ExitStack) -> Timed:
     env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": os.environ["RLPIPE_HOME"]}
     peer = exits.enter_context(subprocess.Popen(command, stdin=-1, stdout=-1, text=True, env=env))
 
-    def timed(batches: int) -> float:
+    def timed(batches: int) -> list[float]:
         print(batches, file=peer.stdin, flush=True)
-        return float(peer.stdout.readline())
+        return list(map(float, peer.stdout.readline().split()))
 
     return timed
 
@@ -92,8 +92,10 @@ def batches_per_second(data: Path, lerobot: str | None, rounds: int, batches: in
         loaders["rlpipe, `buffer.sample()`"] = ours(buffer.sample)
         for timed in loaders.values():
             timed(1)
-        rates = [{name: batches / timed(batches) for name, timed in loaders.items()} for _ in range(rounds)]
-    show("Batches/s", {name: [each[name] for each in rates] for name in loaders})
+        found = [{name: timed(batches) for name, timed in loaders.items()} for _ in range(rounds)]
+    rates = {name: [batches / each[name][0] for each in found] for name in loaders}
+    costs = {name: f"{1000 * statistics.median(each[name][1] for each in found) / batches:.0f}" for name in loaders}
+    show("Batches/s", rates, {"CPU ms per batch": costs})
 
 
 def memory(data: Path) -> str:

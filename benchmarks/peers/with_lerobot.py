@@ -1,13 +1,23 @@
 """Batches from LeRobot's own loader, set up as its trainer does. `video_speed.py` runs this in LeRobot's environment.
 
-For each line of input it draws that many batches, and prints how many seconds that took.
+For each line of input it draws that many batches, and prints the seconds and the CPU seconds that they took.
 """
 
+import multiprocessing
+import os
 import sys
 import time
+from pathlib import Path
 
 import torch
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+
+def cpu_seconds() -> float:
+    """Return the CPU time of this process and its workers."""
+    stats = [Path(f"/proc/{each.pid}/stat").read_text() for each in multiprocessing.active_children()]
+    ticks = sum(int(field) for stat in stats for field in stat.rpartition(")")[2].split()[11:13])
+    return time.process_time() + ticks / os.sysconf("SC_CLK_TCK")
 
 
 def main() -> None:
@@ -20,12 +30,12 @@ def main() -> None:
     for line in sys.stdin:
         for _ in range(4 * workers):  # those that were fetched while it was waiting
             next(batches)
-        started = time.perf_counter()
+        started, used = time.perf_counter(), cpu_seconds()
         for _ in range(int(line)):
             next(batches)
-        seconds = time.perf_counter() - started
+        seconds = time.perf_counter() - started, cpu_seconds() - used
         time.sleep(1)  # until its workers are idle
-        print(seconds, flush=True)
+        print(*seconds, flush=True)
 
 
 if __name__ == "__main__":
