@@ -148,6 +148,18 @@ def _like(value: Tensor, example: Tensor) -> Tensor:
     return value.to(example.dtype).reshape(example.shape).contiguous()
 
 
-def scaled_rewards(scale: float, batch: Batch, rng: np.random.Generator) -> Batch:
-    """Multiply the rewards, whether they were recorded or collected online."""
-    return batch | {schema.REWARD: batch[schema.REWARD] * scale} if schema.REWARD in batch else batch
+def scaled_rewards(scale: float, batch: Batch, rng: np.random.Generator, *, decimal: bool = False) -> Batch:
+    """Multiply the rewards, whether they were recorded or collected online. `decimal` takes them `as_written`."""
+    if (rewards := batch.get(schema.REWARD)) is None:
+        return batch
+    return batch | {schema.REWARD: ((as_written(rewards) if decimal else rewards) * scale).to(rewards.dtype)}
+
+
+def as_written(values: Tensor) -> Tensor:
+    """Return float32 values as the decimals of 7 digits that they stand for, in float64.
+
+    float32 holds 1234 cents exactly, but not 12.34 euros. Training would amplify that difference into another policy.
+    """
+    values = values.double()
+    unit = 10 ** (values.abs().clamp(min=1e-45).log10().floor() - 6)
+    return (values / unit).round() * unit

@@ -99,6 +99,8 @@ class Dataset:
         worse = every[~torch.isin(every, torch.cat([own for _, own in self._in_use()]))]
         if not len(held_out):
             return worse
+        if Coding.of(table.metadata):  # in logs, equal episodes are separate cases, and how often one occurs matters
+            return torch.cat([held_out, worse])
         digests = list(holdout.digests(table))
         found = holdout.copies(table, {digests[number] for number in held_out.tolist()})
         if len(torch.cat([found, worse]).unique()) == table.episodes:

@@ -73,7 +73,7 @@ def make_phases(
 
     transforms: list[BatchTransform] = [RandomShift(shift)] if (shift := settings.encoder.shift) else []
     if profile.reward_scale != 1:
-        transforms.append(partial(scaled_rewards, profile.reward_scale))
+        transforms.append(partial(scaled_rewards, profile.reward_scale, decimal=bool(profile.coding)))
 
     def loader(sizes: dict[Sampler, int]) -> BatchLoader:
         made = BatchLoader(

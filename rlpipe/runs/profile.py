@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rlpipe import schema
 from rlpipe.buffers.table import Table
+from rlpipe.buffers.transforms import as_written
 from rlpipe.coding import Coding
 from rlpipe.data.statistics import Statistics
 from rlpipe.envs.observing import offered_by, require_fit, robot_in
@@ -165,7 +166,7 @@ def _with_choices(coding: Coding, count: int, *, has_env: bool) -> Coding:
 
 def reward_scale_of(table: Table) -> float:
     """Return the factor that gives the rewards a standard deviation of 1, or a size of 1 if all are equal."""
-    rewards = table.columns[schema.REWARD].double()
+    rewards = as_written(table.columns[schema.REWARD])
     return 1 / (float(rewards.std(correction=0)) or float(rewards.abs().max()) or 1)
 
 
