@@ -98,6 +98,7 @@ bench: setup .peers/installed
 	$(BIN)/python benchmarks/online_speed.py
 	$(BIN)/python benchmarks/frame_speed.py
 	$(BIN)/python benchmarks/frame_memory.py
+	$(BIN)/python benchmarks/video_speed.py
 	$(BIN)/python benchmarks/minari_speed.py
 	$(BIN)/python benchmarks/window_memory.py
 	$(BIN)/python benchmarks/seeds_speed.py

@@ -35,7 +35,7 @@ import re, sys, rlpipe
 def memory(): return sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\\s+(\\d+)", open("/proc/self/status").read())))
 load, imports = rlpipe.load, memory()
 buffer = load(sys.argv[1], {BATCH}, windows=dict(action=range({CHUNK})))
-print(imports, max(buffer.sample() is None or memory() for _ in range(100)))
+print(imports, max(buffer.sample() is None or memory() for _ in range(30)))
 """
 
 
@@ -44,12 +44,13 @@ def size_of(folder: Path) -> int:
 
 
 def first_update(data: Path, rounds: int, overrides: list[str]) -> None:
-    seconds = []
+    seconds, used = [], sum(os.times()[2:4])
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as os.environ["RLPIPE_HOME"]:  # so that no run finds anything cached
             seconds.append(starting("task=custom", f"data.path={data}", *overrides))
             extra = size_of(Path(os.environ["RLPIPE_HOME"]))
     print(f"First update after {statistics.median(seconds):.1f} s ({min(seconds):.1f}-{max(seconds):.1f})")
+    print(f"That took {(sum(os.times()[2:4]) - used) / rounds:.1f} CPU seconds on average")
     print(f"Extra disk: {extra:,} bytes, for a source of {size_of(data):,}", flush=True)
 
 

@@ -11,6 +11,8 @@ from rlpipe.training.online import UpdateSchedule
 log = logging.getLogger(__name__)
 
 _LONGEST_WARMUP = 5000
+_MANY_PIXELS = 500_000
+"""With this many in a batch, a CPU spends its time in convolutions, which compiling does not speed up."""
 
 
 def resolve(settings: Settings, *, data_given: bool) -> Settings:
@@ -28,12 +30,14 @@ def resolve(settings: Settings, *, data_given: bool) -> Settings:
     return settings
 
 
-def with_compile_decided(settings: Settings, *, device: str) -> Settings:
-    """Decide `compile=auto`. That depends on the run's length, which a table may set."""
+def with_compile_decided(settings: Settings, *, device: str, pixels: int = 0) -> Settings:
+    """Decide `compile=auto`, from the run's length, which a table may set, and the `pixels` in one observation."""
     if device == "mps":
         log.log(logging.WARNING if settings.compile is True else logging.INFO, "Running eager (mps is never compiled)")
         return settings.replace({"compile": False})
-    return settings.replace({"compile": _should_compile(settings, capture=settings.cuda.graph and device == "cuda")})
+    capture = settings.cuda.graph and device == "cuda"
+    large_frames = device == "cpu" and pixels * settings.train.batch_size >= _MANY_PIXELS
+    return settings.replace({"compile": _should_compile(settings, capture=capture, large_frames=large_frames)})
 
 
 def update_schedule(settings: Settings) -> UpdateSchedule:
@@ -61,7 +65,7 @@ def _online_defaults(settings: Settings, has_data: bool) -> dict[str, Any]:
     return changes
 
 
-def _should_compile(settings: Settings, *, capture: bool) -> bool:
+def _should_compile(settings: Settings, *, capture: bool, large_frames: bool) -> bool:
     if capture and not settings.compile:
         raise RlpipeError("cuda.graph=true captures the compiled update. Add compile=true")
     if settings.compile is True and not has_compiler():
@@ -72,6 +76,8 @@ def _should_compile(settings: Settings, *, capture: bool) -> bool:
         choice, reason = True, "cuda.graph=true"
     elif total_updates(settings) < WORTH_COMPILING:
         choice, reason = False, f"compile=auto; fewer than {WORTH_COMPILING:,} updates would not repay compiling"
+    elif large_frames:
+        choice, reason = False, "compile=auto; on a CPU, compiling gains little with this many pixels in a batch"
     else:
         choice = has_compiler()
         reason = "compile=auto; the run is long enough" if choice else "compile=auto; no C++ compiler, such as g++"

@@ -1,5 +1,6 @@
 """Build runs from their settings. One run, several seeds, a sweep's job and each rank of torchrun all start here."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from itertools import chain
@@ -54,9 +55,10 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
     with ExitStack() as exits:
         # The data
         settings, dataset, envs = open_data(settings, given, exits)
-        settings = with_compile_decided(settings, device=device.type)
         # The objective
         settings, objective, profile, held_out, untrained = make_objective_for(settings, given, dataset, envs)
+    pixels = sum(math.prod(camera.size) for camera in profile.cameras.values())
+    settings = with_compile_decided(settings, device=device.type, pixels=pixels)
     context = RunContext(precision, ranks, given, profile, dataset, held_out, untrained)
     sampler = offline_sampler(settings, objective, context)
     if isinstance(sampler, ShardSampler):

@@ -16,9 +16,11 @@ import rlpipe
 from helpers import fit
 from recordings import frame, numbers, write_lerobot
 from rlpipe.buffers import frame_modes
+from rlpipe.config import resolve
 from rlpipe.formats.io.frames import lazy_frames
 from rlpipe.formats.io.video import Video
 from rlpipe.schema import Clip, LazyFrames, Recording
+from rlpipe.training.trainer import Trainer
 
 IMAGE = ("observation", "images", "image")
 NEXT_IMAGE = ("next", *IMAGE)
@@ -165,6 +167,18 @@ def test_a_video_that_is_damaged_later_is_named(data):
     os.truncate(next(data.rglob("file-001.mp4")), 100)
     with pytest.raises(rlpipe.DataError, match=r"file-001\.mp4"):
         buffer[30]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("batch_size", "compiles"), [(1, True), (2, False)])
+def test_a_cpu_does_not_wait_to_compile_for_large_frames(data, tmp_path, monkeypatch, batch_size, compiles):
+    monkeypatch.setattr(resolve, "WORTH_COMPILING", 1)
+    monkeypatch.setattr(resolve, "_MANY_PIXELS", 2 * 16 * 24)
+    monkeypatch.setattr(resolve, "has_compiler", lambda: True)
+    monkeypatch.setattr(Trainer, "_compile", lambda _: True)
+    options = ("algo=bc", f"data.path={data}", "data.cameras=[image]", "data.image_size=[16,24]", "data.holdout=0")
+    sizes = ("train.steps=1", f"train.batch_size={batch_size}")
+    assert fit(*options, *sizes, "compile=auto", f"out={tmp_path / 'run'}")["compiled"] is compiles
 
 
 def weights_of(folder):
