@@ -119,7 +119,7 @@ def test_the_tasks_of_a_globs_sets_stay_apart(tmp_path, caplog, kind):
 
 
 def test_a_cameras_axes_are_named_even_if_the_source_left_them_unnamed(tmp_path):
-    camera = {"observation.images.image": {"dtype": "", "shape": [24, 32, 3]}}
+    camera = {"observation.images.image": {"dtype": "uint8", "shape": [24, 32, 3]}}
     root = convert(edit_info(write_lerobot(tmp_path / "set", "v2.1", [2]), camera), tmp_path / "out", "lerobot")
     written = json.loads((root / "meta/info.json").read_text())["features"]["observation.images.image"]
     assert (written["shape"], written["names"]) == ([24, 32, 3], ["height", "width", "channels"])
