@@ -73,7 +73,8 @@ def make_phases(
 
     transforms: list[BatchTransform] = [RandomShift(shift)] if (shift := settings.encoder.shift) else []
     if profile.reward_scale != 1:
-        transforms.append(partial(scaled_rewards, profile.reward_scale, decimal=bool(profile.coding)))
+        decimal = bool(profile.coding) and precision.device.type != "mps"  # it has no float64
+        transforms.append(partial(scaled_rewards, profile.reward_scale, decimal=decimal))
 
     def loader(sizes: dict[Sampler, int]) -> BatchLoader:
         made = BatchLoader(
