@@ -158,16 +158,16 @@ def main() -> None:
     settings = [word for word in given.words if "=" in word]
     for name in [word for word in given.words if "=" not in word] or TASKS:
         task, values, start = TASKS[name](), [], time.process_time()
+        episodes = max(2000, 50_000 // task.steps)  # the same for the logs, so that both meet the same cases
         for seed in given.seeds:
             with tempfile.TemporaryDirectory() as folder:
                 logs, out = task.write(Path(folder, "logs.csv"), given.rows, seed), Path(folder, "run")
                 summary = rlpipe.fit(f"data.path={logs}", *task.overrides(), f"seed={seed}", f"out={out}", *settings)
-                values.append(task.value(rlpipe.load_policy(out).act, episodes=max(2000, 50_000 // task.steps)))
+                values.append(task.value(rlpipe.load_policy(out).act, episodes=episodes))
         seconds = (time.process_time() - start) / len(values)
         trained = ", ".join(f"{value:.5g}" for value in values)
-        print(
-            f"{name}: logs {task.value():.5g}, {summary['algo']} {trained} ({seconds:.0f} CPU seconds each)", flush=True
-        )
+        logged = task.value(episodes=episodes)
+        print(f"{name}: logs {logged:.5g}, {summary['algo']} {trained} ({seconds:.0f} CPU seconds each)", flush=True)
 
 
 if __name__ == "__main__":
