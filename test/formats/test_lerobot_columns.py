@@ -9,6 +9,7 @@ import rlpipe
 from helpers import column, where
 from lerobot_edits import edit_info, edit_rows
 from recordings import write_lerobot
+from rlpipe.analysis.audit import scan, summary
 from rlpipe.data.sources import LoadOptions, Source
 
 STATE = ("observation", "state")
@@ -230,3 +231,8 @@ def test_a_guessed_reward_does_not_keep_sets_from_being_joined(tmp_path, caplog)
     rows = load([first, made(tmp_path / "b", lambda *_: {"next.reward": None})])[:]
     assert (len(rows), "reward" in rows["next"]) == (24, False)
     assert f"so those in {first} are left out" in caplog.text
+
+
+def test_the_audit_shows_the_columns_that_it_read(tmp_path):
+    facts = summary.facts(scan.audit(made(tmp_path, droid), columns={"action": ["action.gripper", "reward"]}))
+    assert (facts["Action"], facts["Cameras"]) == ("action.gripper, reward", "observation.image")

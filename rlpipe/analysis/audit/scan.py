@@ -39,6 +39,8 @@ class Audit:
     table: EpisodeTable
     ranges: dict[Key, Range]
     findings: list[Finding]
+    columns: Any = None
+    """The source's columns by role, if its reader chose them."""
 
     @property
     def errors(self) -> list[Finding]:
@@ -104,7 +106,7 @@ def audit(
     check_constants(scan.ranges, faults)
     table = scan.checker.close(source.time_limit if source else None, _recorded_limit(scan.metadata))
     found = faults.findings(table.ends, table.ids)
-    return Audit(source.name if source else str(given), source, table, scan.ranges, found)
+    return Audit(source.name if source else str(given), source, table, scan.ranges, found, scan.metadata.get("columns"))
 
 
 class _Scan:

@@ -11,10 +11,12 @@ from rlpipe.analysis.audit.kinds import SEVERITIES
 from rlpipe.analysis.audit.scan import Audit
 from rlpipe.analysis.audit.values import Range
 from rlpipe.formats import Dataset
+from rlpipe.formats.io.errors import listing
 from rlpipe.schema import Key, name_of, within
 
 FORMAT = 1
 _WIDTH = 100
+_COLUMNS_NAMED = 8
 
 
 def as_object(audit: Audit) -> dict[str, Any]:
@@ -53,7 +55,15 @@ def facts(audit: Audit) -> dict[str, str]:
         "Time limit": f"{found['time_limit']:,} steps" if found["time_limit"] else "none shows",
         "Lengths": _line(found["lengths"]),
         "Returns": returns,
-    } | ({"With cut ones": _line(found["returns_with_cut"])} if ends["cut"] and found["returns_with_cut"] else {})
+        **({"With cut ones": _line(found["returns_with_cut"])} if ends["cut"] and found["returns_with_cut"] else {}),
+        **_columns(audit),
+    }
+
+
+def _columns(audit: Audit) -> dict[str, str]:
+    roles = audit.columns if isinstance(audit.columns, dict) else {}  # a user's own metadata may be anything
+    shown = [role for role in ("observation", "action", "cameras") if isinstance(roles.get(role), list) and roles[role]]
+    return {role.capitalize(): listing(roles[role], _COLUMNS_NAMED) for role in shown}
 
 
 def key_table(audit: Audit) -> list[list[str]]:
