@@ -1,25 +1,34 @@
 """Compare `rlpipe ope` with true values: its ranking, its error, its intervals and its choice.
 
-    python benchmarks/ope_accuracy.py FOLDER stock pricing sepsis       # the tasks of logged_tasks.py
-    python benchmarks/ope_accuracy.py FOLDER halfcheetah --replica FILE  # a replica of its medium-v2 data
+    python benchmarks/ope_accuracy.py FOLDER stock pricing sepsis           # the tasks of logged_tasks.py
+    python benchmarks/ope_accuracy.py FOLDER halfcheetah --replica FILE     # a replica of its medium-v2 data
+    python benchmarks/ope_accuracy.py FOLDER stock --peers .peers/bin/python  # time it, beside d3rlpy's FQE
 
-Policies and their true values are kept in FOLDER, and used again.
+Policies, true values and estimates are kept in FOLDER, so a second call goes on where the first stopped.
 """
 
 import argparse
 import json
 import logging
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import scipy.stats
+import torch
 from logged_tasks import TASKS, Task
 
 import rlpipe
+from rlpipe.analysis.ope import fqe
+from rlpipe.analysis.ope.candidates import open_candidates
+from rlpipe.analysis.ope.estimates import MOST_UNSUPPORTED
 from rlpipe.analysis.ope.evaluation import evaluate
+from rlpipe.analysis.ope.sources import gather
 from rlpipe.analysis.ope.summary import as_object
 
 SMALL = ("algo.hidden=[64,64]", "compile=false", "eval.episodes=0")
@@ -40,21 +49,33 @@ CONTINUOUS = {
     **{f"td3_bc-{steps}": f"algo=td3_bc train.steps={steps}" for steps in (600, 3000)},
     "awac-1000": "algo=awac train.steps=1000",
 }
+TIMED, PEER_UPDATES = ("bc", "iql", "cql-reversed"), (2000, 5000, 10_000)
+ROWS = 20_000
+TRAINING_ROWS = {"sepsis": 200_000}  # with fewer, no policy learns to differ from the clinicians
+
 Truths = dict[str, float]
 """True values, by run folder."""
+Result = dict[str, Any]
 
 
-def true_value(run: Path, overrides: Sequence[str], value_of: Callable[[Any], float]) -> float:
-    """Train the run and measure its value, unless that has been done."""
-    if not run.exists():
-        rlpipe.fit(*overrides, *SMALL, f"out={run}")
-    if not (file := run / "truth.json").exists():
-        file.write_text(json.dumps(value_of(rlpipe.load_policy(run))))
+def kept(file: Path, make: Callable[[], Any]) -> Any:
+    if not file.exists():
+        file.write_text(json.dumps(make()))
     return json.loads(file.read_text())
 
 
+def true_value(run: Path, overrides: Sequence[str], value_of: Callable[[Any], float]) -> float:
+    def measure() -> float:
+        rlpipe.fit(f"resume={run}") if run.exists() else rlpipe.fit(*overrides, *SMALL, f"out={run}")
+        return value_of(rlpipe.load_policy(run))
+
+    return kept(run / "truth.json", measure)
+
+
 def discrete_policies(task: Task, folder: Path, rows: int) -> Truths:
-    data, truths = task.write(folder / "train.csv", rows), {}
+    data, truths = folder / "train.csv", {}
+    if not data.exists():
+        task.write(folder / "partial.csv", rows).rename(data)
     for name, words in DISCRETE.items():
         roles = task.overrides()
         if name.endswith("reversed"):
@@ -86,45 +107,71 @@ def continuous_policies(task: str, replica: Path, folder: Path) -> Truths:
     }
 
 
-def judged(truths: Truths, **options: Any) -> dict[str, Any]:
+def judged(truths: Truths, discount: float, logs: Callable[[], Path] | None = None) -> Result:
     """Return the command's JSON, with each policy's true value."""
-    started = time.process_time()
-    result = as_object(evaluate(list(truths), **options))
-    for each in result["policies"]:
-        each["truth"] = truths[each["run"]]
-    return result | {"seconds": time.process_time() - started}
+    result = as_object(evaluate(list(truths), data=logs and str(logs()), discount=discount))
+    return result | {"policies": [each | {"truth": truths[each["run"]]} for each in result["policies"]]}
 
 
-def show(result: dict[str, Any]) -> None:
-    for each in [{"run": "logged", "truth": np.nan} | result["logged"], *result["policies"]]:
-        numbers = "true {truth:10.4f}, estimate {value:10.4f} [{low:.4f}, {high:.4f}]".format(**each)
-        marks = [text[:24] for text in each["warnings"]] + ["credibly better"] * each.get("credibly_better", False)
-        print(f"  {Path(each['run']).name:13} {numbers}", *marks, sep="; ")
-    print(f"  rank correlation {rank_correlation(result):.2f}, {result['seconds']:.0f} s", flush=True)
-
-
-def rank_correlation(result: dict[str, Any]) -> float:
+def rank_correlation(result: Result) -> float:
     return scipy.stats.spearmanr([(each["truth"], each["value"]) for each in result["policies"]]).statistic
 
 
-def summarise(results: Sequence[dict[str, Any]], logged: float) -> None:
-    correlations = list(map(rank_correlation, results))
-    print(f"  rank correlation: mean {np.mean(correlations):.2f}, lowest {min(correlations):.2f}")
-    every = [each for result in results for each in result["policies"]]
-    errors = [abs(each["value"] / each["truth"] - 1) for each in every if each["unsupported"] <= 0.1]
-    within = f"{np.less_equal(errors, 0.1).sum()} of {len(errors)} within 10%"
-    print(f"  error inside the support: mean {np.mean(errors):.1%}, largest {max(errors):.1%}, {within}")
-    covers = np.array([each["low"] <= each["truth"] <= each["high"] for each in every]).reshape(len(results), -1)
-    print(f"  intervals that cover the truth, of {len(results)} for each policy: {covers.sum(0).tolist()}")
-    widths = [(each["high"] - each["low"]) / abs(2 * each["truth"]) for each in every]
-    print(f"  median half-width {np.median(widths):.1%}; {np.mean([bool(e['warnings']) for e in every]):.0%} warn")
-    own = sum(result["logged"]["low"] <= logged <= result["logged"]["high"] for result in results)
-    print(f"  the logged behaviour's intervals that cover {logged:.4f}: {own}")
-    worse = sum(any(e["credibly_better"] and e["truth"] < logged for e in result["policies"]) for result in results)
-    print(f"  logs on which any worse policy is called credibly better: {worse}")
-    print(
-        f"  logs on which a policy is named best: {sum(result['best'] is not None for result in results)}", flush=True
-    )
+def show(title: str, result: Result, logged: float = np.nan) -> None:
+    print(f"{title}: rank correlation {rank_correlation(result):.2f}")
+    for each in [{"run": "logged", "truth": logged} | result["logged"], *result["policies"]]:
+        numbers = "true {truth:.5g}, estimate {value:.5g} [{low:.5g}, {high:.5g}]".format(**each)
+        marks = [text[:24] for text in each["warnings"]] + ["credibly better"] * each.get("credibly_better", False)
+        print(f"  {Path(each['run']).name:13} {numbers}", *marks, sep="; ", flush=True)
+
+
+def summarise(title: str, results: Sequence[Result], logged: float) -> None:
+    def each(measure: Callable[[Result], Any]) -> np.ndarray:
+        return np.array([[measure(policy) for policy in result["policies"]] for result in results])
+
+    correlations, truths = list(map(rank_correlation, results)), each(lambda one: one["truth"])
+    values, lows, highs = (each(lambda one, name=name: one[name]) for name in ("value", "low", "high"))
+    errors = abs(values / truths - 1)[each(lambda one: one["unsupported"] <= MOST_UNSUPPORTED)]
+    covers, warns = (lows <= truths) & (truths <= highs), each(lambda one: bool(one["warnings"]))
+    lines = {
+        "rank correlation": f"mean {np.mean(correlations):.2f}, lowest {min(correlations):.2f}",
+        "error inside the support": f"mean {errors.mean():.1%}, {(errors <= 0.1).sum()} of {errors.size} within 10%",
+        "intervals that cover the truth, by policy": covers.sum(0).tolist(),
+        "misses without a warning, by policy": (~covers & ~warns).sum(0).tolist(),
+        "median half-width": f"{np.median((highs - lows) / abs(2 * truths)):.1%}",
+        "estimates with a warning": f"{warns.mean():.0%}",
+        "the logged behaviour's intervals that cover the truth": sum(
+            result["logged"]["low"] <= logged <= result["logged"]["high"] for result in results
+        ),
+        "logs on which a policy is named best": sum(result["best"] is not None for result in results),
+        "logs on which a worse policy is called credibly better": (
+            (each(lambda one: one["credibly_better"]) & (truths < logged)).any(1).sum()
+        ),
+    }
+    print(title, *(f"  {name}: {value}" for name, value in lines.items()), sep="\n", flush=True)
+
+
+def beside_d3rlpy(task: Task, truths: Truths, folder: Path, peers: str) -> None:
+    """Time the whole command on fresh logs, and then d3rlpy's updates alone on the same inputs."""
+    runs, logs = [str(folder / name) for name in TIMED], str(task.write(folder / "timed.csv", ROWS, seed=1))
+
+    def report(name: str, values: Sequence[float], seconds: float) -> None:
+        errors = ", ".join(f"{abs(value / truths[run] - 1):.1%}" for run, value in zip(runs, values, strict=True))
+        print(f"  {name}: errors {errors}; {seconds:.0f} s", flush=True)
+
+    def output(*words: Any) -> list[str]:
+        return subprocess.run(list(map(str, words)), stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+
+    started = time.perf_counter()
+    (line,) = output(sys.executable, "-m", "rlpipe.ope", *runs, "--data", logs, "--discount", task.discount, "--json")
+    report("rlpipe ope", [each["value"] for each in json.loads(line)["policies"]], time.perf_counter() - started)
+
+    found = gather([each for (each,) in open_candidates(runs, "last", {})], logs, task.discount, torch.device("cpu"))
+    names = ("inputs", "actions", "rewards", "last", "starts", "discount")
+    np.savez(folder / "peer.npz", chosen=found.chosen, **{name: getattr(found.logs, name) for name in names})
+    lines = output(peers, Path(__file__).parent / "peers/fqe_with_d3rlpy.py", folder / "peer.npz", *PEER_UPDATES)
+    for updates, line in zip(PEER_UPDATES, [line for line in lines if line.startswith("{")], strict=True):
+        report(f"d3rlpy, {updates:,} updates", **json.loads(line))
 
 
 def main() -> None:
@@ -132,27 +179,31 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("tasks", nargs="+")
     parser.add_argument("--replica", type=Path)
-    parser.add_argument("--rows", type=int, default=20_000)
+    parser.add_argument("--peers", help="the Python that has peers/requirements.txt")
     parser.add_argument("--logs", type=int, default=20, help="the number of fresh logs")
+    parser.add_argument("--rows", type=int, default=ROWS, help="in each fresh log")
     given = parser.parse_args()
     logging.disable(logging.WARNING)
+    fqe.WORTH_COMPILING = 0  # all logs of a task share one compiled update
     for name in given.tasks:
         (folder := given.folder / name).mkdir(parents=True, exist_ok=True)
         if name not in TASKS:
-            print(f"{name}, on the replica that the policies were trained on:")
-            show(judged(continuous_policies(f"{name}-medium-v2", given.replica, folder), discount=0.99))
+            truths = continuous_policies(f"{name}-medium-v2", given.replica, folder)
+            show(f"{name}, on its training data", kept(folder / "own.json", partial(judged, truths, 0.99)))
             continue
         task = TASKS[name]()
-        truths, results = discrete_policies(task, folder, given.rows), []
-        print(f"{name}, on the held-out fifth of the training logs:")
-        show(judged(truths, discount=task.discount))
+        truths = discrete_policies(task, folder, TRAINING_ROWS.get(name, ROWS))
+        if given.peers:
+            beside_d3rlpy(task, truths, folder, given.peers)
+            continue
+        logged = kept(folder / "logged.json", partial(task.value, episodes=100_000))
+        judge, results = partial(judged, truths, task.discount), []
+        show(f"{name}, on the held-out fifth of its training logs", kept(folder / "own.json", judge), logged)
         for seed in range(1, given.logs + 1):
-            fresh = task.write(folder / "fresh.csv", given.rows, seed)
-            results.append(judged(truths, data=str(fresh), discount=task.discount))
-            (folder / "fresh.json").write_text(json.dumps(results))
+            fresh = partial(task.write, folder / "fresh.csv", given.rows, seed)
+            results.append(kept(folder / f"fresh-{given.rows}-{seed}.json", partial(judge, fresh)))
         if results:
-            print(f"{name}, on {len(results)} fresh logs:")
-            summarise(results, task.value(episodes=100_000))
+            summarise(f"{name}, on {len(results)} fresh logs of {given.rows:,} rows", results, logged)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The estimators of `rlpipe ope`, against values that are worked out by hand or solved exactly."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -26,9 +27,8 @@ POLICIES = np.array([[0, 0, 0], [1, 1, 1], [1, 0, 0]])
 
 @pytest.fixture(autouse=True)
 def few_updates(monkeypatch):
-    """The exact solution of the last layer has to make up for them."""
-    monkeypatch.setattr(fqe, "UPDATES", (30, 30))
-    monkeypatch.setattr(behaviour, "UPDATES", (60, 60))
+    monkeypatch.setattr(fqe, "UPDATES", (120, 120))
+    monkeypatch.setattr(behaviour, "UPDATES", (48, 48))
 
 
 def logs_of(lengths, rewards, *, discount=0.5, timed_out=False, **more):
@@ -125,6 +125,12 @@ def test_only_a_few_long_episodes_are_cut_into_pieces():
         assert logs.in_pieces() is logs
 
 
+def test_a_late_time_limit_is_no_terminal_unless_the_return_is_paid_there():
+    steady, at_the_end = logs_of([20] * 3, np.ones(60)), logs_of([20] * 3, np.arange(60) % 20 == 19)
+    assert (steady.timed_steps, np.flatnonzero(~steady.has_target).tolist()) == (1, [19, 39, 59])
+    assert (at_the_end.timed_steps, at_the_end.has_target.all()) == (20, True)
+
+
 def test_rows_are_unsupported_as_far_as_the_logs_have_no_match():
     matches = np.arange(100) % 2 == 0
     matches[:40] = False
@@ -146,7 +152,8 @@ def test_a_small_mdp_gets_its_exact_values(episodes, steps, discount, options, d
     truths = [solved(each, steps, discount, stop=options.get("stop", 0)) for each in (CHANCE, *POLICIES)]
     for found, truth in zip(policies, truths[1:], strict=True):
         assert found.value == pytest.approx(truth, rel=0.07, abs=0.05)
-        assert abs(found.value - truth) < found.high - found.low
+        assert abs(found.value - truth) < found.high - found.low < 0.35 * max(truth, 1)
+        assert found.warnings == [] or steps > 10  # for longer episodes, so few updates do not settle
         assert not found.credibly_better or truth > truths[0]
     assert abs(logged.value - truths[0]) < logged.high - logged.low
     assert policies[np.argmax(truths[1:])].credibly_better
@@ -203,21 +210,32 @@ def test_a_policy_that_remembers_its_lucky_rows_is_not_credibly_better():
     assert [text[:22] for text in found.warnings] == ["It was trained on thes", "The estimators disagre"]
 
 
-def test_few_rows_and_unsettled_fits_are_warned_of():
+def test_an_unsettled_fit_is_warned_of_and_the_last_layer_makes_up_for_it(monkeypatch):
+    monkeypatch.setattr(fqe, "UPDATES", (3, 3))
+    logs, states = play(300, 6, 1.0)
+    _, (found,) = estimates(logs, POLICIES[1:2, states])
+    assert found.value == pytest.approx(solved(POLICIES[1], 6, 1.0), rel=0.07)
+    assert found.warnings[0].startswith("FQE has not settled")
+
+
+def test_rewards_that_never_vary_give_no_gain():
+    logs, states = play(30, 3, 0.5)
+    for reward in (0, 7):
+        _, (found,) = estimates(replace(logs, rewards=logs.rewards * 0 + reward), POLICIES[1:2, states])
+        assert (found.value, found.credibly_better) == (pytest.approx(1.75 * reward, abs=0.01), False)
+
+
+def test_few_rows_are_warned_of():
     logs, states = play(6, 6, 1.0)
     logged, (found,) = estimates(logs, POLICIES[1:2, states])
     assert "only 6 episodes" in logged.warnings[0]
-    assert {"The effective sample size is small", "FQE has not settled"} <= {
-        each.split(":")[0] for each in found.warnings
-    }
+    assert any(each.startswith("The effective sample size is small") for each in found.warnings)
     assert not found.credibly_better
 
 
 def test_an_estimate_depends_neither_on_the_others_nor_on_the_unit_of_the_rewards():
     logs, states = play(100, 4, 0.9)
-    in_cents = Logs(
-        **{name: getattr(logs, name) for name in Logs.__dataclass_fields__} | {"rewards": 100 * logs.rewards}
-    )
+    in_cents = replace(logs, rewards=100 * logs.rewards)
     (alone,), (_, second) = estimates(logs, POLICIES[1:2, states])[1], estimates(in_cents, POLICIES[:2, states])[1]
     assert [second.value, second.low, second.high] == pytest.approx(
         np.multiply([alone.value, alone.low, alone.high], 100), rel=1e-3

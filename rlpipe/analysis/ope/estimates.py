@@ -58,26 +58,27 @@ class _Samples(NamedTuple):
 
 
 def estimate(
-    logs: Logs, chosen: np.ndarray, *, trained_on: Sequence[bool], device: torch.device
+    logs: Logs, chosen: np.ndarray, *, trained_on: Sequence[bool], device: torch.device, warnings: Sequence[str] = ()
 ) -> tuple[Estimate, list[PolicyEstimate]]:
     """Return the logged behaviour's estimate and each candidate's.
 
     Args:
         chosen: Each candidate's action for each row.
         trained_on: For each candidate, whether it has learned from the checked episodes.
+        warnings: Those to give with every estimate.
     """
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        estimator = _Estimator(logs, chosen, device)
+        estimator = _Estimator(logs, chosen, device, warnings)
     logged = Estimate(**estimator.bootstrap.interval(estimator.logged)._asdict(), warnings=estimator.shared_warnings)
     return logged, [estimator.judge(number, seen) for number, seen in enumerate(trained_on)]
 
 
 class _Estimator:
-    def __init__(self, logs: Logs, chosen: np.ndarray, device: torch.device) -> None:
+    def __init__(self, logs: Logs, chosen: np.ndarray, device: torch.device, warnings: Sequence[str]) -> None:
         self.logs, self.chosen, self.bootstrap = logs, chosen, Bootstrap(logs.episodes)
         self.logged = self.bootstrap.means(logs.returns)
         few = f"There are only {logs.episodes} episodes, so the interval is rough."
-        self.shared_warnings = [few] if logs.episodes < FEWEST_EPISODES else []
+        self.shared_warnings = [*warnings, *[few] * (logs.episodes < FEWEST_EPISODES)]
         torch.manual_seed(0)
         self.behaviour = clone(logs, chosen, device)
         self.probabilities = self.behaviour.probabilities if logs.probabilities is None else logs.probabilities
@@ -111,22 +112,26 @@ class _Estimator:
         outside = float(np.average(unsupported, weights=logs.discount**logs.step))
         size = min(fitted.effective_size, strict.effective_size)
         scale = max(abs(self.logged[0]), abs(overall.value), logs.returns.std())
+        gains = _spanning(gain, [bootstrap.interval(each.values - self.logged, each.error) for each in both])
+        is_supported = outside <= MOST_UNSUPPORTED and size >= _TINY_SAMPLE and logs.episodes >= FEWEST_EPISODES / 2
+        is_better = bool(is_supported and gain > 1e-3 * scale and self._is_above_logs(both, trained_on))
         checks = {
             f"It leaves the data's support: in {outside:.0%} of the states, the logs have next to no action like its "
             "own. The true value may lie far outside the interval.": outside > MOST_UNSUPPORTED,
             f"The effective sample size is small: the estimate rests on about {size:.0f} rows.": size < SMALL_SAMPLE,
             f"FQE has not settled: separate fits differ by about {fit_error:.3g}.": fit_error > 0.05 * scale,
             "It was trained on these episodes, so the estimate may be too high.": trained_on,
+            "The gain is clear in only one of FQE's two corrections, so its interval includes 0.": is_better
+            and gains.low <= 0,
         }
         warnings = self.shared_warnings + [text for text, applies in checks.items() if applies]
-        is_supported = outside <= MOST_UNSUPPORTED and size >= _TINY_SAMPLE and logs.episodes >= FEWEST_EPISODES / 2
         return PolicyEstimate(
             **overall._asdict(),
             warnings=warnings + _disagreements(estimators, intervals[1], 0.02 * scale),
             effective_sample_size=size,
-            gain=_spanning(gain, [bootstrap.interval(each.values - self.logged, each.error) for each in both]),
+            gain=gains,
             is_supported=is_supported,
-            credibly_better=bool(is_supported and gain > 1e-3 * scale and self._is_above_logs(both, trained_on)),
+            credibly_better=is_better,
             estimators=estimators,
             unsupported=unsupported,
         )

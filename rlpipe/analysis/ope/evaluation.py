@@ -67,7 +67,9 @@ def evaluate(
         notes += [f"The runs differ in their discounts. All are judged at {discount:g}; see --discount."] * bool(others)
     device = choose_device("auto")
     evidence = gather(candidates, data, float(discount), device)
-    logged, estimates = estimate(evidence.logs, evidence.chosen, trained_on=evidence.trained_on, device=device)
+    logged, estimates = estimate(
+        evidence.logs, evidence.chosen, trained_on=evidence.trained_on, device=device, warnings=evidence.warnings
+    )
     entries = iter(map(Entry, candidates, estimates, evidence.chosen))
     return Evaluation(evidence, logged, [[next(entries) for _ in own] for own in by_run], evidence.notes + notes)
 

@@ -18,9 +18,9 @@ from rlpipe.training.compile.tracing import has_compiler
 
 log = logging.getLogger(__name__)
 
-LR, TAU, WEIGHT_DECAY = 3e-3, 0.05, 0.1
+LR, TAU, WEIGHT_DECAY = 3e-3, 0.2, 0.1
 UPDATES = (500, 10_000)
-WORTH_COMPILING = 10**8  # updates times weights
+WORTH_COMPILING = 5 * 10**8  # updates times weights
 
 
 class Critics(nn.Module):

@@ -24,13 +24,13 @@ class ImportanceWeights:
         self.totals = bootstrap.counts @ self._with_ended(self.weights)
 
         # The steps count as much as they do in a logged return.
-        shares = np.bincount(logs.step, np.abs(logs.rewards) * logs.discount**logs.step) + 1e-300
+        shares = logs.shares
         squares = self._with_ended(self.weights**2).sum(0)
         sizes = _ratio(self.totals[0] ** 2, squares)
         sizes = np.append(sizes, np.full(len(shares) - self.steps, effective_size(self.weights[logs.last[self.rows]])))
-        self.reach = float(shares[sizes > 0].sum() / shares.sum())
+        self.reach = float(1 - shares[sizes == 0].sum())
         """The share of the return that lies in steps up to which some episode follows the policy."""
-        self.effective_size = float(shares.sum() / (shares / sizes.clip(min=1)).sum()) * bool(len(self.rows))
+        self.effective_size = float(1 / (shares / sizes.clip(min=1)).sum()) * bool(len(self.rows))
         """The effective number of episodes, as a harmonic mean over the steps."""
 
     def mean(self, values: np.ndarray) -> np.ndarray:

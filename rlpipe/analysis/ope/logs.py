@@ -41,8 +41,6 @@ class Logs:
     def of(cls, table: Table, discount: float, action_count: int | None) -> tuple["Logs", np.ndarray]:
         """Return a table's episodes up to their first terminals, and the numbers of those rows."""
         columns = {key: column.numpy() for key, column in table.columns.items()}
-        if schema.REWARD not in columns:
-            raise DataError(f"{table.source} has no rewards, so there is no return to estimate")
         terminal, episode = columns[schema.TERMINAL][:, 0], columns[schema.EPISODE]
         earlier = terminal.cumsum() - terminal
         rows = np.flatnonzero(earlier == earlier[table.starts.numpy()][episode])
@@ -72,7 +70,7 @@ class Logs:
 
     def in_pieces(self) -> "Logs":
         """Cut a few long episodes into pieces, each of which then counts as an episode. Others stay as they are."""
-        is_long = self.episodes == 1 or self.lengths.mean() >= 2 * self.horizon(0.01)
+        is_long = self.episodes < FOLDS or self.lengths.mean() >= 2 * self.horizon(0.01)
         size = int(min(self.horizon(0.001), len(self) // _FEWEST_PIECES))
         if self.episodes >= _FEWEST_PIECES or not is_long or not size:
             return self
@@ -136,10 +134,8 @@ class Logs:
         It is the time limit if episodes pile up at one, or else their median length. Where episodes outlast the
         discount, it is 1.
         """
-        longest = self.lengths.max()
-        is_limit = (self.lengths == longest).sum() >= max(2, 0.02 * self.episodes)
-        steps = longest if is_limit else np.median(self.lengths)
-        return 1 if steps >= self.horizon(0.01) and self._lost < 0.05 else int(min(steps, self.horizon(0.01)))
+        steps = self._time_limit or np.median(self.lengths)
+        return 1 if steps >= self._late and self._lost < 0.05 else int(min(steps, self._late))
 
     @cached_property
     def clock(self) -> np.ndarray:
@@ -155,8 +151,8 @@ class Logs:
     @cached_property
     def has_target(self) -> np.ndarray:
         """False at a timeout that the return is not meant to stop at. What would have followed it is unknown."""
-        is_late = (self.step + 1 >= self.horizon(0.01)) | self._is_endless
-        return ~(self.last & self.timed_out[self.episode] & is_late & (self.step > 0))
+        is_late = (self.step + 1 >= self._late) | self._is_endless
+        return ~(self.last & self._is_cut[self.episode] & is_late & (self.step > 0))
 
     @cached_property
     def onward(self) -> np.ndarray:
@@ -179,9 +175,30 @@ class Logs:
         return np.column_stack([states, 3 * self.clock - 1.5, self.clock == 1]).astype(np.float32)
 
     @cached_property
+    def shares(self) -> np.ndarray:
+        """How much each step counts in the logged returns. The shares add up to 1."""
+        sums = np.bincount(self.step, np.abs(self.rewards) * self.discount**self.step) + 1e-300
+        return sums / sums.sum()
+
+    @cached_property
+    def _late(self) -> float:
+        """The step from which rewards hardly count. It is later where the return rests on late payments."""
+        return max(self.horizon(0.01), int(np.searchsorted(self.shares.cumsum(), 0.95)) + 2)
+
+    @cached_property
+    def _time_limit(self) -> int | None:
+        longest = int(self.lengths.max())
+        return longest if (self.lengths == longest).sum() >= max(2, 0.02 * self.episodes) else None
+
+    @cached_property
+    def _is_cut(self) -> np.ndarray:
+        """For each episode, whether it stops for want of time. Many logs mark a time limit as a terminal."""
+        return self.timed_out | (self.lengths == self._time_limit)
+
+    @cached_property
     def _lost(self) -> float:
         """The share of an endless return that timeouts cut off."""
-        return float((self.timed_out * self.discount**self.lengths).mean())
+        return float((self._is_cut * self.discount**self.lengths).mean())
 
     @property
     def _is_endless(self) -> bool:

@@ -16,7 +16,7 @@ from rlpipe.errors import DataError, RlpipeError
 from rlpipe.runs.dataset import Dataset, open_dataset
 from rlpipe.tasks import TASKS
 
-FEWEST_HELD_OUT = 50
+FEWEST_HELD_OUT = 30
 MOST_ACTIONS = 1000
 
 # All episodes are read, whole and at once. In other logs, the numbers of rows and episodes would mean other things.
@@ -38,6 +38,8 @@ class Evidence:
     action_names: list[str]
     """The label of each discrete action, or the name of each value in a continuous one."""
     notes: list[str]
+    warnings: list[str]
+    """Those that hold for every estimate."""
 
 
 def gather(candidates: Sequence[Candidate], data: str | None, discount: float, device: torch.device) -> Evidence:
@@ -52,10 +54,15 @@ def gather(candidates: Sequence[Candidate], data: str | None, discount: float, d
             datasets[each.coding] = _read(settings, each) if each.coding or not datasets else datasets[first.coding]
     table = datasets[first.coding].table
     coding = Coding.of(table.metadata)
+    if schema.REWARD not in table.columns:
+        advice = f". It is read with the columns of {first.run}, so put a run with a reward or a cost first"
+        raise DataError(f"{table.source} has no rewards, so there is no return to estimate{advice * bool(coding)}")
     chosen = np.stack([_actions(each, datasets[each.coding].table, table, device) for each in candidates])
 
     count = _action_count(table, coding, chosen)
     logs, rows = Logs.of(table, discount, count)
+    if coding and not any(settings.data.columns[role] for role in ("terminal", "not_terminal")):
+        logs = replace(logs, timed_out=np.ones(logs.episodes, bool))  # no column says that an end was a terminal
     logs, state_names = _with_all_columns(logs, rows, [each.table for each in datasets.values()])
     unseen = np.stack([_unseen(each, datasets[each.coding], settings) for each in candidates])
     held_out = unseen.all(0)
@@ -65,11 +72,11 @@ def gather(candidates: Sequence[Candidate], data: str | None, discount: float, d
     notes = [_about_episodes(logs, int(held_out.sum()), any(trained_on), is_given=data is not None)]
     if len(rows) < len(table):
         notes.append(f"An episode ends at its first terminal, so {len(table) - len(rows):,} later rows are left out.")
-    if (pieces := logs.in_pieces()) is not logs:
-        notes.append(
-            f"So few episodes cannot be resampled, so they are cut into {pieces.episodes:,} pieces of about "
-            f"{np.median(pieces.lengths):,.0f} steps. A value is the return of such a piece."
-        )
+    pieces = logs.in_pieces()
+    cut = (
+        f"There are too few episodes to resample, so they are cut into {pieces.episodes:,} pieces of about "
+        f"{np.median(pieces.lengths):,.0f} steps. The value is the return of such a piece."
+    )
     if pieces.episodes < FOLDS:
         raise DataError(f"{table.source} has only {len(logs):,} rows in {logs.episodes} episode(s), which is too few")
     names = coding and (coding.labels or coding.action_names)
@@ -83,6 +90,7 @@ def gather(candidates: Sequence[Candidate], data: str | None, discount: float, d
         state_names=state_names,
         action_names=[*map(str, names), *(f"action {n}" if not names else "another" for n in range(size))][:size],
         notes=notes,
+        warnings=[] if pieces is logs else [cut],
     )
 
 
