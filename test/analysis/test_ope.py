@@ -54,7 +54,7 @@ def few_updates(monkeypatch):
 def made(tmp_path_factory):
     """The bad run takes the sales for a cost, and observes fewer columns."""
     folder = tmp_path_factory.mktemp("ope")
-    logs = write_logs(folder / "logs.csv", 400)
+    logs = write_logs(folder / "logs.csv", 800)
     train_on(logs, folder / "runs/good", "checkpoint.every=20")
     train_on(logs, folder / "runs/bad", reward=None, cost="sold", observation="weather")
     return folder
@@ -77,7 +77,7 @@ def test_the_command_prints_json_and_the_report_ranks_by_it(runs, tmp_path):
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert ([each["run"] for each in result["policies"]], result["best"]) == (runs, runs[0])
-    assert (result["discount"], result["held_out"], result["checked_episodes"]) == (0.5, True, 80)
+    assert (result["discount"], result["held_out"], result["checked_episodes"]) == (0.5, True, 160)
     assert values(result) == pytest.approx([LOGGED, GOOD, BAD], rel=0.04)
     for each in (result["logged"], *result["policies"]):
         assert each["low"] <= each["value"] <= each["high"]

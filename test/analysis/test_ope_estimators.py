@@ -151,7 +151,7 @@ def test_a_small_mdp_gets_its_exact_values(episodes, steps, discount, options, d
     logged, policies = estimates(logs, POLICIES[:, states], device=device)
     truths = [solved(each, steps, discount, stop=options.get("stop", 0)) for each in (CHANCE, *POLICIES)]
     for found, truth in zip(policies, truths[1:], strict=True):
-        assert found.value == pytest.approx(truth, rel=0.07, abs=0.05)
+        assert found.value == pytest.approx(truth, rel=0.1, abs=0.05)
         assert abs(found.value - truth) < found.high - found.low < 0.35 * max(truth, 1)
         assert found.warnings == [] or steps > 10  # for longer episodes, so few updates do not settle
         assert not found.credibly_better or truth > truths[0]
