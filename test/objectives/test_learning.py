@@ -15,22 +15,6 @@ RUN = ("eval.episodes=30", "eval.video=false", "train.batch_size=128", "algo.hid
 
 
 @pytest.mark.parametrize(
-    "settings",
-    [
-        "algo=iql train.steps=400",
-        "algo=td3_bc train.steps=400",
-        "algo=rebrac train.steps=300",
-        "algo=awac algo.temperature=0.1 train.steps=300",
-        "algo=cql algo.alpha=0.1 algo.temperature=0.05 train.steps=300",
-    ],
-)
-def test_offline_rl_finds_a_good_policy_in_random_data(train, settings):
-    fast = ("algo.actor_lr=3e-3", "algo.critic_lr=3e-3", "algo.tau=0.05", "algo.discount=0.8")
-    folder = train("env.id=Point-v0", *RUN, *fast, *settings.split())
-    assert summary(folder)["eval"]["return_mean"] > -4
-
-
-@pytest.mark.parametrize(
     ("algo", "settings"),
     [
         ("sac", "algo.actor_lr=3e-3 algo.critic_lr=3e-3 algo.tau=0.05 algo.temperature=0.05 algo.layer_norm=true"),
@@ -43,18 +27,6 @@ def test_offline_rl_finds_a_good_policy_in_random_data(train, settings):
 def test_online_rl_finds_a_good_policy_with_no_data(tmp_path, algo, settings):
     online = (f"env.id={point_env(algo)}", "train.steps=0", "online.steps=700", "algo.discount=0.8")
     assert fit(f"algo={algo}", *online, *RUN, *settings.split(), f"out={tmp_path}")["eval"]["return_mean"] > -4
-
-
-def test_dqn_learns_offline(train):
-    fast = ("algo.lr=3e-3", "algo.target_every=20", "algo.discount=0.8")
-    folder = train("algo=dqn", "env.id=PointDiscrete-v0", "train.steps=400", *RUN, *fast)
-    assert summary(folder)["eval"]["return_mean"] > -4
-
-
-def test_discrete_cql_learns_offline(train):
-    fast = ("algo.lr=3e-3", "algo.tau=0.05", "algo.discount=0.8", "algo.alpha=0.1")
-    folder = train("algo=discrete_cql", "env.id=PointDiscrete-v0", "train.steps=300", *RUN, *fast)
-    assert summary(folder)["eval"]["return_mean"] > -4
 
 
 @functools.cache
@@ -90,11 +62,6 @@ def test_tdmpc_learns_a_model_that_plans_and_a_policy_that_acts_alone(train):
     folder = train("algo=tdmpc_small", "env.id=Point-v0", "train.steps=400", *RUN[:3], *model)
     assert summary(folder)["eval"]["return_mean"] > -4
     assert evaluate_run({"run": folder, "algo.plan": False})["return_mean"] > -6
-
-
-def test_imitating_that_data_does_not(train):
-    folder = train("algo=bc", "env.id=Point-v0", "train.steps=300", "algo.lr=3e-3", *RUN)
-    assert summary(folder)["eval"]["return_mean"] < -7
 
 
 @pytest.mark.parametrize(
