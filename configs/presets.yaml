@@ -1,6 +1,6 @@
 # What differs from the defaults: by algorithm, then by task. Both are shell patterns, and later entries win.
 # The task `table` stands for any table of logs, on which rewards are scaled and runs are short.
-# The values for D4RL's tasks are CORL's (github.com/corl-team/CORL).
+# The values for D4RL's tasks are CORL's (github.com/corl-team/CORL). docs/algorithms.md lists the departures.
 act:
   "*":
     train: {steps: 80000, batch_size: 8}
@@ -58,6 +58,13 @@ dt:
     algo: {lr: 8.0e-4, warmup: 500}
   antmaze-*:
     algo: {reward_scale: 1.0, target_return: 1.0}
+  maze2d-*-v1:
+    <<: *dt_locomotion
+    algo: &dt_unscaled {lr: 8.0e-4, reward_scale: 1.0, target_return: 280.0}
+  pen-*: {<<: *dt_locomotion, algo: {<<: *dt_unscaled, target_return: 3100.0}}
+  door-*: {<<: *dt_locomotion, algo: {<<: *dt_unscaled, target_return: 2900.0}}
+  hammer-*: {<<: *dt_locomotion, algo: {<<: *dt_unscaled, target_return: 12800.0}}
+  relocate-*: {<<: *dt_locomotion, algo: {<<: *dt_unscaled, target_return: 4300.0}}
 
 comde:
   "*":
@@ -104,6 +111,25 @@ rebrac:
   antmaze-medium-diverse-v?: {algo: {actor_beta: 0.001, critic_beta: 0.0}}
   antmaze-large-play-v?: {algo: {actor_beta: 0.002, critic_beta: 0.001}}
   antmaze-large-diverse-v?: {algo: {actor_beta: 0.002, critic_beta: 0.002}}
+  maze2d-*:
+    algo: {actor_lr: 3.0e-4, critic_lr: 3.0e-4, actor_beta: 0.003, critic_beta: 0.001}
+    train: {batch_size: 256}
+  pen-*: &rebrac_adroit
+    algo: {actor_lr: 3.0e-4, critic_lr: 3.0e-4}
+    train: {batch_size: 256}
+  door-*: *rebrac_adroit
+  hammer-*: *rebrac_adroit
+  relocate-*: *rebrac_adroit
+  pen-human-v?: {algo: {actor_beta: 0.1, critic_beta: 0.5}}
+  pen-cloned-v?: {algo: {actor_beta: 0.05, critic_beta: 0.5}}
+  door-human-v?: {algo: {actor_beta: 0.1, critic_beta: 0.1}}
+  door-cloned-v?: {algo: {critic_beta: 0.1}}
+  door-expert-v?: {algo: {actor_beta: 0.05}}
+  hammer-human-v?: {algo: {critic_beta: 0.5}}
+  hammer-cloned-v?: {algo: {actor_beta: 0.1, critic_beta: 0.5}}
+  relocate-human-v?: {algo: {actor_beta: 0.1}}
+  relocate-cloned-v?: {algo: {actor_beta: 0.1}}
+  relocate-expert-v?: {algo: {actor_beta: 0.05}}
 
 tdmpc*:
   "*":
@@ -120,6 +146,10 @@ tdmpc_small:
     train: {steps: 10000, batch_size: 128}
 
 "*":
+  antmaze-*:  # an episode scores 0 or 1, so ten of them say little
+    eval: {episodes: 100, batch_size: 50, every: 50000}
+  maze2d-*:
+    eval: {episodes: 100, batch_size: 50}
   highway-multi:  # highway-fast-v0 stands in for highway-v0, whose steps take many times as long
     env: {id: [highway-fast-v0, merge-v0, roundabout-v0]}
     train: {steps: 0, batch_size: 32}
@@ -158,6 +188,13 @@ iql:
     algo: {deterministic: true, return_span: 1000.0, tau: 0.001}
   hopper-medium-expert-v?:
     algo: {expectile: 0.5, beta: 6.0}
+  pen-*: &iql_adroit
+    algo: {expectile: 0.8, actor_dropout: 0.1}
+  door-*: *iql_adroit
+  hammer-*: *iql_adroit
+  relocate-*: *iql_adroit
+  kitchen-*:  # from IQL's authors, since CORL has no Kitchen
+    algo: {beta: 0.5, actor_dropout: 0.1}
 
 td3_bc:
   antmaze-*:
@@ -166,6 +203,13 @@ td3_bc:
 awac:
   antmaze-*:
     algo: {temperature: 0.1, reward_shift: -1.0}
+  maze2d-*:
+    algo: {temperature: 0.1}
+  pen-*: &awac_adroit
+    algo: {temperature: 0.1}
+  door-*: *awac_adroit
+  hammer-*: *awac_adroit
+  relocate-*: *awac_adroit
 
 cql:
   hopper-medium-v?:
@@ -181,3 +225,10 @@ cql:
       normalize: false
       reward_scale: 10.0
       reward_shift: -5.0
+  maze2d-*:
+    algo: {target_gap: 5.0}
+  pen-*: &cql_adroit
+    algo: {actor_lr: 1.0e-4, alpha: 1.0}
+  door-*: *cql_adroit
+  hammer-*: *cql_adroit
+  relocate-*: *cql_adroit

@@ -1,7 +1,6 @@
 """Compose settings from `configs/`, the table of tasks and a command line."""
 
 import functools
-import itertools
 import os
 import re
 import sys
@@ -60,19 +59,15 @@ def register() -> None:
             env = {name: value for name, value in asdict(task.env).items() if name != "factory"}
             node |= {"env": env, **{use: {"max_steps": task.step_limit} for use in ("eval", "online")}}
         store.store(task.name, node, group="task", package="_global_")
-    _register_presets(store)
+    OmegaConf.register_new_resolver("rlpipe_preset", _store_preset, replace=True)
 
 
-def _register_presets(store: ConfigStore) -> None:
-    """Store each distinct preset once, however many pairs of algorithm and task have it."""
-
-    def name(algo: str, task: str) -> str:
-        return "-".join(["entries", *_presets_for(algo, task)])
-
-    for distinct, pair in {name(*pair): pair for pair in itertools.product(ALGORITHMS, (*TASKS, CUSTOM))}.items():
-        merged = OmegaConf.merge({}, *_presets_for(*pair).values())
-        store.store(distinct, merged, group="hydra/preset", package="_global_")  # where --help does not list it
-    OmegaConf.register_new_resolver("rlpipe_preset", name, replace=True)
+def _store_preset(algo: str, task: str) -> str:
+    """Store the preset that Hydra is about to load, and return its name. Storing all of them would slow every start."""
+    entries = _presets_for(algo, task)
+    name, merged = "-".join(["entries", *entries]), OmegaConf.merge({}, *entries.values())
+    ConfigStore.instance().store(name, merged, group="hydra/preset", package="_global_")  # --help does not list it
+    return name
 
 
 @functools.cache

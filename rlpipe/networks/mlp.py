@@ -41,12 +41,16 @@ class MLP(nn.Module):
         self.norms = nn.ModuleList(norm(width) if layer_norm else nn.Identity() for width in hidden)
         self.head = layers[-1]
         self.norm_after = layer_norm == "after"
+        self.dropout = 0.0
+        """The share of hidden units that is dropped in training mode."""
 
     def forward(self, observation: Observation, *extra: Tensor) -> Tensor:
         values = self.observation_encoder(observation)
         values = torch.cat([values, *extra], dim=-1) if extra else values
         for layer, norm in zip(self.hidden, self.norms, strict=True):
             values = norm(layer(values).relu()) if self.norm_after else norm(layer(values)).relu()
+            if self.dropout and self.training:  # stacked seeds and compiled updates can repeat the noise of torch.rand
+                values = values * (torch.rand(values.shape, device=values.device) >= self.dropout) / (1 - self.dropout)
         return in_fp32(self.head, values)
 
 

@@ -1,9 +1,10 @@
 """Implicit Q-learning (Kostrikov, Nair and Levine, 2021)."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -46,6 +47,7 @@ class IQL(Objective):
         return_span: PositiveFloat | None,
         reward_shift: float,
         exploration_noise: NonNegativeFloat,
+        actor_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0,  # earlier releases stored none
     ) -> None:
         super().__init__()
         losses.require_continuous_actions(profile, "iql")
@@ -53,6 +55,7 @@ class IQL(Objective):
         actor_class = DeterministicActor if deterministic else GaussianActor
         encoder = ObservationEncoder(profile)
         self.actor = actor_class(inputs=encoder, hidden=hidden, outputs=profile.action_size)
+        self.actor.net.dropout = actor_dropout
         self.critic = TwinCritic(encoder, profile.action_size, hidden)
         self.critic_target = frozen_copy(self.critic)
         self.value = MLP(encoder.size, hidden, 1)

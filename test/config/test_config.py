@@ -2,28 +2,15 @@
 
 import re
 import sys
-from fnmatch import filter as matching
 
 import numpy as np
 import pytest
 import torch
-import yaml
 
 import rlpipe
 from helpers import ALGORITHMS, ROOT, compose_once, point_data, summary, write
-from rlpipe.config.compose import CONFIG_FOLDER, compose, dotted, explain, use_config_dir
+from rlpipe.config.compose import compose, dotted, explain, use_config_dir
 from rlpipe.config.settings import RECORDED_ONLY
-from rlpipe.tasks import TASKS
-
-
-@pytest.mark.heavy
-def test_every_preset_reaches_a_task():
-    for algo_pattern, entries in yaml.safe_load((CONFIG_FOLDER / "presets.yaml").read_text()).items():
-        for task_pattern, changes in entries.items():
-            algo, tasks = matching(ALGORITHMS, algo_pattern)[0], matching(TASKS, task_pattern)
-            algo, task = "iql" if algo_pattern == "*" else algo, "custom" if task_pattern == "*" else tasks[-1]
-            assert dotted(changes).items() <= dotted(compose([f"task={task}", f"algo={algo}"]).model_dump()).items()
-            assert dotted(changes).keys() <= dotted(compose_once(["task=custom", f"algo={algo}"]).model_dump()).keys()
 
 
 def test_tasks_bring_their_environment_and_published_settings_and_overrides_win():

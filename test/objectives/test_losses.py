@@ -150,6 +150,17 @@ def test_rebrac_leaves_observations_raw_and_normalises_after_each_relu():
     torch.testing.assert_close(objective.critic(state, torch.ones(5, 1)), expected)
 
 
+def test_iqls_actor_drops_units_only_in_training_and_keeps_their_mean():
+    objective = rlpipe.make_objective("iql", rlpipe.load(point_data()), hidden=[1], actor_dropout=0.25)
+    net, states = objective.actor.net, torch.zeros(4000, 2)
+    with torch.no_grad():
+        net.hidden[0].bias.fill_(3), net.head.weight.fill_(1), net.head.bias.zero_()
+    assert net(states).unique().tolist() == [0, 4]
+    assert net(states).mean().item() == pytest.approx(3, abs=0.1)
+    objective.eval()
+    assert net(states).unique().tolist() == [3]
+
+
 def test_rebrac_starts_with_small_last_layers_and_positive_hidden_biases():
     objective = rlpipe.make_objective("rebrac", rlpipe.load(point_data()))
     for name, bound in {"actor": 0.001, "actor_target": 0.001, "critic": 0.003, "critic_target": 0.003}.items():
