@@ -61,7 +61,7 @@ def _fault(catalogue: Catalogue, feature: str, table: Path) -> str | None:
     """Say why a feature is no colour camera that can be read."""
     declared: dict[str, Any] = catalogue.info.get("features", {}).get(feature, {})
     notes = (declared.get("video_info") or {}) | (declared.get("info") or {})
-    is_colour = len(shape := declared.get("shape") or ()) == 3 and 3 in (shape[0], shape[2])
+    is_colour = len(shape := declared.get("shape") or []) == 3 and 3 in (shape[0], shape[2])
     marks = [notes[name] for name in ("is_depth_map", "video.is_depth_map") if name in notes]
     if any(marks) or ("depth" in feature.lower() and not is_colour and (shape or not marks)):
         return "it holds depth"

@@ -230,7 +230,7 @@ class _Reader:
         """Lay the episodes' columns end to end. Texts become lists."""
         arrays: dict[str, Any] = {}
         for name in dict.fromkeys(name for each in found for name in each.arrays):
-            columns = {f"{source}, episode {each.episode.index}": each.arrays.get(name) for each in found}
+            columns: dict[str, Any] = {f"{source}, episode {one.episode.index}": one.arrays.get(name) for one in found}
             shapes = {np.shape(column)[1:] if is_numeric(column) else None for column in columns.values()}
             if name in self.selection.numeric or (len(shapes) == 1 and None not in shapes):
                 arrays[name] = join(name, columns)

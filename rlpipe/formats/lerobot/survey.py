@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from rlpipe.formats.io.errors import reading
 from rlpipe.formats.lerobot.versions import Catalogue, is_present
 
 
-def is_numeric(array: Any) -> bool:
+def is_numeric(array: Any) -> TypeGuard[np.ndarray]:
     return isinstance(array, np.ndarray) and array.dtype.kind in "biuf"
 
 
