@@ -62,7 +62,10 @@ def ours(draw: Callable[[], object]) -> Timed:
         for _ in range(batches):
             draw()
         seconds = [time.perf_counter() - started, time.process_time() - used]
-        time.sleep(0.3)  # until its threads are idle
+        before = 0.0
+        while (now := time.process_time()) - before > 0.005:  # until its threads are idle
+            before = now
+            time.sleep(0.3)
         return seconds
 
     return timed

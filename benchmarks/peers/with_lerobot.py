@@ -34,7 +34,10 @@ def main() -> None:
         for _ in range(int(line)):
             next(batches)
         seconds = time.perf_counter() - started, cpu_seconds() - used
-        time.sleep(1)  # until its workers are idle
+        before = 0.0
+        while (now := cpu_seconds()) - before > 0.005:  # its workers refill their queues, which would slow the next
+            before = now
+            time.sleep(1)
         print(*seconds, flush=True)
 
 

@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, groupby
@@ -221,6 +222,8 @@ class Sources:
                 raise source.nothing_read()
             source.report_skipped()
         episodes = self._joined(found, whole=True)
+        if pyarrow := sys.modules.get("pyarrow"):  # its allocator would keep what the readers have freed
+            pyarrow.default_memory_pool().release_unused()
         if self.options.time_limit and not any(source.uses_time_limit for source in self.each):
             self.each[0].warn(f"time_limit is ignored, because {self.name} marks its own episode ends")
         has_frames = any(schema.within(key, schema.IMAGES) for key in episodes.observations)
