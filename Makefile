@@ -12,7 +12,9 @@ TORCH_BUILD := --index-url https://download.pytorch.org/whl/$(TORCH) 'torch>=2.1
 
 # Installs into the environment that the rule makes, with uv if it is there.
 UV := $(shell command -v uv)
-FAST_INSTALL = $(if $(UV),$(UV) pip install --python $(@D)/bin/python,$(@D)/bin/python -m pip install --no-compile)
+FAST_INSTALL = $(if $(UV),$(UV) pip install --python $(@D)/bin/python,$(@D)/bin/python -m pip install) $(BYTECODE)
+# Python compiles only the modules that are used, unless it may not keep the result.
+BYTECODE := $(if $(PYTHONDONTWRITEBYTECODE),--compile,--no-compile)
 
 # What `make reproduce` trains, and where.
 TASKS := $(foreach robot,halfcheetah hopper walker2d,$(foreach data,medium medium-replay medium-expert,$(robot)-$(data)-v2))
@@ -51,7 +53,7 @@ setup: .venv/installed
 	touch $@
 
 demo: .venv/installed-core
-	$(BIN)/python -m rlpipe.train task=walker2d-demo $(ARGS)
+	$(BIN)/python -m rlpipe.train task=walker2d-mixed-demo $(ARGS)
 
 test: setup
 	$(PYTEST) -n 2 --dist worksteal $(ARGS)

@@ -76,6 +76,8 @@ def _report_run(summary: dict[str, Any], seed: str) -> None:
         summary["env"] if summary["task"] == compose.CUSTOM and not summary["dataset"]["rows"] else summary["task"]
     )
     print(f"{summary['algo']} on {subject}{data}{seed}, {summary['steps']:,} updates{online}: {score}")
+    if "data_score" in summary:
+        print(f"The episodes in the data have a normalized score of {summary['data_score']:.1f} on average.")
     rate = summary["updates_per_second"]
     print(f"{rate:.{0 if rate >= 10 else 2}f} updates/s. The run is in {summary['out']}")
 

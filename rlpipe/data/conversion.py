@@ -11,6 +11,7 @@ from rlpipe import formats
 from rlpipe.data import mixing
 from rlpipe.data.sources import LoadOptions, Source, SourceLike
 from rlpipe.data.validation import ROUNDING
+from rlpipe.envs.sims import d4rl
 from rlpipe.errors import RlpipeError
 from rlpipe.files import new_output
 from rlpipe.progress import progress_bar
@@ -90,6 +91,10 @@ def _task_metadata(task: Task | None) -> dict[str, Any]:
     if task and task.env and not task.env.pad_observation:
         import gymnasium
 
-        if task.env.id in gymnasium.registry:
-            metadata["env_spec"] = gymnasium.spec(task.env.id).to_json()
+        # `env_spec` is for readers without rlpipe, so it never names one of rlpipe's corrected environments.
+        original = d4rl.ORIGINALS.get(task.env.id, None if task.env.id.startswith(d4rl.IDS) else task.env.id)
+        if original in gymnasium.registry:
+            metadata["env_spec"] = gymnasium.spec(original).to_json()
+        if original != task.env.id:
+            metadata["eval_env_spec"] = gymnasium.spec(task.env.id).to_json()
     return metadata

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rlpipe import schema
 from rlpipe.config.settings import Settings
-from rlpipe.runs.dataset import Dataset
+from rlpipe.runs.dataset import Dataset, ShardedDataset
 from rlpipe.runs.evaluate import why_no_score
 from rlpipe.runs.folder import RunFolder
+from rlpipe.tasks import TASKS
 from rlpipe.training.distributed import RankLost
 from rlpipe.training.hooks.evaluation import Evaluate
 from rlpipe.training.hooks.stopping import StopAt
@@ -112,6 +114,7 @@ class Run:
         optional = {
             **{phase.name: phase.summary() for phase in trainer.phases if isinstance(phase, OnlinePhase)},
             "simulator": evaluate and evaluate.evaluator.versions(),
+            "data_score": self._data_score(),
             "acting": getattr(trainer.objective.policy, "acting", None),
             "validation": validate and validate.results,
             "stopped_by": stop and stop.reached,
@@ -119,6 +122,16 @@ class Run:
         summary |= {name: value for name, value in optional.items() if value}
         self.folder.write_json(self.folder.summary, summary)
         return summary | {"out": str(self.folder.path)}
+
+    def _data_score(self) -> float | None:
+        """Return the mean normalised score of the data's episodes, if they ended as the task's own do."""
+        task, dataset, evaluate = TASKS.get(self.settings.task), self.dataset, self._hook(Evaluate)
+        if not (task and task.recorded_with_limit and evaluate and evaluate.evaluator.reference_returns):
+            return None
+        if dataset is None or isinstance(dataset, ShardedDataset) or schema.REWARD not in dataset.table.columns:
+            return None
+        low, high = evaluate.evaluator.reference_returns
+        return 100 * (float(dataset.table.returns().mean()) - low) / (high - low)
 
     def _hook(self, kind: type[Kind]) -> Kind | None:
         return next((hook for hook in self.trainer.hooks if isinstance(hook, kind)), None)

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from rlpipe.config.compose import ALGORITHMS
 from rlpipe.config.paths import changed_paths, with_absolute_paths
 from rlpipe.config.settings import FILLED_IN, NEUTRAL, RECORDED_ONLY, Settings, dotted, is_neutral, matches
 from rlpipe.errors import DataError
@@ -55,10 +56,11 @@ def _attempt(settings: Settings, overrides: Mapping[str, Any], root: Path, swept
         wanted = [settings]
     seeds.complete_group(group)
     finished, unfinished = [], []
+    typed_only = settings.algo_name in ALGORITHMS and not named_per_job
     for run in wanted:
         folder = RunFolder(str(run.out))
         if folder.config.exists():
-            run = resume.resumed_settings(folder.path, _carried_over(run, overrides))
+            run = resume.resumed_settings(folder.path, _carried_over(run, overrides, typed_only=typed_only))
         if folder.summary.exists():
             summary = folder.read_json(folder.summary)
             _require_same_data(folder, run, summary)
@@ -113,7 +115,10 @@ def _keys_in(name: str) -> list[str]:
 
 
 def _is_same_job(recorded: Settings, wanted: Settings, named: Collection[str]) -> bool:
-    """Compare by real paths. Unless they are `named`, pass over what a run fills in, and what changes no score."""
+    """Compare by real paths.
+
+    Unless they are `named`, pass over rlpipe's own defaults, what a run fills in, and what changes no score.
+    """
     old, new = (changed_paths(dotted(each.model_dump()), os.path.realpath) for each in (recorded, wanted))
     if wanted.init and old["init"] == os.path.realpath(seed_folder(Path(wanted.init), recorded.seed)):
         old["init"] = new["init"]
@@ -127,6 +132,7 @@ def _is_same_job(recorded: Settings, wanted: Settings, named: Collection[str]) -
         old.get(key) == new.get(key)
         for key in old.keys() | new.keys()
         if not matches(key, _OWN_LEVELS)
+        and (wanted.algo_name not in ALGORITHMS or _is_typed(key, named))
         and (key in named or not (matches(key, filled_in) or all(is_neutral(key, own.get(key)) for own in (old, new))))
     )
 
@@ -146,11 +152,19 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
 
 
-def _carried_over(settings: Settings, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Return what to resume with: what the run must have, which also vouches for any code it names, or may take on."""
+def _is_typed(key: str, overrides: Collection[str]) -> bool:
+    return any(f"{key}.".startswith(f"{each}.") for each in overrides if each not in _OWN_LEVELS)
+
+
+def _carried_over(settings: Settings, overrides: Mapping[str, Any], *, typed_only: bool) -> dict[str, Any]:
+    """Return what to resume with: what the run must have, which also vouches for any code it names, or may take on.
+
+    With `typed_only`, the run keeps its own values for the rest, since rlpipe's defaults may have changed.
+    """
     return settings.env_arguments | {
         key: value
         for key, value in dotted(settings.model_dump()).items()
+        if not typed_only or key == "task" or _is_typed(key, overrides)
         if (value is not None and matches(key, _COMPARED) and key not in RECORDED_ONLY)
         or (key in overrides and matches(key, NEUTRAL))
     }

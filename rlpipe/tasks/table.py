@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import PurePosixPath
 
 from rlpipe.envs.make import EnvSpec
-from rlpipe.envs.sims import lamps
+from rlpipe.envs.sims import d4rl, lamps
 from rlpipe.envs.sims.aloha import Aloha
 from rlpipe.envs.sims.pusht import PushT
 from rlpipe.envs.sims.xarm import XArm
@@ -51,15 +51,15 @@ def _urls(path: str) -> tuple[str, str]:
 
 
 def _locomotion() -> Iterator[Task]:
-    # The v4 environments keep the models and rewards that D4RL recorded.
     robots = {
-        "halfcheetah": (EnvSpec("HalfCheetah-v4"), (-280.178953, 12135.0)),
-        "hopper": (EnvSpec("Hopper-v4"), (-20.272305, 3234.3)),
-        "walker2d": (EnvSpec("Walker2d-v4"), (1.629008, 4592.3)),
-        # D4RL's 84 contact forces are all zero, so a policy has never seen real ones.
-        "ant": (EnvSpec("Ant-v4", pad_observation=84), (-325.6, 3879.7)),
+        "halfcheetah": (-280.178953, 12135.0),
+        "hopper": (-20.272305, 3234.3),
+        "walker2d": (1.629008, 4592.3),
+        "ant": (-325.6, 3879.7),
     }
-    for robot, (env, returns) in robots.items():
+    for robot, returns in robots.items():
+        # The ant's 84 contact forces are all zero in D4RL, so a policy has never seen real ones.
+        env = EnvSpec(d4rl.LOCOMOTION[robot], pad_observation=84 if robot == "ant" else 0)
         qualities = ["random", "medium", "expert", "medium_replay", "medium_expert"]
         paths = {f"{quality}-v0": f"gym_mujoco/{robot}_{quality}" for quality in qualities}
         paths["medium_replay-v0"] = f"gym_mujoco/{robot.removesuffix('2d')}_mixed"
@@ -91,7 +91,7 @@ def _adroit() -> Iterator[Task]:
         yield Task(
             name=name,
             urls=_urls(f"hand_dapg_v1/{name}" if version == "v1" else f"hand_dapg/{thing}-{v0_files[quality]}"),
-            env=EnvSpec(f"AdroitHand{thing.title()}-v1"),
+            env=EnvSpec(d4rl.ADROIT[thing]),
             step_limit=limit,
             reference_returns=returns,
             recorded_with_limit=quality == "expert",  # the others hold human demonstrations, which run longer
@@ -113,6 +113,7 @@ def _antmaze() -> Iterator[Task]:
             yield Task(
                 name=f"antmaze-{variant}-{version}",
                 urls=_urls(path),
+                env=EnvSpec(d4rl.ANTMAZE[variant.partition("-")[0]]),
                 step_limit=700 if maze == "u-maze" else 1000,
                 reference_returns=(0.0, 1.0),
                 terminal_resets=False,
@@ -132,7 +133,11 @@ def _maze2d() -> Iterator[Task]:
     }
     for variant, (stem, limit, returns) in variants.items():
         yield Task(
-            name=f"maze2d-{variant}", urls=_urls(f"maze2d/maze2d-{stem}"), step_limit=limit, reference_returns=returns
+            name=f"maze2d-{variant}",
+            urls=_urls(f"maze2d/maze2d-{stem}"),
+            env=EnvSpec(d4rl.MAZE2D[variant.rpartition("-")[0]]),
+            step_limit=limit,
+            reference_returns=returns,
         )
 
 
@@ -165,7 +170,9 @@ def _robots() -> Iterator[Task]:
 
 _FAMILIES = (_locomotion, _adroit, _antmaze, _maze2d, _kitchen, _robots)
 TASKS = {task.name: task for family in _FAMILIES for task in family()}
-TASKS["walker2d-demo"] = replace(TASKS["walker2d-medium-v2"], name="walker2d-demo", urls=(), recipe="demo")
+_WALKER = replace(TASKS["walker2d-medium-v2"], urls=())
+TASKS["walker2d-demo"] = replace(_WALKER, name="walker2d-demo", recipe="demo", env=EnvSpec("Walker2d-v4"))
+TASKS["walker2d-mixed-demo"] = replace(_WALKER, name="walker2d-mixed-demo", recipe="mixed_demo")
 TASKS["highway-multi"] = Task(name="highway-multi", algo="dqn")  # its environments are in configs/presets.yaml
 TASKS["cartpole-multi-agent"] = Task(name="cartpole-multi-agent", recipe="cartpole_logs", algo="bc")  # so is this one's
 TASKS["skills-demo"] = Task(

@@ -76,9 +76,10 @@ def test_the_table_by_hand(add, tmp_path):
         ["walker2d-medium-v2", "5.0 (67.6)", "45.0 ± 7.1 *† (80.9)"],
         ["IQM", "", "36.7 [20.0, 56.7] *†, 2 tasks"],
     ]
+    simulator = "rlpipe/D4RL-Walker2d-v0 (mujoco 3.8.1)"
     assert [row[1:] for row in table(tmp_path, 1)[3:]] == [
-        ["dt, target return 5000", "5.0", "1", "1,000", "67.6 ± 2.5 (CORL)", "Walker2d-v4 (mujoco 3.8.1)"],
-        ["iql", "45.0 ± 7.1 *†", "2 of 3", "1,000", "80.9 ± 3.2 (CORL)", "Walker2d-v4 (mujoco 3.8.1)"],
+        ["dt, target return 5000", "5.0", "1", "1,000", "67.6 ± 2.5 (CORL)", simulator],
+        ["iql", "45.0 ± 7.1 *†", "2 of 3", "1,000", "80.9 ± 3.2 (CORL)", simulator],
     ]
     assert "iql, seed 2: unfinished at 500 updates" in notes(tmp_path)
     assert "dt, seed 0: failed (loss became nan)" in notes(tmp_path)
@@ -225,3 +226,12 @@ def test_the_page_in_a_browser(add, tmp_path):
         assert not page.locator(".changed").first.is_visible()
         page.locator("summary").first.click()
         assert page.locator(".changed:visible").inner_text().split() == ["algo.beta", "1"]
+
+
+def test_stock_physics_is_averaged_with_d4rls_neither_in_a_task_nor_across_tasks(add, tmp_path):
+    add(f"{HOPPER} algo=iql", 10)
+    add(f"{WALKER} algo=iql env.id=Walker2d-v4", 40)
+    assert [row[0] for row in table(tmp_path)] == ["Task", "hopper-medium-expert-v2", "walker2d-medium-v2"]
+    assert "never averaged" in notes(tmp_path)
+    add(f"{WALKER} algo=iql", 60, first_seed=1)
+    assert [row[1] for row in table(tmp_path)[2:]] == ["40.0 (80.9)", "60.0 (80.9)"]

@@ -16,9 +16,11 @@ from rlpipe.config.settings import RECORDED_ONLY
 def test_tasks_bring_their_environment_and_published_settings_and_overrides_win():
     assert (compose([]).task, compose([]).algo_name) == ("walker2d-demo", "iql")
     main = compose(["task=walker2d-medium-replay-v2"])
-    assert (main.env.id, main.train.steps, main.algo["expectile"], main.algo["beta"]) == ("Walker2d-v4", 10**6, 0.7, 3)
+    assert (main.train.steps, main.algo["expectile"], main.algo["beta"]) == (10**6, 0.7, 3)
     maze = compose(["algo.beta=1", "task=antmaze-large-play-v2", "train.steps=1e5"])
-    assert (maze.env.id, maze.train.steps, maze.algo["expectile"], maze.algo["beta"]) == (None, 10**5, 0.9, 1)
+    assert (maze.train.steps, maze.algo["expectile"], maze.algo["beta"]) == (10**5, 0.9, 1)
+    assert (main.env.id, maze.env.id) == ("rlpipe/D4RL-Walker2d-v0", "rlpipe/D4RL-AntMaze-Large-v0")
+    assert compose([]).env.id == "Walker2d-v4"  # stored runs of the first demo must resume
     assert compose(["task=pen-human-v1"]).eval.max_steps == 100
 
 
@@ -99,8 +101,8 @@ def test_any_folder_name_works(train, name):
 
 @pytest.mark.d4rl
 def test_a_task_without_a_simulator_trains_and_says_so(train, real_files, caplog):
-    folder = train("task=antmaze-umaze-v0", f"data.path={real_files / 'antmaze-umaze-v0.hdf5'}")
-    assert "no score: antmaze-umaze-v0 has no matching simulator" in caplog.text
+    folder = train("task=kitchen-mixed-v0", f"data.path={real_files / 'antmaze-umaze-v0.hdf5'}")
+    assert "no score: kitchen-mixed-v0 has no matching simulator" in caplog.text
     assert summary(folder)["eval"] == {"episodes": 0}
 
 

@@ -69,6 +69,7 @@ def test_minari_opens_the_output_by_its_id_and_recovers_its_environment(minari, 
     )
     assert all(dataset.action_space.contains(action) for action in dataset[0].actions)
     assert dataset.recover_environment().spec.id == "Walker2d-v4"
+    assert dataset.recover_environment(eval_env=True).spec.id == "rlpipe/D4RL-Walker2d-v0"
     assert minari.get_normalized_score(dataset, np.array(4592.3)) == 1
 
 

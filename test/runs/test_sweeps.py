@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -122,3 +123,19 @@ def test_reproduce_in_miniature(real_files, tmp_path, monkeypatch):
     assert "mujoco 3." in rows[0]["simulator"]
     assert "data.qlearning_dataset=true" in rows[0]["changed_settings"]
     assert {path.suffix for path in tmp_path.glob("out/report.*")} == {".csv", ".html", ".md", ".tex"}
+
+
+@pytest.mark.end_to_end
+def test_a_repeated_sweep_leaves_its_runs_the_defaults_that_they_started_with(real_files, tmp_path):
+    data = f"data.path={real_files / 'hopper_medium.hdf5'}"
+    sweep = ("rlpipe.train", *RUN, "task=hopper-medium-v2", "algo=iql", data, f"out={tmp_path}")
+    sweep = tuple(each for each in sweep if not each.startswith(("task=custom", "env.id=")))
+    assert command(*sweep).returncode == 0
+    (run,) = runs(tmp_path)
+    earlier = yaml.safe_load((run / "config.yaml").read_text())
+    earlier["env"]["id"], earlier["algo"]["tau"] = "Hopper-v4", 0.25
+    (run / "config.yaml").write_text(yaml.safe_dump(earlier))
+    (run / "summary.json").unlink()
+    again = command(*sweep)
+    assert again.returncode == 0, again.stderr
+    assert (runs(tmp_path), summary(run)["env"]) == ([run], "Hopper-v4")

@@ -11,6 +11,7 @@ import numpy as np
 
 from rlpipe.analysis.report.estimates import StoredEstimate
 from rlpipe.analysis.report.published import Published, published
+from rlpipe.envs.sims import d4rl
 from rlpipe.training.metrics_file import read_metrics
 
 RESAMPLES = 50_000
@@ -140,11 +141,17 @@ def aggregates(cells: Sequence[Cell]) -> dict[str, Aggregate]:
         own = [cell for cell in cells if cell.column == column and cell.measure == NORMALIZED and cell.scores]
         tasks = [cell.row if cell.task == "custom" else cell.task for cell in own]
         # Two rows of one task differ in their data or environment, and are not averaged either.
-        if len(set(tasks)) == len(tasks) > 1:
+        if len(set(tasks)) == len(tasks) > 1 and not mixes_physics(own):
             by_task = [cell.scores for cell in own]
             interval = stratified_interval(by_task) if min(map(len, by_task)) > 1 else None
             found[column] = Aggregate(own, float(interquartile_mean(np.concatenate(by_task))), interval)
     return found
+
+
+def mixes_physics(cells: Sequence[Cell]) -> bool:
+    """Tell whether some cells were scored in D4RL's simulators, and others in the stock ones that those correct."""
+    ids = {str(summary["env"]) for cell in cells if cell.scores for summary in cell.summaries}
+    return bool(ids & set(d4rl.ORIGINALS.values())) and any(each.startswith(d4rl.IDS) for each in ids)
 
 
 def interquartile_mean(scores: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rlpipe.analysis.report.estimates import LOGGED, StoredValue, with_interval
 from rlpipe.analysis.report.published import CITATION, SOURCE
-from rlpipe.analysis.report.results import NORMALIZED, RESAMPLES, Aggregate, Cell, aggregates
+from rlpipe.analysis.report.results import NORMALIZED, RESAMPLES, Aggregate, Cell, aggregates, mixes_physics
 
 UNOFFICIAL, INCOMPLETE = "*", "†"
 
@@ -132,6 +132,7 @@ def _legend(cells: Sequence[Cell], overall: Mapping[str, Aggregate]) -> list[str
         "IQM is the interquartile mean of all finished runs' normalized scores, with a 95% interval from "
         f"{RESAMPLES:,} bootstrap samples, stratified by task.": overall,
         "An IQM has no interval where a task has a single seed.": any(not each.interval for each in overall.values()),
+        "Scores from D4RL's simulators and from the stock ones are never averaged.": mixes_physics(cells),
         "The IQMs cover different tasks, so they do not compare.": len(task_sets) > 1,
         "Estimated returns come from `rlpipe ope`, with 90% intervals. They are discounted, and are no scores.": any(
             run.estimate for cell in cells for run in cell.runs
