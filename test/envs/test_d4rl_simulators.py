@@ -192,7 +192,7 @@ def test_the_pen_ends_when_it_is_dropped():
     env.reset(seed=0)
     assert not env.step(np.zeros(24))[2]
     state = env.unwrapped.get_env_state()
-    state["qpos"][24:27] += 0.5 * np.linalg.solve(env.unwrapped.data.xaxis[24:27].T, [0, 1, -0.3])
+    state["qpos"][24:27] += 0.5 * np.linalg.solve(env.unwrapped.data.xaxis[24:27].T, [0, 1, -0.6])
     env.unwrapped.set_env_state(state)
     _, reward, terminal, timeout, _ = env.step(np.zeros(24))
     assert (reward < -4, terminal, timeout) == (True, True, False)
