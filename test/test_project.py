@@ -29,7 +29,8 @@ PUBLIC = {
     "terminal_resets? successes? episode_lengths? dones? steps?",
     "fit": "overrides * data? objective? hooks? env?",
     "load": "name_or_path batch_size? use_timeout_as_done? * all_rows? time_limit? windows? cameras? image_size? fps? "
-    "policy? skip_damaged? timeout_at? cut_at? exclude_episodes? sampler? transform? prefetch? pin_memory? format?",
+    "policy? skip_damaged? timeout_at? cut_at? exclude_episodes? sampler? transform? prefetch? pin_memory? format? "
+    "columns? weights? follow_links? frames?",
     "load_policy": "run_folder checkpoint? * into? objective? encoder? acting",
     "make_env": "task kwargs",
     "make_objective": "algo buffer changes",
@@ -55,9 +56,9 @@ MEMBERS = {
 POLICY_METHODS = "act(observation, *, reward=None) reset() normalize(observation) preprocess(observation) "
 POLICY_METHODS += "to_unit(action) from_unit(action)"
 FLAGS = {
-    "audit": "source --format --time-limit --cameras --policy --action-bounds --json --html",
-    "convert": "source --format --time-limit --cameras --policy target --to --fps --skip-damaged --timeout-at --cut-at "
-    "--exclude-episodes",
+    "audit": "source --format --time-limit --cameras --policy --column --follow-links --action-bounds --json --html",
+    "convert": "source --format --time-limit --cameras --policy --column --follow-links target --to --fps "
+    "--skip-damaged --timeout-at --cut-at --exclude-episodes",
     "export": "folder file acting --checkpoint --config-dir",
     "ope": "runs --data --discount --json --html --checkpoint --pick-best --config-dir",
     "report": "folders --markdown --csv --latex --html",
@@ -67,7 +68,8 @@ SETTINGS = {
     "": "seed seeds device amp compile out resume init",
     "cuda.": "graph table tf32 cudnn_benchmark",
     "data.": "path format time_limit cameras image_size fps holdout policy skip_damaged timeout_at cut_at "
-    "exclude_episodes window window_steps qlearning_dataset best_fraction best_discount",
+    "exclude_episodes window window_steps qlearning_dataset best_fraction best_discount columns reward_scale weights "
+    "follow_links frames",
     "env.": "id kwargs pad_observation one_hot",
     "encoder.": "name kwargs shift",
     "action.": "low high count",

@@ -80,9 +80,9 @@ def test_a_full_disk_is_found_before_decoding(data, cache, monkeypatch):
     one_camera = frame_cache._SPARE_BYTES + 8 * 3 * 24 * 32
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=one_camera))
     with pytest.raises(rlpipe.DataError, match=r"need .* GB .* free.*data\.image_size"):
-        rlpipe.load(data)
+        rlpipe.load(data, frames="cache")
     assert cache() == []
-    assert len(rlpipe.load(data, cameras=["top"])) == 8
+    assert len(rlpipe.load(data, cameras=["top"], frames="cache")) == 8
 
 
 def test_changing_a_sample_leaves_the_cache_alone(data):

@@ -10,7 +10,7 @@ import torch
 import rlpipe
 from helpers import ALGORITHMS, ROOT, compose_once, point_data, summary, write
 from rlpipe.config.compose import compose, dotted, explain, use_config_dir
-from rlpipe.config.settings import RECORDED_ONLY
+from rlpipe.config.settings import RECORDED_ONLY, matches
 
 
 def test_tasks_bring_their_environment_and_published_settings_and_overrides_win():
@@ -35,7 +35,8 @@ def test_the_docs_explain_every_setting():
     page = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     for algo in ALGORITHMS:
         keys = dotted(compose_once(["task=custom", f"algo={algo}"]).model_dump(exclude={"algo_name"}))
-        assert [key for key in keys if f"`{key}`" not in page and key not in RECORDED_ONLY] == []
+        names = [key.removeprefix("data.columns.") for key in keys if not matches(key, RECORDED_ONLY)]
+        assert [name for name in names if f"`{name}`" not in page] == []
 
 
 @pytest.mark.heavy

@@ -127,7 +127,7 @@ def test_an_unknown_file_lists_what_it_holds(tmp_path):
     write(tmp_path / "other.h5", {"states": [1], "moves/x": [2]})
     found = {
         "photos.zip": "holding cat.png",
-        "table.csv": "x,y,reward",
+        "table.csv": "x, y, reward",
         "other.json": "move, state",
         "other.h5": "moves, states",
     }

@@ -47,7 +47,8 @@ def test_without_positions_acts_layer_is_pytorchs():
     theirs.self_attn, theirs.multihead_attn = ours.attention, ours.cross_attention
     theirs.linear1, theirs.linear2 = ours.feedforward[0], ours.feedforward[3]
     tokens, memory = torch.randn(2, 5, 8), torch.randn(2, 3, 8)
-    torch.testing.assert_close(ours(tokens, torch.zeros(8), memory=(memory, torch.zeros(8))), theirs(tokens, memory))
+    zeros = torch.zeros(8)
+    torch.testing.assert_close(ours(tokens, zeros, memory=(memory, zeros, None)), theirs(tokens, memory))
 
 
 def kept_shares():
