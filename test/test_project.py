@@ -24,7 +24,8 @@ PUBLIC = {
     "Policy": "profile actor",
     "Profile": "* observation_mean observation_std action_low? action_high? action_count? return_span? fps? "
     "vectors? cameras? observation_low? observation_high? action_mean? action_std? envs? info_ranges? "
-    "best_return? logged_actions? encoder? reward_scale? has_action_mask? coding? names? parts? instructions?",
+    "best_return? logged_actions? encoder? reward_scale? has_action_mask? coding? names? parts? instructions? "
+    "optional_cameras?",
     "Recording": "* source observations actions rewards? terminals? timeouts? next_observations? infos? metadata? "
     "terminal_resets? successes? episode_lengths? dones? steps?",
     "fit": "overrides * data? objective? hooks? env?",

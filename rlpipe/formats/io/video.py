@@ -111,13 +111,15 @@ class Video:
 
 
 def _to_rgb(frame: Any) -> np.ndarray:
-    """Convert with this thread's converter. From PyAV 17 on, that would start threads of its own unless told not to."""
-    if not hasattr(_idle, "convert"):
+    """Convert with this thread's converter for the frame's colour space. Older ones keep the last space they saw."""
+    converters, colours = vars(_idle).setdefault("converters", {}), (frame.colorspace, frame.color_range)
+    if colours not in converters:
         import av
 
+        # From PyAV 17 on, it would start threads of its own.
         options = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
-        _idle.convert = partial(av.video.reformatter.VideoReformatter().reformat, format="rgb24", **options)
-    return _idle.convert(frame).to_ndarray()
+        converters[colours] = partial(av.video.reformatter.VideoReformatter().reformat, format="rgb24", **options)
+    return converters[colours](frame).to_ndarray()
 
 
 def open_video(path: Path) -> Video:
