@@ -12,6 +12,7 @@ from rlpipe.data.options import LoadOptions
 from rlpipe.errors import DataError
 from rlpipe.formats import Dataset, ReadOptions, table
 from rlpipe.formats.io.errors import reading
+from rlpipe.formats.roles import ColumnRoles
 from rlpipe.schema import Recording
 
 
@@ -58,7 +59,7 @@ class _Group:
     def _sheet(self, number: int, options: ReadOptions) -> Any:
         from rlpipe.formats.table.containers import read_sheet
 
-        return read_sheet(*self.tables[number], self.options.columns, options)
+        return read_sheet(*self.tables[number], ColumnRoles.of(self.options.columns), options)
 
 
 def _parts(source: Any, options: LoadOptions) -> list[Any]:

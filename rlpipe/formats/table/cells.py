@@ -270,8 +270,8 @@ class Cells:
         if not self.is_text:
             kind = self.column.type
             ticks = _as_numpy(self.column.cast(pa.int32() if kind.bit_width == 32 else pa.int64()))
-            unit = getattr(kind, "unit", "D" if kind.bit_width == 32 else "ms")
-            return ticks if ranks_suffice else ticks * (np.timedelta64(1, unit) / np.timedelta64(1, "us"))
+            unit: Any = getattr(kind, "unit", "D" if kind.bit_width == 32 else "ms")
+            return ticks if ranks_suffice else ticks * float(np.timedelta64(1, unit) / np.timedelta64(1, "us"))
         places, ((times, *others), fits) = self._distinct[0], self._dates
         self.sheet.refuse(
             (~fits & ~self._gaps)[places], self.name, "holds dates, but here has {}, which is not like them"
@@ -315,7 +315,7 @@ class Cells:
     def _refuse_infinite(self, values: np.ndarray) -> None:
         largest = np.finfo(np.float32).max
         if values.dtype.kind == "f" and max(np.fmax.reduce(values, None), -np.fmin.reduce(values, None)) > largest:
-            faulty = (abs(values) > largest).reshape(len(values), -1).any(1)
+            faulty = np.asarray((abs(values) > largest).reshape(len(values), -1).any(1))
             self.sheet.refuse(faulty, self.name, "is {}, which is infinite in float32. Correct it, or leave it empty")
 
 

@@ -200,7 +200,8 @@ def _leaves(field: pa.Field, depth: int) -> Sequence[str]:
 def _partition(root: Path, file: File) -> dict[str, pa.Scalar]:
     """Return the columns that folders such as `day=3/` stand for, as Spark and Hive write them."""
     folders = Path(file.at if isinstance(file, zipfile.Path) else file.relative_to(root)).parent.parts
-    texts = dict(map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)  # type: ignore[misc]
+    pairs = [folder.split("=", 1) for folder in folders if "=" in folder]
+    texts = {unquote(name): unquote(text) for name, text in pairs}
     return {
         name: pa.scalar(
             None
