@@ -20,7 +20,8 @@ _ROWS = {
 }
 _MODES = ["human", "rgb_array", "depth_array", "rgbd_tuple"]
 _BOX, _SPHERE = mujoco.mjtGeom.mjGEOM_BOX, mujoco.mjtGeom.mjGEOM_SPHERE
-_WALL_COLOUR, _FLOOR_COLOUR, _GOAL_COLOUR = (0.35, 0.4, 0.5, 1), (0.9, 0.9, 0.85, 1), (0.1, 0.7, 0.2, 0.5)
+_WALL_COLOUR, _FLOOR_COLOUR = (0.35, 0.4, 0.5, 1), (0.9, 0.9, 0.85, 1)
+_ROBOT_COLOUR, _GOAL_COLOUR = (0.8, 0.2, 0.1, 1), (0.1, 0.7, 0.2, 0.5)
 
 Step = tuple[np.ndarray, Any, bool, bool, dict[str, Any]]
 
@@ -91,9 +92,11 @@ class AntMaze(_Maze):
             motor.gear[0] = 30
         for geom in spec.geoms:
             geom.solimp[:3] = (0.8, 0.8, 0.01)
+            geom.rgba = geom.rgba if geom.type == _BOX else _ROBOT_COLOUR
         floor = spec.geom("floor")
         floor.material, floor.rgba, floor.size[:2] = "", _FLOOR_COLOUR, 0  # a plane of no size is drawn endless
-        spec.delete(spec.camera("track"))  # the walls would hide the ant from it
+        for unwanted in (spec.camera("track"), *spec.lights):  # from above, the headlight is enough
+            spec.delete(unwanted)
         return spec
 
     def step(self, action: np.ndarray) -> Step:
@@ -132,7 +135,7 @@ class Maze2D(_Maze):
         floor = {"type": mujoco.mjtGeom.mjGEOM_PLANE, "pos": (0, 0, -0.2), "size": (0, 0, 1), "rgba": _FLOOR_COLOUR}
         spec.worldbody.add_geom(contype=0, conaffinity=0, **floor)
         ball = spec.worldbody.add_body(name="ball")
-        ball.add_geom(type=_SPHERE, size=(0.1, 0, 0), rgba=(0.8, 0.2, 0.1, 1))
+        ball.add_geom(type=_SPHERE, size=(0.1, 0, 0), rgba=_ROBOT_COLOUR)
         for name, axis in {"x": (1, 0, 0), "y": (0, 1, 0)}.items():
             ball.add_joint(name=name, type=mujoco.mjtJoint.mjJNT_SLIDE, axis=axis, damping=1)
             motor = spec.add_actuator(target=name, trntype=mujoco.mjtTrn.mjTRN_JOINT, ctrlrange=(-1, 1))
