@@ -1,12 +1,12 @@
 """Made data: random arrays of Walker2d's sizes in D4RL's layout, and ALOHA episodes."""
 
+import io
 from pathlib import Path
 
-import cv2
 import h5py
 import numpy as np
 from matplotlib.cbook import get_sample_data
-from matplotlib.image import imread
+from PIL import Image
 
 OBSERVATION_SIZE, ACTION_SIZE, EPISODE_LENGTH = 17, 6, 1000
 ALOHA_STEPS, FRAME_SIZE, CAMERAS = 400, (480, 640), ("cam_high", "cam_left_wrist", "cam_right_wrist")
@@ -38,11 +38,11 @@ def write_aloha(
     folder: Path, episodes: int, size: tuple[int, int] = FRAME_SIZE, cameras: tuple[str, ...] = CAMERAS
 ) -> None:
     """Write episodes as a real ALOHA does: padded JPEG rows at quality 50. The frames pan over a photograph."""
-    photograph = cv2.resize(imread(get_sample_data("grace_hopper.jpg")), size[::-1])
-    jpegs = [
-        cv2.imencode(".jpg", np.roll(photograph, step, axis=1), [cv2.IMWRITE_JPEG_QUALITY, 50])[1]
-        for step in range(ALOHA_STEPS)
-    ]
+    photograph = np.array(Image.open(get_sample_data("grace_hopper.jpg")).resize(size[::-1]))
+    jpegs = []
+    for step in range(ALOHA_STEPS):
+        Image.fromarray(np.roll(photograph, step, axis=1)).save(encoded := io.BytesIO(), "JPEG", quality=50)
+        jpegs.append(np.frombuffer(encoded.getvalue(), np.uint8))
     lengths = np.array([len(jpeg) for jpeg in jpegs])
     rows = np.stack([np.pad(jpeg, (0, lengths.max() - len(jpeg))) for jpeg in jpegs])
     rng = np.random.default_rng(0)

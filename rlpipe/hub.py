@@ -12,8 +12,10 @@ COMMIT = r"[0-9a-f]{40}"
 LOCAL = "local"
 """Stands for the revision of a data set that was read from a plain folder in LeRobot's home."""
 
-_FILE_ENDINGS = (".hdf5", ".h5", ".pkl", ".zarr", ".pt", ".pth", ".safetensors", ".npz", ".json", ".parquet", ".zip")
-_FILE_ENDINGS += (".csv", ".tsv", ".jsonl", ".arrow", ".feather", ".gz", ".npy")
+_FILE_ENDINGS = (
+    *(".hdf5", ".h5", ".pkl", ".zarr", ".pt", ".pth", ".safetensors", ".npz", ".npy", ".json", ".parquet", ".zip"),
+    *(".csv", ".tsv", ".jsonl", ".arrow", ".feather", ".gz"),
+)
 _REVISION = re.compile(r"(.+)@(\w[\w.+-]*(?:/\w[\w.+-]*)*)", re.ASCII)
 
 

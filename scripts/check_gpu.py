@@ -20,7 +20,7 @@ WHEELS = ROOT / ".gpu-wheels"
 MOST_BYTES = 60 * 2**20
 WANTED = ("rlpipe", "pytest", "pytest-xdist", "hypothesis")
 # PyTorch's installation brings the first five, and no GPU test needs the others.
-LEFT_OUT = {"torch", "torchvision", "numpy", "pillow", "fsspec", "av", "pyarrow", "hf-xet", "imageio", "pyopengl"}
+LEFT_OUT = {"torch", "torchvision", "numpy", "pillow", "fsspec", "av", "pyarrow", "hf-xet", "pyopengl"}
 
 
 def needed() -> dict[str, str]:

@@ -1,14 +1,13 @@
-"""Recordings in each layout, written without rlpipe's own code."""
+"""Recordings in each layout, written without rlpipe's own code.
+
+The GPU tests use this on a machine without PyAV, OpenCV and pyarrow, so those are imported where they are needed.
+"""
 
 import json
 import pickle
 
-import av
-import cv2
 import h5py
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 SIZE = (24, 32)
 
@@ -39,6 +38,8 @@ def write_aloha(folder, lengths=(5, 3), *, jpeg=False, cameras=("top",), joints=
             for index, camera in enumerate(cameras):
                 frames = [frame(row + 100 * index, size) for row in rows]
                 if jpeg:
+                    import cv2
+
                     frames = [cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, 90])[1] for pixels in frames]
                     sizes.append([len(data) for data in frames])
                     frames = [np.pad(data, (0, max(sizes[-1]) + 7 - len(data))) for data in frames]
@@ -94,6 +95,8 @@ def write_comde(folder, count=3, *, first=0, **changes):
 
 
 def write_video(path, rows, fps):
+    import av
+
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", fps, {"crf": "10", "g": "5"}, height=SIZE[0], width=SIZE[1])
@@ -104,6 +107,9 @@ def write_video(path, rows, fps):
 
 def write_lerobot(root, version, lengths=(5, 3, 4), *, video=True, per_file=2, fps=30, listed_lengths=None):
     """Row i has the state i, the action -i, the reward i + 1 and frame i. In v3.0, a file has `per_file` episodes."""
+    import cv2
+    import pyarrow as pa
+
     key, joined = "observation.image", version == "v3.0"
     place = "chunk-{chunk_index:03d}/file-{file_index:03d}"
     episode_place = ("chunk-{episode_chunk:03d}", "episode_{episode_index:06d}")
@@ -159,5 +165,7 @@ def write_lerobot(root, version, lengths=(5, 3, 4), *, video=True, per_file=2, f
 
 
 def _write_table(path, table):
+    import pyarrow.parquet as pq
+
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(table, path)

@@ -176,3 +176,13 @@ def test_the_circleci_config_is_valid_and_calls_targets_that_exist():
     gpu_targets = yaml.safe_load(path.read_text())["workflows"]["checks"]["jobs"][-1]["gpu"]["matrix"]["parameters"]
     called = {*re.findall(r"make ([a-z][\w-]*)", path.read_text()), *gpu_targets["target"]}
     assert called <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
+
+
+def test_the_gpu_tests_and_benchmark_import_nothing_that_a_bare_machine_lacks():
+    files = [
+        each for each in ROOT.glob("test/**/test_*.py") if re.search(r"def test\w+\([^)]*\bdevice\b", each.read_text())
+    ]
+    files += [ROOT / "test" / f"{name}.py" for name in ("conftest", "helpers", "recordings")]
+    files += [ROOT / "benchmarks" / f"{name}.py" for name in ("gpu_speed", "made_data")]
+    absent = r"(?m)^(import|from) (av|cv2|pandas|pyarrow|scipy|onnx\w*|psutil|minari|zarr)\b"
+    assert [each.name for each in files if re.search(absent, each.read_text())] == []

@@ -91,7 +91,7 @@ class FrameFit:
             raise DataError(f"{clip.source}: frame {place} holds {frame.dtype}, not uint8")
         if frame.shape[:2] == self.size:
             return frame.transpose(2, 0, 1)
-        return resize(torch.from_numpy(np.require(frame, requirements="CW")).permute(2, 0, 1), self.size).numpy()
+        return resize(torch.from_numpy(np.require(frame, requirements=["C", "W"])).permute(2, 0, 1), self.size).numpy()
 
 
 class CacheEntry:

@@ -13,7 +13,7 @@ from torchrl.data import TensorStorage
 
 from rlpipe import schema
 from rlpipe.buffers.frame_cache import Frames
-from rlpipe.buffers.frame_decoder import decode_frames
+from rlpipe.buffers.frame_decoder import FrameDecoder, decode_frames
 from rlpipe.buffers.storage import Storage
 from rlpipe.schema import Key, Share
 from rlpipe.torch_private import EmptiedThroughSet, unchecked_tensordict
@@ -101,7 +101,9 @@ class Table(ReadOnlyStorage, Storage):
         self.starts = torch.cat([self.ends.new_zeros(1), self.ends[:-1]])
         self._is_last, self._firsts, self._lasts = last.numpy(), self.starts.numpy(), self.ends.numpy() - 1
         self._arrays = {key: column.numpy() for key, column in self.columns.items() if not column.is_meta}
-        self.decoders = {schema.camera_key(name): each.decoder for name, each in cameras.items() if each.decoder}
+        self.decoders: dict[Key, FrameDecoder] = {
+            schema.camera_key(name): each.decoder for name, each in cameras.items() if each.decoder
+        }
         self.observed: dict[Key, Key] = {schema.next_key(key): key for key in final_observations}
         """The key of the observation that each successor's key follows."""
         self.keys = [*self.columns, *self.observed]

@@ -38,7 +38,7 @@ class LoadOptions(Repairs):
     follow_links: bool = False
     frames: str = "auto"
     reader_version: int = READER_VERSION
-    revisions: Sequence[Sequence[str]] | None = None
+    revisions: Sequence[tuple[str, str]] | None = None
     """Pairs of a source's name and the revision that a run has read of it."""
     skip_damaged: bool = False
     non_finite: bool = False

@@ -78,7 +78,7 @@ class ReplayBuffer:
         if options.reader_version == 1:  # it had no other camera
             names, scales = ({"img": "image"}, {"img": 1}) if "img" in self.columns else ({}, {})
         images = Images.of(path, self.columns, names, scales, columns, options)
-        items = images.others(self.columns) | robot_columns.text_attributes(self.attributes) | made
+        items = images.others(self.columns) | robot_columns.text_attributes(self.attributes) | dict(made)
         unread = {name: fault for name, item in items.items() if (fault := getattr(item, "fault", None))}
         selection = select_columns(
             path,

@@ -122,7 +122,7 @@ def with_table_defaults(settings: Settings, given: FitArguments, table: Table) -
     preset = {} if own_objective else compose.preset(settings.algo_name, compose.TABLE)
     if not preset or preset == compose.preset(settings.algo_name, compose.CUSTOM):
         steps *= _WITHOUT_PRESET
-    wanted = {"train.steps": steps, "log.every": steps // 20, "eval.every": steps // 5}
+    wanted: dict[str, Any] = {"train.steps": steps, "log.every": steps // 20, "eval.every": steps // 5}
     wanted |= {} if settings.has_simulator else {"data.holdout": 0.2}
     wanted |= preset
     return settings.replace({key: wanted[key] for key in wanted if key not in typed and now[key] == usual[key]})

@@ -118,7 +118,8 @@ def _missing(folder: Path, cameras: Cameras) -> list[str]:
         return []
     try:
         catalogue = read_catalogue(folder)
-        features, files = _features(catalogue, cameras), {}
+        features = _features(catalogue, cameras)
+        files: dict[Path, None] = {}
         for episode in catalogue.episodes:
             videos = [span.file for feature, span in episode.videos.items() if feature in features]
             files |= dict.fromkeys([*episode.tables, *videos])

@@ -55,7 +55,8 @@ def _fault_of(device: torch.device) -> str | None:
 @contextmanager
 def cuda_backends(*, tf32: bool | None, cudnn_benchmark: bool | None) -> Iterator[None]:
     """Set PyTorch's global switches inside the block. None leaves one as it is."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
     switches: list[tuple[Any, list[Any]]] = [(matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn])]
     with ExitStack() as exits:
         # PyTorch has two interfaces for TF32. The older sets both, and the newer can always be read.

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import scipy.stats
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -103,6 +102,8 @@ def test_on_its_own_logs_a_policy_gets_their_mean_return_whatever_the_model(leng
 def test_intervals_are_students_for_normal_returns(episodes):
     returns, bootstrap = np.random.default_rng(0).normal(size=episodes), Bootstrap(episodes)
     value, low, high = bootstrap.interval(bootstrap.means(returns))
+    import scipy.stats  # here, since the GPU tests run without it
+
     expected = scipy.stats.ttest_1samp(returns, 0).confidence_interval(0.9)
     assert value == pytest.approx(returns.mean())
     assert (low, high) == pytest.approx(expected, abs=0.06 * (expected.high - expected.low))

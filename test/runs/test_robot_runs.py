@@ -3,7 +3,6 @@
 import json
 import math
 
-import av
 import numpy as np
 import pytest
 import torch
@@ -48,6 +47,8 @@ def train(tmp_path):
 )
 def test_train_and_then_evaluate_from_real_pixels(real, tmp_path, task, algo, online, amp, device):
     need(TASKS[task].env.id.partition("/")[0])
+    import av
+
     data = (f"task={task}", f"data.path={real(f'lerobot/v1_video/{task}')}", "data.image_size=48")
     steps = (
         f"train.steps={3 - online}",

@@ -111,7 +111,7 @@ def _wraps_at(period: float, sizes: np.ndarray, inside: np.ndarray) -> bool:
     step = np.quantile(sample(ordinary), 0.99) if len(ordinary) else period / 24
     wraps = sizes >= period - 3 * step
     # A step counter wraps too, but mostly at flags. So may a clock, where episodes are days.
-    fewest = 1 if period in _DAYS else max(1, np.count_nonzero(wraps & ~inside))
+    fewest = 1 if period in _DAYS else max(1, int(np.count_nonzero(wraps & ~inside)))
     return bool(step < period / 8 and np.count_nonzero(wraps & inside) >= fewest)
 
 

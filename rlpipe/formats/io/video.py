@@ -117,7 +117,7 @@ def _to_rgb(frame: Any) -> np.ndarray:
         import av
 
         # From PyAV 17 on, it would start threads of its own.
-        options = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
+        options: dict[str, Any] = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
         converters[colours] = partial(av.video.reformatter.VideoReformatter().reformat, format="rgb24", **options)
     return converters[colours](frame).to_ndarray()
 
@@ -149,6 +149,7 @@ def _indexed(path: Path, *identity: int) -> Video:
         keys = np.maximum.accumulate(np.where(is_key[order], order, 0))
         shown = is_hidden[order] == 0  # a video that was trimmed without encoding keeps frames before its start
         tick = stream.time_base
+        assert tick is not None
         return Video(
             path=path,
             seconds=times[order[shown]].astype(np.float64) * tick.numerator / tick.denominator,

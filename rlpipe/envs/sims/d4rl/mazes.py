@@ -41,7 +41,8 @@ class _Maze(RecordedPhysics, EzPickle):
         distance = 1.3 * self.CELL_SIZE * max(self.walls.shape)
         from_above = {"lookat": np.array([*middle, 0]), "distance": distance, "elevation": -90, "azimuth": 90}
         space = Box(-np.inf, np.inf, (size,), np.float64)
-        super().__init__("ant.xml", frame_skip, space, **{"default_camera_config": from_above} | options)
+        options.setdefault("default_camera_config", from_above)
+        super().__init__("ant.xml", frame_skip, space, **options)
 
     def centre_of(self, cell: np.ndarray) -> np.ndarray:
         """Return the x and y of a cell's centre, in the observation's coordinates."""
