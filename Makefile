@@ -53,7 +53,7 @@ setup: .venv/installed
 	touch $@
 
 demo: .venv/installed-core
-	$(BIN)/python -m rlpipe.train task=walker2d-mixed-demo $(ARGS)
+	$(BIN)/python -m rlpipe.train task=walker2d-demo $(ARGS)
 
 test: setup
 	$(PYTEST) -n 2 --dist worksteal $(ARGS)

@@ -54,7 +54,7 @@ dt:
   walker2d-*-v?:
     <<: *dt_locomotion
     algo: {<<: *dt_algo, target_return: 5000.0}
-  walker2d*-demo:  # for a short run
+  walker2d-demo:  # for a short run
     algo: {lr: 8.0e-4, warmup: 500}
   antmaze-*:
     algo: {reward_scale: 1.0, target_return: 1.0}
@@ -169,7 +169,7 @@ tdmpc_small:
     eval: {every: 500, episodes: 100, batch_size: 50}
     log: {every: 100}
     checkpoint: {every: 500}
-  walker2d*-demo:
+  walker2d-demo:
     train: {steps: 20000}
     eval: {every: 2000}
     log: {every: 250}
@@ -178,7 +178,7 @@ iql:
   table:
     algo: {hidden: [64, 64], actor_lr: 3.0e-3, critic_lr: 3.0e-3, value_lr: 3.0e-3, tau: 0.1, beta: 5.0, deterministic: true}
     train: *table
-  walker2d*-demo:  # for a short run: small networks, a quick actor, and advantages that leave most rows some weight
+  walker2d-demo:  # for a short run: small networks, a quick actor, and advantages that leave most rows some weight
     algo: {hidden: [128, 128], actor_lr: 1.0e-3, return_span: 300.0}
   antmaze-*:
     algo: {expectile: 0.9, beta: 10.0, reward_shift: -1.0}

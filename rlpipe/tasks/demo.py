@@ -1,6 +1,6 @@
 """The `walker2d-demo` data set, collected by the small policies in `demo_policies.npz`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import accumulate, count
 from pathlib import Path
 
@@ -20,20 +20,16 @@ _COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminal
 
 
 def collect(target: Path) -> None:
-    record(target, "walker2d-demo", ROWS_BY_POLICY)
-
-
-def record(target: Path, task: str, rows_by_policy: Sequence[int]) -> None:
     """Record whole episodes from each policy, worst first, in D4RL's layout."""
-    spec = TASKS[task].env
+    spec = TASKS["walker2d-demo"].env
     assert spec is not None
     with np.load(Path(__file__).with_name("demo_policies.npz")) as file:
         policies = [{name: file[name][number] for name in file} for number in range(len(file["mean"]))]
     rng, seeds = np.random.default_rng(0), count()
     rows: list[tuple[object, ...]] = []
-    total = sum(rows_by_policy)
+    total = sum(ROWS_BY_POLICY)
     with make_env(spec) as env, progress_bar("Collecting", total=total, unit="row") as progress:
-        for policy, enough in zip(policies, accumulate(rows_by_policy), strict=True):
+        for policy, enough in zip(policies, accumulate(ROWS_BY_POLICY), strict=True):
             while len(rows) < enough:
                 rows.extend(_episode(env, policy, next(seeds), rng))
                 progress.update(min(len(rows), total) - progress.n)

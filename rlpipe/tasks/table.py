@@ -170,9 +170,9 @@ def _robots() -> Iterator[Task]:
 
 _FAMILIES = (_locomotion, _adroit, _antmaze, _maze2d, _kitchen, _robots)
 TASKS = {task.name: task for family in _FAMILIES for task in family()}
-_WALKER = replace(TASKS["walker2d-medium-v2"], urls=())
-TASKS["walker2d-demo"] = replace(_WALKER, name="walker2d-demo", recipe="demo", env=EnvSpec("Walker2d-v4"))
-TASKS["walker2d-mixed-demo"] = replace(_WALKER, name="walker2d-mixed-demo", recipe="mixed_demo")
+TASKS["walker2d-demo"] = replace(
+    TASKS["walker2d-medium-v2"], name="walker2d-demo", urls=(), recipe="demo", env=EnvSpec("Walker2d-v4")
+)
 TASKS["highway-multi"] = Task(name="highway-multi", algo="dqn")  # its environments are in configs/presets.yaml
 TASKS["cartpole-multi-agent"] = Task(name="cartpole-multi-agent", recipe="cartpole_logs", algo="bc")  # so is this one's
 TASKS["skills-demo"] = Task(
