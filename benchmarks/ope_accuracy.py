@@ -10,9 +10,9 @@ Policies, true values and estimates are kept in FOLDER, so a second call goes on
 import argparse
 import json
 import logging
+import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -49,7 +49,7 @@ CONTINUOUS = {
     **{f"td3_bc-{steps}": f"algo=td3_bc train.steps={steps}" for steps in (600, 3000)},
     "awac-1000": "algo=awac train.steps=1000",
 }
-TIMED, PEER_UPDATES = ("bc", "iql", "cql-reversed"), (2000, 5000, 10_000)
+TIMED, PEER_UPDATES = ("bc", "iql", "cql-reversed"), (2500, 5000)
 ROWS = 20_000
 TRAINING_ROWS = {"sepsis": 200_000}  # with fewer, no policy learns to differ from the clinicians
 
@@ -157,14 +157,14 @@ def beside_d3rlpy(task: Task, truths: Truths, folder: Path, peers: str) -> None:
 
     def report(name: str, values: Sequence[float], seconds: float) -> None:
         errors = ", ".join(f"{abs(value / truths[run] - 1):.1%}" for run, value in zip(runs, values, strict=True))
-        print(f"  {name}: errors {errors}; {seconds:.0f} s", flush=True)
+        print(f"  {name}: errors {errors}; {seconds:.0f} CPU seconds", flush=True)
 
     def output(*words: Any) -> list[str]:
         return subprocess.run(list(map(str, words)), stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
 
-    started = time.perf_counter()
+    started = os.times().children_user
     (line,) = output(sys.executable, "-m", "rlpipe.ope", *runs, "--data", logs, "--discount", task.discount, "--json")
-    report("rlpipe ope", [each["value"] for each in json.loads(line)["policies"]], time.perf_counter() - started)
+    report("rlpipe ope", [each["value"] for each in json.loads(line)["policies"]], os.times().children_user - started)
 
     found = gather([each for (each,) in open_candidates(runs, "last", {})], logs, task.discount, torch.device("cpu"))
     names = ("inputs", "actions", "rewards", "last", "starts", "discount")

@@ -1,6 +1,6 @@
 """d3rlpy's discrete FQE with its default settings, on the arrays that ope_accuracy.py writes.
 
-It prints the seconds and each policy's estimate, after each number of updates that is given.
+It prints the CPU seconds and each policy's estimate, after each number of updates that is given.
 """
 
 import json
@@ -33,11 +33,11 @@ def estimator(data: dict[str, np.ndarray], chosen: np.ndarray) -> Callable[[int]
 
 def main() -> None:
     d3rlpy.seed(0)
-    data, totals, started = dict(np.load(sys.argv[1])), [0, *map(int, sys.argv[2:])], time.perf_counter()
+    data, totals, started = dict(np.load(sys.argv[1])), [0, *map(int, sys.argv[2:])], time.process_time()
     estimators = [estimator(data, chosen) for chosen in data["chosen"]]
     for updates in np.diff(totals):
         values = [advance(updates) for advance in estimators]
-        print(json.dumps({"values": values, "seconds": time.perf_counter() - started}), flush=True)
+        print(json.dumps({"values": values, "seconds": time.process_time() - started}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Fit an estimator's networks with the updater that trains policies."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -37,12 +38,24 @@ def fit(
     updater, example = Updater(objective, Precision(device, False), steps=steps), batch()
     if compile:
         try_compiling(lambda: updater.compile(example))
-    with progress_bar(f"Fitting {type(objective).__name__}", total=steps, unit="update", delay=2, leave=False) as bar:
+    progress = progress_bar(f"Fitting {type(objective).__name__}", total=steps, unit="update", delay=2, leave=False)
+    with nullcontext() if compile else _one_thread(), progress as bar:
         for stretch in np.array_split(np.arange(steps), pauses):
             for step in stretch.tolist():
                 updater.update(batch(), step)
                 bar.update()
             yield
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """An eager update is many small operations. On a busy machine, threads wait for each other in every one."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def chunks(rows: list[np.ndarray], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
