@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import re
+import runpy
 import shlex
 import sys
 import textwrap
@@ -88,6 +89,7 @@ def own_files(tmp_path, monkeypatch):
 
 def test_every_page_with_python_has_its_test():
     here = {"architecture", "audit", "extending", "formats", "pixels", "robots", "tables", *LOAD_THE_DEMO}
+    here |= {"tutorial"}
     assert {page for page in PAGES if blocks(page, "python")} == {*here, "export"}  # policies/test_export.py
 
 
@@ -95,6 +97,23 @@ def test_every_page_with_python_has_its_test():
 @pytest.mark.parametrize("page", LOAD_THE_DEMO)
 def test_a_pages_python_runs(page):
     assert run_python(page)["batch"]["observation"].shape == (256, 17)
+
+
+@pytest.mark.end_to_end
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_tutorial_leads_from_a_csv_to_a_better_policy(tmp_path, whole):
+    (_, script, name, file), train, choose = commands("tutorial")
+    task = runpy.run_path(ROOT / script)["TASKS"][name]()
+    task.write(tmp_path / file, 20_000 if whole else 6000)
+    shorter = [] if whole else ["train.steps=150", "eval.every=150", "log.every=150"]
+    for words in ([*train, *shorter], choose):
+        done = command(*words, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+    best = done.stdout.splitlines()[-1].removeprefix("Best: ")
+    assert best in blocks("tutorial", "python")[0] or not whole
+    assert task.value(rlpipe.load_policy(best).act, episodes=200) > 0.9 * task.value()  # both are negated costs
+    assert (tmp_path / "choice.html").exists()
+    assert run_python("tutorial")["order"] >= 15
 
 
 @pytest.mark.heavy
@@ -179,6 +198,7 @@ class Accepted(Exception):
 
 
 def check_training(words):
+    words = [word for word in words if "${hydra:" not in word]  # only a running job can fill those in
     words, search_path = compose.use_config_dir(words)
     given = compose.parse(
         overrides := compose.quote_paths([word for word in words if "=" in word], sweep="-m" in words)
