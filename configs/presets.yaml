@@ -1,5 +1,6 @@
 # What differs from the defaults: by algorithm, then by task. Both are shell patterns, and later entries win.
 # The task `table` stands for any table of logs, on which rewards are scaled and runs are short.
+# The task `finetuning` gives the default of online.ratio for a trained policy that goes online beside recorded data.
 # The values for D4RL's tasks are CORL's (github.com/corl-team/CORL). docs/algorithms.md lists the departures.
 act:
   "*":
@@ -175,6 +176,8 @@ tdmpc_small:
     log: {every: 250}
 
 iql:
+  finetuning: &uniform
+    online: {ratio: uniform}
   table:
     algo: {hidden: [64, 64], actor_lr: 3.0e-3, critic_lr: 3.0e-3, value_lr: 3.0e-3, tau: 0.1, beta: 5.0, deterministic: true}
     train: *table
@@ -201,6 +204,7 @@ td3_bc:
     algo: {reward_shift: -1.0}
 
 awac:
+  finetuning: *uniform
   antmaze-*:
     algo: {temperature: 0.1, reward_shift: -1.0}
   maze2d-*:

@@ -86,7 +86,8 @@ train:
 
 online:
   steps: 0  # environment steps, after the updates on recorded data
-  ratio: null  # the online share of each batch; by default 0.5 beside data, or else 1
+  ratio: null  # the online share of each batch, or uniform; by default 1 without data, or else 0.5 or the algorithm's own
+  schedule: null  # restart or continue the learning-rate schedules; by default restart for a trained policy
   warmup: null  # steps before the first update; by default none for a trained policy, or else a tenth, up to 5,000
   updates_per_step: 1.0
   envs: 1  # environments that step side by side

@@ -75,6 +75,12 @@ class BatchLoader:
         with seeded_torch(0):
             return self._joined([sampler.example(size // self.world_size) for sampler, size in self.sizes.items()])
 
+    def set_share(self, sampler: Sampler, share: float) -> None:
+        """Divide later batches anew between two samplers. Each keeps at least one row."""
+        if len(self.sizes) == 2:
+            rows = min(max(round(share * self.size), 1), self.size - 1)
+            self.sizes = {each: rows if each is sampler else self.size - rows for each in self.sizes}
+
     def update_priorities(self, priorities: Tensor) -> None:
         """Take in the priorities of the last batch's rows."""
         for sampler, share in zip(self.sizes, priorities.cpu().split(list(self.sizes.values())), strict=True):

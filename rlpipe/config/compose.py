@@ -30,6 +30,8 @@ from rlpipe.tasks import TASKS
 CUSTOM = "custom"
 TABLE = "table"
 """Stands for the task in the presets of a run on a table."""
+FINETUNING = "finetuning"
+"""Stands for the task in the preset that gives `online.ratio` for a trained policy."""
 _SEARCH_PATH = "hydra.searchpath="
 
 _PACKAGE = Path(__file__).resolve().parents[1]

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from rlpipe.config.compose import FINETUNING, preset
 from rlpipe.config.settings import Settings
 from rlpipe.errors import RlpipeError
 from rlpipe.training.compile.tracing import WORTH_COMPILING, has_compiler
@@ -15,9 +16,10 @@ _MANY_PIXELS = 500_000
 """With this many in a batch, a CPU spends its time in convolutions, which compiling does not speed up."""
 
 
-def resolve(settings: Settings, *, data_given: bool) -> Settings:
+def resolve(settings: Settings, *, data_given: bool, own_objective: bool) -> Settings:
     """Return the settings with the online defaults decided."""
-    settings = settings.replace(_online_defaults(settings, data_given or settings.data.path is not None))
+    has_data = bool(settings.train.steps) or data_given or settings.data.path is not None
+    settings = settings.replace(_online_defaults(settings, has_data, own_objective))
     if (online := settings.online).steps:
         if not update_schedule(settings).updates:
             raise RlpipeError(
@@ -54,10 +56,13 @@ def total_updates(settings: Settings) -> int:
     return settings.train.steps + (update_schedule(settings).updates if settings.online.steps else 0)
 
 
-def _online_defaults(settings: Settings, has_data: bool) -> dict[str, Any]:
+def _online_defaults(settings: Settings, has_data: bool, own_objective: bool) -> dict[str, Any]:
     online, changes = settings.online, dict[str, Any]()
     if online.steps and online.ratio is None:
-        changes["online.ratio"] = 0.5 if settings.train.steps or has_data else 1.0
+        tuned = {} if settings.starts_untrained or own_objective else preset(settings.algo_name, FINETUNING)
+        changes["online.ratio"] = tuned.get("online.ratio", 0.5) if has_data else 1.0
+    if online.steps and online.schedule is None:
+        changes["online.schedule"] = "continue" if settings.starts_untrained else "restart"
     if online.steps and (online.warmup is None or online.warmup >= online.steps):
         changes["online.warmup"] = usual = min(_LONGEST_WARMUP, online.steps // 10) if settings.starts_untrained else 0
         if online.warmup is not None:

@@ -42,7 +42,10 @@ NEUTRAL = (
     *("eval.every", "eval.video", "eval.batch_size"),
 )
 # A run fills these in where they are left open.
-FILLED_IN = ("data.holdout", "data.reward_scale", "data.window_steps", "encoder.shift", "online.ratio", "online.warmup")
+FILLED_IN = (
+    *("data.holdout", "data.reward_scale", "data.window_steps", "encoder.shift"),
+    *("online.ratio", "online.warmup", "online.schedule"),
+)
 RECORDED_ONLY = ("data.reader_version", "data.columns_read*", "data.revisions", "env.function")
 
 _TYPES = ("bool", "float", "str")
@@ -163,13 +166,20 @@ class Train(Section):
 
 class Online(Section):
     steps: Number
-    ratio: Share | None
+    ratio: Share | Literal["uniform"] | None
     warmup: NonNegativeInt | None
     updates_per_step: PositiveFloat
     envs: Copies
     collect: Literal["step", "episode"]
     capacity: PositiveInt
     max_steps: PositiveInt | None
+    schedule: Literal["restart", "continue"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_earlier_releases_did(cls, values: Any) -> Any:
+        """Keep the one schedule of a run that went online before the setting existed."""
+        return {"schedule": "continue"} | values if isinstance(values, dict) and values.get("steps") else values
 
 
 class Replay(Section):

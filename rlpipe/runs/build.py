@@ -49,7 +49,7 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
     ranks = Ranks.of_launcher()
     device = choose_device(first.device, ranks.local if ranks.world_size > 1 else None)
     precision = Precision(device, first.amp)
-    settings = resolve(first, data_given=given.data is not None)
+    settings = resolve(first, data_given=given.data is not None, own_objective=given.objective is not None)
     _join(ranks, settings, device)
 
     with ExitStack() as exits:
@@ -88,7 +88,7 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
                 precision,
                 profile=objective.__dict__.get("_profile", profile),
                 seed=settings.seed,
-                overrides=OptimizerOverrides(settings.train.clip, settings.train.schedule, settings.train.warmup),
+                overrides=_optimizer_overrides(settings),
                 compile=bool(settings.compile),
                 capture=settings.cuda.graph and device.type == "cuda",
                 hooks=hooks,
@@ -102,6 +102,11 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
             _require_agreement(ranks, settings, fingerprints, trainer.step)
             run = Run(settings, folder, dataset, trainer, exits.pop_all())
         yield run
+
+
+def _optimizer_overrides(settings: Settings) -> OptimizerOverrides:
+    train, restarts = settings.train, settings.online.steps and settings.online.schedule == "restart"
+    return OptimizerOverrides(train.clip, train.schedule, train.warmup, restart_at=train.steps if restarts else None)
 
 
 def _hooks(

@@ -102,7 +102,9 @@ def make_phases(
     share, schedule = _online_rows(settings), update_schedule(settings)
     batches = loader({phase.sampler: size - share for phase in phases} | {online: share})
     explorer = Explorer(objective, profile, precision, random_steps=schedule.warmup * settings.starts_untrained)
-    return [*phases, OnlinePhase(online, batches, collector, explorer, schedule, start=settings.train.steps)]
+    recorded = len(context.dataset.table) if context.dataset and settings.online.ratio == "uniform" else None
+    start = settings.train.steps
+    return [*phases, OnlinePhase(online, batches, collector, explorer, schedule, start=start, uniform_with=recorded)]
 
 
 def _sampler(settings: Settings, windows: Windows, rows: Tensor | None, shares: Sequence[Share] = ()) -> Sampler:
@@ -137,6 +139,8 @@ def _require_known_envs(windows: Windows[Table], envs: list[str]) -> None:
 
 def _online_rows(settings: Settings) -> int:
     ratio, size = settings.online.ratio or 0, settings.train.batch_size
+    if ratio == "uniform":
+        return min(1, size - 1)  # at first
     rows = round(ratio * size)
     if abs(rows - ratio * size) > 1e-6:
         log.info("online.ratio=%g comes to %d rows in each batch of %d", ratio, rows, size)

@@ -41,7 +41,11 @@ class UpdateSchedule:
 
 
 class OnlinePhase(Phase):
-    """Collects and trains, after `start` updates. `sampler` draws collected rows; `batches` may add recorded ones."""
+    """Collects and trains, after `start` updates. `sampler` draws collected rows; `batches` may add recorded ones.
+
+    Args:
+        uniform_with: The number of recorded rows, if a collected row is to be drawn as often as a recorded one.
+    """
 
     name = "online"
 
@@ -54,6 +58,7 @@ class OnlinePhase(Phase):
         schedule: UpdateSchedule,
         *,
         start: int,
+        uniform_with: int | None = None,
     ) -> None:
         super().__init__(sampler, batches, start + schedule.updates)
         self.ring: Ring = sampler.windows.storage
@@ -61,6 +66,7 @@ class OnlinePhase(Phase):
         self.explorer = explorer
         self.schedule = schedule
         self.start = start
+        self.uniform_with = uniform_with
         self.episodes = 0
         self.episodes_owed = 0
         """The number of episodes that must end before the next update."""
@@ -91,6 +97,8 @@ class OnlinePhase(Phase):
         self.sampler.add(slots)
 
     def batch(self, step: int) -> Batch:
+        if self.uniform_with:
+            self.batches.set_share(self.sampler, len(self.ring) / (len(self.ring) + self.uniform_with))
         self.rows_drawn += self.batches.size
         self.online_rows_drawn += self.batches.sizes.get(self.sampler, 0)
         return super().batch(step)

@@ -25,6 +25,9 @@ from rlpipe.training.precision import LossScaler, Precision
 Due = tuple[int, ...]
 Value = TypeVar("Value")
 
+# The share of a schedule that a restart goes back through. At its full rate, an actor can lose what it has learned.
+_REPEATED = 0.25
+
 
 @dataclass(frozen=True)
 class OptimizerOverrides:
@@ -33,6 +36,8 @@ class OptimizerOverrides:
     clip: float | None = None
     schedule: str | None = None
     warmup: int | None = None
+    restart_at: int | None = None
+    """The schedules end after this many updates. In the rest of the run, the rates rise a little and fall again."""
 
 
 class Updater:
@@ -60,13 +65,14 @@ class Updater:
         self.scaler = LossScaler().to(precision.device) if precision.dtype == torch.float16 else None
         # Tensors, so that one graph serves every step and every length of run.
         self.done = torch.tensor(0, device=precision.device)
-        self.total = torch.tensor(steps, device=precision.device)
+        self.total = torch.tensor(overrides.restart_at or steps, device=precision.device)
+        self.steps = steps
         self.graphs: dict[Due, tuple[Update, tuple[str, ...]]] = {}
         self.keys: list[Key] = []
 
     def update(self, batch: Batch, step: int) -> UpdateMetrics:
         """Make the update that follows `step` earlier ones. The batch is on the device."""
-        self.done.fill_(step)
+        self.done.fill_(self._place_in_schedules(step))
         flush(self.moments, step)
         if not self.graphs:
             return self._run(self.due(step), batch)
@@ -114,6 +120,14 @@ class Updater:
 
     def due(self, step: int) -> Due:
         return tuple(number for number, stage in enumerate(self.stages) if (step + 1) % stage.every == 0)
+
+    def _place_in_schedules(self, step: int) -> int:
+        """Return the update whose learning rates `step` gets. After a restart, that goes back and then forward."""
+        if (restart := self.overrides.restart_at) is None or step < restart:
+            return step
+        warmup = max((state.settings.warmup for _, state in self._named_optimizers()), default=0)
+        end, progress = max(restart or self.steps, warmup), (step - restart) / (self.steps - restart)
+        return end - round(_REPEATED * (end - warmup) * (1 - abs(1 - 2 * progress)))
 
     def _run(self, due: Due, batch: Batch) -> UpdateMetrics:
         rows = TensorDict(batch, next(iter(batch.values())).shape[:1])

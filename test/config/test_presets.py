@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from helpers import ALGORITHMS, compose_once
-from rlpipe.config.compose import CONFIG_FOLDER, compose, defaults, dotted
+from rlpipe.config.compose import CONFIG_FOLDER, FINETUNING, TABLE, compose, defaults, dotted
 from rlpipe.tasks import TASKS
 
 ROBOTS, HANDS = ("halfcheetah", "hopper", "walker2d"), ("pen", "door", "hammer", "relocate")
@@ -111,6 +111,6 @@ def test_every_preset_reaches_a_task_and_sets_known_settings():
         algo = "iql" if algo_pattern == "*" else matching(ALGORITHMS, algo_pattern)[0]
         known = dotted(compose_once(["task=custom", f"algo={algo}"]).model_dump()).keys()
         for task_pattern, changes in entries.items():
-            task = task_pattern if task_pattern in ("*", "table") else matching(TASKS, task_pattern)[-1]
+            task = task_pattern if task_pattern in ("*", TABLE, FINETUNING) else matching(TASKS, task_pattern)[-1]
             assert dotted(changes).items() <= defaults(algo, task).items()
             assert dotted(changes).keys() <= known

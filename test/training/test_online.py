@@ -5,6 +5,7 @@ import signal
 import gymnasium
 import pytest
 import torch
+import yaml
 
 import rlpipe
 from helpers import (
@@ -13,6 +14,7 @@ from helpers import (
     Point,
     collected,
     command,
+    compose_once,
     crash,
     fit,
     metrics,
@@ -22,6 +24,7 @@ from helpers import (
     summary,
     where,
 )
+from rlpipe.config.resolve import resolve
 from rlpipe.runs.collect import record
 from rlpipe.training.checkpoints import Checkpoints
 
@@ -65,6 +68,63 @@ def test_every_batch_has_the_online_share_and_the_log_counts_the_online_phase_al
     assert [line["step"] for line in metrics(folder) if "eval/return_mean" in line] == [5, 35]
     assert len(collected(folder)["step"]) == 7
     assert summary(folder)["dataset"]["rows"] == 2000
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_iql_draws_collected_rows_as_often_as_recorded_ones(tmp_path, prioritized):
+    ten_rows = rlpipe.load({name: values[:10] for name, values in point_data().items()})
+    options = ("env.id=Marked-v0", "train.steps=2", "online.steps=40", "online.capacity=30", "train.batch_size=8")
+    online(tmp_path, *options, f"replay.prioritized={prioritized}", data=ten_rows, hooks=[watch := Watch()])
+    # 8 n / (n + 10) of a batch, where the buffer holds n rows
+    assert [watch.online_rows[1 + steps] for steps in (0, 1, 3, 6, 10, 15, 30, 40)] == [0, 1, 2, 3, 4, 5, 6, 6]
+
+
+@pytest.mark.parametrize(
+    ("settings", "ratio", "schedule"),
+    [
+        ("algo=iql", "uniform", "restart"),
+        ("algo=awac train.steps=0 init=earlier data.path=rows.hdf5", "uniform", "restart"),
+        ("algo=iql train.steps=0 init=earlier", 1, "restart"),
+        ("algo=iql train.steps=0 data.path=rows.hdf5", 0.5, "continue"),
+        ("algo=iql online.ratio=0.25 online.schedule=continue", 0.25, "continue"),
+        ("algo=cql", 0.5, "restart"),
+    ],
+)
+def test_the_defaults_for_going_online(settings, ratio, schedule):
+    composed = compose_once(["task=custom", "online.steps=10", *settings.split()])
+    resolved = resolve(composed, data_given=False, own_objective=False).online
+    assert (resolved.ratio, resolved.schedule) == (ratio, schedule)
+
+
+def actor_rates(folder):
+    return [line["lr/actor"] / 3e-4 for line in metrics(folder)]
+
+
+@pytest.mark.parametrize("in_one_run", [True, False])
+def test_the_schedule_ends_with_the_offline_phase_and_then_rises_and_falls(train, in_one_run):
+    folder = train(*POINT, "train.steps=8", f"online.steps={4 * in_one_run}", "log.every=1")
+    rlpipe.fit(f"resume={folder}", "online.steps=4")
+    falling = [1, 0.9619, 0.8536, 0.6913, 0.5, 0.3087, 0.1464, 0.0381]
+    assert actor_rates(folder) == pytest.approx([*falling, 0, 0.0381, 0.1464, 0.0381], abs=1e-4)
+    assert [line["lr/critic"] for line in metrics(folder)] == pytest.approx([3e-4] * 12)
+
+
+def test_a_restart_goes_back_through_a_quarter_of_what_follows_the_warm_up(train):
+    options = ("train.steps=16", "train.warmup=8", "train.schedule=linear", "online.steps=4", "log.every=1")
+    assert actor_rates(train(*POINT, *options))[-5:] == pytest.approx([1 / 8, 0, 1 / 8, 2 / 8, 1 / 8])
+
+
+def test_an_earlier_releases_online_run_keeps_its_one_schedule_and_its_ratio(train, tmp_path):
+    options = ("train.steps=2", "online.steps=2", "online.schedule=continue", "online.ratio=0.5", "checkpoint.every=3")
+    with pytest.raises(Crash):
+        train(*POINT, *options, "log.every=1", hooks=[At(4, crash)])
+    config = tmp_path / "run/config.yaml"
+    stored = yaml.safe_load(config.read_text())
+    del stored["online"]["schedule"], stored["algo"]["actor_dropout"]
+    config.write_text(yaml.safe_dump(stored))
+    rlpipe.fit(f"resume={config.parent}")
+    assert actor_rates(config.parent) == pytest.approx([1, 0.8536, 0.5, 0.1464], abs=1e-4)
+    assert metrics(config.parent)[-1]["online_share"] == 0.5
 
 
 @pytest.mark.heavy
