@@ -75,7 +75,7 @@ SETTINGS = {
     "encoder.": "name kwargs shift",
     "action.": "low high count",
     "train.": "steps batch_size clip schedule warmup",
-    "online.": "steps ratio warmup updates_per_step envs collect capacity max_steps",
+    "online.": "steps ratio schedule warmup updates_per_step envs collect capacity max_steps",
     "replay.": "prioritized alpha beta final_beta",
     "eval.": "every episodes steps epsilon batch_size max_steps seed video reference_returns env env_kwargs agents"
     " policies mapping",
