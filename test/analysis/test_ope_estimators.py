@@ -192,6 +192,17 @@ def test_continuous_actions_get_their_exact_values(backend, monkeypatch):
     assert "leaves the data's support" in far.warnings[0]
 
 
+def test_continuous_control_in_many_dimensions_is_warned_of_and_never_best(monkeypatch):
+    monkeypatch.setattr(fqe, "UPDATES", (30, 30))
+    states, actions = np.split(np.random.default_rng(0).normal(size=(1200, 10)).astype("f"), [9], axis=1)
+    logs = logs_of([20] * 60, actions[:, 0], discount=0.99, states=states, actions=actions, action_count=None)
+    _, (found,) = estimates(logs, [actions * 0 + 1])
+    assert (found.gain.low > 0, found.credibly_better) == (True, False)
+    assert found.warnings[0].startswith("It may drift out of the data's support")
+    for change in ({"discount": 0.5}, {"states": states > 0}, {"states": states[:, :8]}, {"action_count": 2}):
+        assert not replace(logs, **change).is_thin
+
+
 def test_an_action_that_the_logs_never_take_is_warned_of_and_never_best():
     logs, states = play(300, 6, 1.0, chance=np.array([0.5, 0.5, 0]))
     _, (outside, inside) = estimates(logs, np.array([[1, 1, 1], [1, 1, 0]])[:, states])

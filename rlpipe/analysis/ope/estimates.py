@@ -114,10 +114,13 @@ class _Estimator:
         scale = max(abs(self.logged[0]), abs(overall.value), logs.returns.std())
         gains = _spanning(gain, [bootstrap.interval(each.values - self.logged, each.error) for each in both])
         is_supported = outside <= MOST_UNSUPPORTED and size >= _TINY_SAMPLE and logs.episodes >= FEWEST_EPISODES / 2
-        is_better = bool(is_supported and gain > 1e-3 * scale and self._is_above_logs(both, trained_on))
+        is_above = gain > 1e-3 * scale and self._is_above_logs(both, trained_on)
+        is_better = bool(is_supported and is_above and not logs.is_thin)
         checks = {
             f"It leaves the data's support: in {outside:.0%} of the states, the logs have next to no action like its "
             "own. The true value may lie far outside the interval.": outside > MOST_UNSUPPORTED,
+            "It may drift out of the data's support: over many steps, continuous actions can lead to states that the "
+            "logs lack. The true value may lie far below the interval.": logs.is_thin,
             f"The effective sample size is small: the estimate rests on about {size:.0f} rows.": size < SMALL_SAMPLE,
             f"FQE has not settled: separate fits differ by about {fit_error:.3g}.": fit_error > 0.05 * scale,
             "It was trained on these episodes, so the estimate may be too high.": trained_on,

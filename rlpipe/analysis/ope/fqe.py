@@ -100,8 +100,7 @@ class FQE(Objective):
 
 def updates_for(logs: Logs) -> int:
     """More rows and longer episodes need more updates."""
-    horizon = (logs.discount**logs.step).sum() / logs.episodes
-    return int(np.clip(len(logs) / 50 * np.sqrt(horizon), *UPDATES))
+    return int(np.clip(len(logs) / 50 * np.sqrt(logs.mean_steps), *UPDATES))
 
 
 def _baseline(logs: Logs) -> tuple[np.ndarray, float]:

@@ -14,6 +14,7 @@ FOLDS = 3
 """Each network is fitted without one of this many parts of the episodes, and judged on that part."""
 
 _FEWEST_PIECES = 10
+_FEW_STEPS, _FEW_DIMENSIONS = 10, 8
 _MOST_KNOTS = 32
 _LARGEST_STATE = 10.0  # in standard deviations
 
@@ -122,6 +123,20 @@ class Logs:
 
     def per_episode(self, values: np.ndarray) -> np.ndarray:
         return np.add.reduceat(values, self.starts, axis=-1)
+
+    @cached_property
+    def mean_steps(self) -> float:
+        """The mean length of an episode, with each step counted at its discount."""
+        return float((self.discount**self.step).sum() / self.episodes)
+
+    @cached_property
+    def is_thin(self) -> bool:
+        """Whether a continuous policy can drift into unlogged states while each of its actions looks like a logged one.
+
+        Logs fill a space of a few dimensions, but are a thin band in one of many.
+        """
+        amounts = (~np.isin(self.states, (0, 1)).all(0)).sum()
+        return not self.action_count and self.mean_steps > _FEW_STEPS and bool(amounts > _FEW_DIMENSIONS)
 
     def horizon(self, weight: float) -> float:
         """Return the first step at which the discount leaves a reward no more than this weight."""
