@@ -49,7 +49,7 @@ CONTINUOUS = {
     **{f"td3_bc-{steps}": f"algo=td3_bc train.steps={steps}" for steps in (600, 3000)},
     "awac-1000": "algo=awac train.steps=1000",
 }
-TIMED, PEER_UPDATES = ("bc", "iql", "cql-reversed"), (2500, 5000)
+TIMED, PEER_UPDATES = ("iql", "bc", "cql-reversed"), (1500, 3000, 5000)
 ROWS = 20_000
 TRAINING_ROWS = {"sepsis": 200_000}  # with fewer, no policy learns to differ from the clinicians
 
@@ -152,11 +152,11 @@ def summarise(title: str, results: Sequence[Result], logged: float) -> None:
 
 
 def beside_d3rlpy(task: Task, truths: Truths, folder: Path, peers: str) -> None:
-    """Time the whole command on fresh logs, and then d3rlpy's updates alone on the same inputs."""
+    """Time the whole command on fresh logs, and then d3rlpy's updates for the first policy, on the same inputs."""
     runs, logs = [str(folder / name) for name in TIMED], str(task.write(folder / "timed.csv", ROWS, seed=1))
 
     def report(name: str, values: Sequence[float], seconds: float) -> None:
-        errors = ", ".join(f"{abs(value / truths[run] - 1):.1%}" for run, value in zip(runs, values, strict=True))
+        errors = ", ".join(f"{abs(value / truths[run] - 1):.1%}" for run, value in zip(runs, values, strict=False))
         print(f"  {name}: errors {errors}; {seconds:.0f} CPU seconds", flush=True)
 
     def output(*words: Any) -> list[str]:
@@ -168,7 +168,7 @@ def beside_d3rlpy(task: Task, truths: Truths, folder: Path, peers: str) -> None:
 
     found = gather([each for (each,) in open_candidates(runs, "last", {})], logs, task.discount, torch.device("cpu"))
     names = ("inputs", "actions", "rewards", "last", "starts", "discount")
-    np.savez(folder / "peer.npz", chosen=found.chosen, **{name: getattr(found.logs, name) for name in names})
+    np.savez(folder / "peer.npz", chosen=found.chosen[:1], **{name: getattr(found.logs, name) for name in names})
     lines = output(peers, Path(__file__).parent / "peers/fqe_with_d3rlpy.py", folder / "peer.npz", *PEER_UPDATES)
     for updates, line in zip(PEER_UPDATES, [line for line in lines if line.startswith("{")], strict=True):
         report(f"d3rlpy, {updates:,} updates", **json.loads(line))
