@@ -32,6 +32,8 @@ def write_clip(path: Path) -> Path:
             pixels = np.roll(photograph, step, axis=1) + rng.normal(0, 2, (*FRAME_SIZE, 1))
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels.clip(0, 255).astype(np.uint8), "rgb24")))
         container.mux(stream.encode())
+    if hasattr(os, "sched_setscheduler"):  # for root, SVT-AV1 has given this thread real-time priority
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     return path
 
 

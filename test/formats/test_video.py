@@ -1,9 +1,11 @@
 """Listing and decoding a video's frames, against PyAV's own decoding from the start."""
 
+import contextlib
 import os
 
 import av
 import numpy as np
+import psutil
 import pytest
 
 import rlpipe
@@ -22,11 +24,20 @@ CODECS = {
 }
 
 
+def leave_real_time():
+    """For root, SVT-AV1 makes its threads and the caller's real-time ones, in which a later spin lock never ends."""
+    for thread in psutil.Process().threads() if hasattr(os, "sched_setscheduler") else ():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setscheduler(thread.id, os.SCHED_OTHER, os.sched_param(0))
+
+
 def write(path, codec="h264", times=range(30), **muxing):
     texture = np.random.default_rng(0).integers(256, size=(8, 24, 3), dtype=np.uint8).repeat(8, 0).repeat(8, 1)
     name, options = CODECS[codec]
     with av.open(path, "w", options=muxing) as container:
         stream = container.add_stream(name, 10, dict(options), height=64, width=80)
+        container.start_encoding()
+        leave_real_time()
         for number, time in enumerate(times):
             frame = av.VideoFrame.from_ndarray(texture[:, 2 * number :][:, :80].copy(), format="rgb24")
             frame.pts = time
