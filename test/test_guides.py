@@ -89,8 +89,12 @@ def own_files(tmp_path, monkeypatch):
 
 def test_every_page_with_python_has_its_test():
     here = {"architecture", "audit", "extending", "formats", "pixels", "robots", "tables", *LOAD_THE_DEMO}
-    here |= {"tutorial"}
+    here |= {"simulators", "tutorial"}
     assert {page for page in PAGES if blocks(page, "python")} == {*here, "export"}  # policies/test_export.py
+
+
+def test_the_simulators_page_makes_a_hopper():
+    assert run_python("simulators")["observation"].shape == (11,)
 
 
 @pytest.mark.heavy

@@ -145,7 +145,7 @@ def select_columns(
         for key, columns in keyed.items()
     }
     metadata: dict[str, Any] = {"columns": roles | {"cameras": list(cameras.values())}, "parts": widths}
-    if named := {key: own for key in widths if (own := value_names(widths[key], names or {}))}:
+    if named := {key: labels for key in widths if (labels := value_names(widths[key], names or {}))}:
         metadata["names"] = named
 
     used = {name for columns in roles.values() for name in columns}

@@ -81,7 +81,7 @@ def open_candidates(
     if unknown := [key for key in overrides if key not in known]:
         raise RlpipeError(f"{unknown[0]} cannot change here. These can: {', '.join(known)}")
     runs = [run for path in paths for run in _runs_in(path)]
-    wanted = [
+    wanted: list[Sequence[str | int]] = [
         [checkpoint] if checkpoint is not None else RunFolder(run).checkpoints.steps() or ["last"] for run in runs
     ]
     if (count := sum(map(len, wanted))) > MOST_CANDIDATES:

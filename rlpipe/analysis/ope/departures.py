@@ -43,8 +43,8 @@ def groups(evidence: Evidence, actions: np.ndarray, unsupported: np.ndarray) -> 
 
     def group(condition: str, inside: np.ndarray) -> Group:
         own = rows[inside]
-        shares = (float(each.mean()) for each in (inside, differs[inside], unsupported[own]))
-        return Group(condition, *shares, usual(logs.actions[own]), usual(actions[own]))  # type: ignore[call-arg]
+        share, departs, outside = (float(each.mean()) for each in (inside, differs[inside], unsupported[own]))
+        return Group(condition, share, departs, outside, usual(logs.actions[own]), usual(actions[own]))
 
     found = []
     for name, values in zip(evidence.state_names, logs.states[rows].T, strict=True):

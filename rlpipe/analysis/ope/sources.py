@@ -65,10 +65,10 @@ def gather(candidates: Sequence[Candidate], data: str | None, discount: float, d
         logs = replace(logs, timed_out=np.ones(logs.episodes, bool))  # no column says that an end was a terminal
     logs, state_names = _with_all_columns(logs, rows, [each.table for each in datasets.values()])
     unseen = np.stack([_unseen(each, datasets[each.coding], settings) for each in candidates])
-    held_out = unseen.all(0)
+    held_out = np.asarray(unseen.all(0))
     is_enough = data is None and held_out.sum() >= FEWEST_HELD_OUT
     logs = replace(logs, checked=held_out) if is_enough else logs
-    trained_on = (~unseen[:, logs.checked].all(1)).tolist()
+    trained_on = [not each[logs.checked].all() for each in unseen]
     notes = [_about_episodes(logs, int(held_out.sum()), any(trained_on), is_given=data is not None)]
     if len(rows) < len(table):
         notes.append(f"An episode ends at its first terminal, so {len(table) - len(rows):,} later rows are left out.")
