@@ -247,7 +247,7 @@ def test_a_pages_commands_are_accepted(page, own_files):
             for word in words:
                 name, assigns, _ = word.partition("=")
                 assert f"$({name})" in makefile if assigns else f"\n{name}:" in makefile, word
-        elif program == "python":
+        elif program in ("python", ".venv/bin/python"):
             assert importlib.util.find_spec(words[1]) if words[0] == "-m" else (ROOT / words[0]).is_file()
         elif program != "rlpipe":
             assert program in ("source", "apt-get", "pip", "ulimit")

@@ -157,6 +157,7 @@ def test_act_takes_recorded_frames_and_returns_its_chunk(suffix, tmp_path, monke
         ],
         "outputs": [{"name": "action", "dtype": "float32", "shape": ["batch", 5, 4]}],
         "fps": 50,
+        "parts": {"action": {"action": 4}, "observation/state": {"observations/qpos": 4}},
         "action_low": [-7] * 4,
         "action_high": [0] * 4,
     } | {"chunk": 5, "execute": 5, "ensemble": None, "history": 1}
