@@ -126,7 +126,9 @@ def test_a_data_frame_may_have_categories_an_index_and_other_objects():
 
 
 def test_a_polars_frame_may_be_lazy_and_have_categories():
-    polars = pytest.importorskip("polars")
+    need("polars")
+    import polars
+
     frame = polars.DataFrame(COLUMNS).with_columns(polars.col("day").str.to_date())
     frame = frame.cast({"region": polars.Categorical, "offer": polars.Enum(["unused", "none", "email", "call"])})
     assert rows(frame) == rows(frame.lazy()) == EXPECTED
