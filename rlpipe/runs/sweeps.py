@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import subprocess
 from collections import deque
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -20,7 +21,7 @@ from rlpipe.runs.folder import RunFolder
 from rlpipe.runs.inputs import reads_images
 from rlpipe.training.checkpoints import Fingerprints
 from rlpipe.training.seed_folders import seed_folder, seed_folders
-from rlpipe.training.signals import Interrupted, under_submitit
+from rlpipe.training.signals import Interrupted, under_submitit, was_requeued
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,10 @@ def run_job(settings: Settings, overrides: Mapping[str, Any], root: Path, swept:
                 raise
             # It ignores SIGTERM, since a job that ends by itself is not queued again.
             log.info("Going on until the scheduler ends the job")
+        except subprocess.CalledProcessError as error:
+            if not was_requeued(error):
+                raise
+            raise SystemExit(1) from None  # an error would be stored as the job's result, and end the sweep
 
 
 def _attempt(settings: Settings, overrides: Mapping[str, Any], root: Path, swept: Collection[str]) -> dict[str, Any]:

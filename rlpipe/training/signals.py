@@ -2,6 +2,7 @@
 
 import os
 import signal
+from subprocess import CalledProcessError
 from types import FrameType
 
 from torchrl.checkpoint import StopOnSignal
@@ -15,6 +16,11 @@ class Interrupted(RlpipeError):
 
 def under_submitit() -> bool:
     return "SUBMITIT_FOLDER" in os.environ
+
+
+def was_requeued(error: CalledProcessError) -> bool:
+    """Slurm ends every process of a job that it requeues, at times even the `scontrol` that asked for it."""
+    return error.cmd[:2] == ["scontrol", "requeue"] and error.returncode == -signal.SIGTERM
 
 
 class Signals(StopOnSignal):

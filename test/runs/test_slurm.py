@@ -12,6 +12,7 @@ import pytest
 
 import helpers
 from helpers import SMALL, assert_identical, command, learned, point_data, write
+from rlpipe.runs import sweeps
 
 RUN = (*SMALL[:1], *SMALL[2:], "algo=bc", "algo.hidden=[4]", "data.holdout=0", "train.steps=1500", "log.every=10")
 LOG, METRICS = "runs/.submitit/*/*.err", "runs/custom/bc/*/seed-0/metrics.jsonl"
@@ -69,6 +70,22 @@ def test_the_shipped_launcher_submits_an_array_that_may_queue_again(tmp_path, ru
     assert "Add -m" in command("rlpipe.train", *launcher, *run, cwd=tmp_path).stderr
     command("rlpipe.train", "-m", *launcher, "hydra.launcher.gpus_per_node=0", *run, "seed=4", cwd=tmp_path)
     assert "--gpus" not in (tmp_path / "submitted").read_text()
+
+
+@pytest.mark.parametrize(
+    ("ending", "raised"), [("kill -TERM $$", SystemExit), ("exit 1", subprocess.CalledProcessError)]
+)
+def test_a_job_has_not_failed_if_requeuing_ends_its_scontrol(tmp_path, monkeypatch, ending, raised):
+    helpers.need("submitit")
+    from submitit.slurm.slurm import SlurmJobEnvironment
+
+    (tmp_path / "scontrol").write_text(f"#!/bin/sh\n{ending}\n")
+    (tmp_path / "scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    monkeypatch.setattr(sweeps, "_attempt", lambda *_: SlurmJobEnvironment()._requeue(1))
+    with pytest.raises(raised):  # Hydra stores any Exception as the job's result
+        sweeps.run_job(None, {}, tmp_path, ())
 
 
 @pytest.mark.slurm
