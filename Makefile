@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 QUICK := -n 2 --dist worksteal -m 'not (slow or slurm or end_to_end or heavy)'
-EXTRAS := adroit,aloha,highway,pettingzoo,pusht,umi,xarm,onnx,slurm,tensorboard,wandb,d4rl,dev
-# Each of these declares a MuJoCo that it does not need.
-WITHOUT_DEPENDENCIES := --no-deps gym-xarm==0.1.1 d4rl==1.1
+EXTRAS := adroit,aloha,highway,metaworld,pettingzoo,pusht,umi,xarm,onnx,pretrained,serve,slurm,tensorboard,wandb,d4rl,dev
+# Each of these declares a MuJoCo or a NumPy that it does not need.
+WITHOUT_DEPENDENCIES := --no-deps gym-xarm==0.1.1 d4rl==1.1 metaworld==3.1.2 openpi-client==0.1.2
 
 # TORCH=cpu, or a CUDA version such as TORCH=cu126, installs that build of PyTorch in place of PyPI's.
 TORCH :=
@@ -53,7 +53,7 @@ setup: .venv/installed
 	touch $@
 
 demo: .venv/installed-core
-	$(BIN)/python -m rlpipe.train task=walker2d-demo $(ARGS)
+	$(BIN)/python -m rlpipe.train task=maze2d-demo $(ARGS)
 
 test: setup
 	$(PYTEST) -n 2 --dist worksteal $(ARGS)

@@ -19,11 +19,11 @@ import rlpipe
 from rlpipe import schema
 from rlpipe.formats import d4rl
 from rlpipe.tasks import TASKS
+from rlpipe.tasks.demo import COLUMNS
+from rlpipe.tasks.maze_demo import wander
 from rlpipe.training.checkpoints import Checkpoints
 
 MEDIUM_RETURNS = {"walker2d": 3000, "hopper": 1400, "halfcheetah": 4750, "ant": 3050}
-COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
-NEIGHBOURS = np.array([(1, 0), (-1, 0), (0, 1), (0, -1)])
 
 Policy = Callable[[np.ndarray], np.ndarray]
 Rows = Iterator[tuple[object, ...]]
@@ -68,31 +68,8 @@ def episodes(env: gymnasium.Env, act: Policy) -> Rows:
 
 def maze_walk(env: gymnasium.Env, step_limit: int, rng: np.random.Generator) -> Rows:
     """Drive to one random cell after another, with noisy actions. Each arrival is a timeout, but no reset."""
-    maze = env.unwrapped
-    observation = maze.reset(seed=0)[0]
-    while True:
-        target = rng.choice(np.argwhere(~maze.walls))
-        path = shortest_path(maze.walls, observation[:2].round().astype(int), target)
-        waypoints = [cell - rng.uniform(0, 0.2, 2) for cell in path[1:-1]] + [target]
-        for step in range(1, step_limit + 1):
-            offset = waypoints[0] - observation[:2]
-            action = ((10 * offset - observation[2:]).clip(-1, 1) + rng.normal(0, 0.5, 2)).clip(-1, 1)
-            waypoints = waypoints[int(np.linalg.norm(offset) < 0.1) :]
-            successor, reward, *_ = maze.step(action)
-            yield observation, action, reward, successor, False, not waypoints or step == step_limit
-            observation = successor
-            if not waypoints:
-                break
-
-
-def shortest_path(walls: np.ndarray, start: np.ndarray, target: np.ndarray) -> list[np.ndarray]:
-    paths, seen = [[start]], {tuple(start)}
-    while ((path := paths.pop(0))[-1] != target).any():
-        for cell in path[-1] + NEIGHBOURS:
-            if not walls[tuple(cell)] and tuple(cell) not in seen:
-                seen.add(tuple(cell))
-                paths.append([*path, cell])
-    return path
+    for *row, arrived in wander(env.unwrapped, env.unwrapped.reset(seed=0)[0], step_limit, rng):
+        yield *row, False, arrived
 
 
 def columns_of(rows: Rows, size: int) -> list[np.ndarray]:

@@ -23,6 +23,19 @@ diffusion_small:
     <<: *small
     train: {steps: 20000, batch_size: 128}
 
+flow:
+  "*":
+    data: {image_size: 224}
+    encoder: {name: resnet18_imagenet}
+    augment: &wordings {instruction: 0.2}
+    train: {steps: 100000, batch_size: 64, ema: 0.999}
+
+flow_small:
+  "*":
+    <<: *small
+    augment: *wordings
+    train: {steps: 20000, batch_size: 128}
+
 discrete_iql:
   table:
     algo: {hidden: [64, 64], actor_lr: 3.0e-3, critic_lr: 3.0e-3, value_lr: 3.0e-3, weight_decay: 0.1, tau: 0.1}
@@ -164,12 +177,18 @@ tdmpc_small:
     eval: {env: CartPole-v1, agents: 2, every: 200}
     stop: {metric: eval.policies.main.return_mean, at_least: 450}
     log: {every: 50}
+  metaworld-*:
+    eval: {every: 10000}
   skills-demo:
     data: {window: 500, window_steps: 200}
     train: {steps: 2000, batch_size: 64, schedule: cosine}
     eval: {every: 500, episodes: 100, batch_size: 50}
     log: {every: 100}
     checkpoint: {every: 500}
+  maze2d-demo:
+    train: {steps: 20000}
+    eval: {every: 4000, episodes: 20, batch_size: 20}
+    log: {every: 250}
   walker2d-demo:
     train: {steps: 20000}
     eval: {every: 2000}
@@ -183,6 +202,8 @@ iql:
     train: *table
   walker2d-demo:  # for a short run: small networks, a quick actor, and advantages that leave most rows some weight
     algo: {hidden: [128, 128], actor_lr: 1.0e-3, return_span: 300.0}
+  maze2d-demo:  # for a short run, in which the reward must travel far: a high expectile, and quick targets
+    algo: {hidden: [128, 128], actor_lr: 1.0e-3, critic_lr: 1.0e-3, value_lr: 1.0e-3, tau: 0.05, expectile: 0.9}
   antmaze-*:
     algo: {expectile: 0.9, beta: 10.0, reward_shift: -1.0}
   hopper-medium-v?:

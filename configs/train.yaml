@@ -40,6 +40,7 @@ data:
     action_mask: null  # the actions that were allowed
     instruction: null  # the task's text
   reward_scale: null  # a factor on the rewards in training, or auto to measure one; by default auto for a table, or else 1
+  normalize: null  # quantile maps each column's 1st and 99th percentiles to -1 and 1; by default the algorithm's own way
   weights: null  # with a list of sources, each one's share of every batch
   follow_links: false  # allow symbolic links that lead outside the data set
   frames: auto  # cache decodes all frames once; video decodes them as they are sampled; auto chooses; compact encodes them again
@@ -65,20 +66,36 @@ env:
   kwargs: {}
   pad_observation: 0
   one_hot: true  # false leaves discrete observations as numbers
+  instruction: null  # what to tell a policy that reads instructions; by default the environment's own
 
-encoder:  # how frames become features
-  name: null  # conv, resnet18 or MODULE.CLASS of your own; by default the algorithm's own, or else conv
+encoder:  # how frames and instructions become features
+  name: null  # conv, resnet18, resnet18_imagenet, dinov2 or MODULE.CLASS of your own; by default the algorithm's own, or else conv
   kwargs: {}
   shift: null  # the largest random shift of frames, in pixels; by default 4 in 84 for RL, or else 0
+  cache: true  # keep a frozen encoder's features on disk, where no augmentation changes the frames
+  language: null  # read each row's instruction; by default flow does, where the data has more than one
+  language_model: sentence-transformers/all-MiniLM-L6-v2  # a model on the hub, or a folder
+
+augment:  # the largest random changes, in training alone
+  brightness: 0.0  # a factor from 1 - x to 1 + x, as are the next two
+  contrast: 0.0
+  saturation: 0.0
+  hue: 0.0  # a share of the colour circle
+  rotation: 0.0  # in degrees
+  crop: 0.0  # the share of each side that is cut off. The rest is enlarged to the frame's size
+  instruction: 0.0  # noise on the instruction's embedding, as a share of the distance between near instructions
 
 action:  # bounds, as one number or one per column; the environment's or else the data's by default
   low: null
   high: null
   count: null  # the number of choices, for discrete actions
+  relative: false  # learn a chunk as differences from the state at which it is planned
+  absolute: null  # the names or places of the values that stay absolute; by default the grippers, found by name
 
 train:
   steps: 1000000  # updates on recorded data
   batch_size: 256
+  ema: null  # the decay of a moving average of the weights, such as 0.999. The average is evaluated and saved
   # Where given, these three replace the algorithm's own, in every stage.
   clip: null  # the largest gradient norm
   schedule: null  # constant, cosine or linear
@@ -111,6 +128,7 @@ eval:
   seed: null  # the run's own by default
   video: last  # true, false, or last for the final evaluation alone
   reference_returns: null  # the returns that score 0 and 100; the task's or the data's by default
+  delay: 0  # the steps from an observation until the chunk that is planned from it arrives
   # Among several agents, in place of env.id:
   env: null  # a PettingZoo id, MODULE:FUNCTION that makes a parallel environment, or with `agents` a Gymnasium id
   env_kwargs: {}

@@ -5,8 +5,8 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
-# gym-xarm declares an old MuJoCo that it does not need, so pip must not follow its dependencies.
-_AFTER_EXTRA = {"xarm": "pip install --no-deps gym-xarm==0.1.1"}
+# These declare an old MuJoCo that they do not need, so pip must not follow their dependencies.
+_AFTER_EXTRA = {"xarm": "pip install --no-deps gym-xarm==0.1.1", "metaworld": "pip install --no-deps metaworld==3.1.2"}
 
 
 class RlpipeError(Exception):

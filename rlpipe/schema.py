@@ -24,6 +24,10 @@ OBSERVATION = "observation"
 STATE = ("observation", "state")
 ENVIRONMENT_STATE = ("observation", "environment_state")
 IMAGES = ("observation", "images")
+INSTRUCTION = ("observation", "instruction")
+"""The embedding of the task's text."""
+INSTRUCTION_NAMES = ("task", "prompt", "instruction", "language_instruction")
+"""What a caller's observation, or an environment's info, may call that text."""
 ACTION = "action"
 EPISODE = "episode"
 STEP = "step"

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import zlib
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
@@ -112,6 +113,23 @@ def traced_only(monkeypatch):
 def backend(request):
     if request.param == "traced":
         request.getfixturevalue("traced_only")
+
+
+@pytest.fixture
+def word_counts(monkeypatch):
+    """Embed a text by its words, in place of a sentence model. Return the texts that were embedded."""
+    asked = []
+
+    def embed(model, texts):
+        asked.extend(texts)
+        counts = [
+            [sum(zlib.crc32(word.encode()) % 24 == n for word in text.split()) for n in range(24)] for text in texts
+        ]
+        return torch.nn.functional.normalize(torch.tensor(counts).float(), dim=-1)
+
+    monkeypatch.setattr("rlpipe.networks.text.embed", embed)
+    importlib.import_module("rlpipe.policies.language")._embedding.cache_clear()
+    return asked
 
 
 @pytest.fixture

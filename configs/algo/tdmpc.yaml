@@ -17,3 +17,4 @@ samples: 512
 elites: 50
 temperature: 0.5
 uncertainty: 1.0  # the penalty on the spread of the Q functions
+prior: 0.5  # the penalty on a planned action's distance from that of the model's own policy

@@ -22,7 +22,12 @@ class DeviceStorage(Storage):
 
     def __init__(self, table: Table, keys: Collection[Key], device: torch.device) -> None:
         self.source, self.keys, self.observed = table.source, list(keys), table.observed
-        self.columns = {}
+        self.aliases, self.columns = table.aliases, {}
+        self.lookups = {
+            key: [torch.tensor(part, device=device) for part in table.lookups[key]]
+            for key in keys
+            if key in table.lookups
+        }
         for key, parts in _parts(table, keys).items():
             column = parts[0].new_empty(sum(map(len, parts)), *parts[0].shape[1:], device=device)
             for place, part in zip(column.split([len(part) for part in parts]), parts, strict=True):
@@ -38,12 +43,15 @@ class DeviceStorage(Storage):
         return len(self.following)
 
     def gather(self, index: Tensor, keys: Iterable[Key]) -> dict[Key, Tensor]:
-        return {
-            key: self.columns[self.observed[key]][self.following[index]]
-            if key in self.observed
-            else self.columns[key][index]
-            for key in keys
-        }
+        return {key: self._gather(index, self.aliases.get(key, key)) for key in keys}
+
+    def _gather(self, index: Tensor, key: Key) -> Tensor:
+        if key in self.lookups:
+            values, places = self.lookups[key]
+            return values[places[index]]
+        if key in self.observed:
+            return self.columns[self.observed[key]][self.following[index]]
+        return self.columns[key][index]
 
     def shifted(self, index: Tensor, offsets: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         if offsets not in self.steps:
@@ -58,11 +66,13 @@ def fits(table: Table, keys: Collection[Key], device: torch.device) -> bool:
     if any(key in table.decoders for key in parts):
         return False
     size = sum(part.nbytes for each in parts.values() for part in each)
+    size += sum(part.nbytes for key in keys for part in table.lookups.get(key, ()))
     return size <= _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
 
 
 def _parts(table: Table, keys: Collection[Key]) -> dict[Key, list[Tensor]]:
     masks = [mask for key in keys if (mask := schema.mask_key(key)) in table.columns]
+    keys = [table.aliases.get(key, key) for key in keys if key not in table.lookups]
     parts = {key: [table.column(key)] for key in (schema.EPISODE, *keys, *masks) if key not in table.observed}
     followed = (table.observed[key] for key in keys if key in table.observed)
     return parts | {key: [table.columns[key], table.final_observations[key]] for key in followed}

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -70,6 +70,13 @@ def nested(items: Mapping[Key, Tensor], shape: torch.Size) -> TensorDict:
     return unchecked_tensordict(tree, shape)
 
 
+class Lookup(NamedTuple):
+    """A column that is stored as its distinct `values`, and each row's place among them."""
+
+    values: np.ndarray
+    places: np.ndarray
+
+
 class Table(ReadOnlyStorage, Storage):
     """Every row of a data set.
 
@@ -110,6 +117,17 @@ class Table(ReadOnlyStorage, Storage):
         narrow = [key for key in self.columns if key in (schema.EPISODE, schema.STEP) or key[0] == "next"]
         self._narrow = {key: schema.parts(key)[-1] for key in narrow}
         self.on_request = (schema.RETURN_TO_GO,) if schema.REWARD in self.columns else ()
+        self.lookups: dict[Key, Lookup] = {}
+        self.aliases: dict[Key, Key] = {}
+
+    def extended(self, lookups: Mapping[Key, Lookup], aliases: Mapping[Key, Key] | None = None) -> "Table":
+        """Return a view of the same rows that also gives `lookups`, and gives columns under the names in `aliases`."""
+        view = object.__new__(Table)
+        view.__dict__.update(
+            self.__dict__, lookups=self.lookups | dict(lookups), aliases=self.aliases | dict(aliases or {})
+        )
+        view.on_request = (*self.on_request, *(key for key in (*lookups, *view.aliases) if key not in self.keys))
+        return view
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As arrays. Sending a tensor to another process would move it to shared memory, from under its NumPy view.
@@ -128,14 +146,17 @@ class Table(ReadOnlyStorage, Storage):
         rows, keys = index.numpy(), list(keys)
         records = self._records.take(rows) if self._narrow.keys() <= set(keys) else None
         items, decoded = {}, self._decoded(rows, keys) if self.decoders else {}
-        for key in keys:
-            if records is not None and (field := self._narrow.get(key)):
+        for name in keys:
+            key = self.aliases.get(name, name)
+            if lookup := self.lookups.get(key):
+                values = lookup.values.take(lookup.places.take(rows), 0)
+            elif records is not None and (field := self._narrow.get(key)):
                 values = records[field].copy()
             elif key in decoded:
                 values = decoded[key]
             else:
                 values = self._successors(key, rows) if key in self.observed else self._array(key).take(rows, 0)
-            items[key] = torch.from_numpy(values)
+            items[name] = torch.from_numpy(values)
         return items
 
     def shifted(self, index: Tensor, offsets: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -178,13 +199,16 @@ class Table(ReadOnlyStorage, Storage):
 
     def _decoded(self, rows: np.ndarray, keys: list[Key]) -> dict[Key, np.ndarray]:
         """Decode those of `keys` that have a decoder, all at once, since a frame and its successor share the work."""
-        following = np.where(self._is_last[rows], len(self) + self._lasts.searchsorted(rows), rows + 1)
         wanted = {
-            key: (decoder, following if key in self.observed else rows)
+            key: (decoder, self.following(rows) if key in self.observed else rows)
             for key in keys
-            if (decoder := self.decoders.get(self.observed.get(key, key)))
+            if (decoder := self.decoders.get(self.observed.get(key, key))) and key not in self.lookups
         }
         return dict(zip(wanted, decode_frames(list(wanted.values())), strict=True))
+
+    def following(self, rows: np.ndarray) -> np.ndarray:
+        """Return the places of the rows' successors, if the episodes' final observations stand below all others."""
+        return np.where(self._is_last[rows], len(self) + self._lasts.searchsorted(rows), rows + 1)
 
     def td_rows(self) -> Tensor:
         """Return the rows that have a TD target: those that are terminal or whose successor is known."""

@@ -1,5 +1,6 @@
-"""Change rows on their way into a batch: with a TorchRL transform, or by shifting frames at random."""
+"""Change rows on their way into a batch: with a TorchRL transform, or by scaling their rewards."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -18,29 +19,6 @@ from rlpipe.errors import RlpipeError
 from rlpipe.schema import Key
 
 log = logging.getLogger(__name__)
-
-_NEXT_IMAGES = schema.next_key(schema.IMAGES)
-
-
-class RandomShift:
-    """Moves each row's frames by up to `pixels` in each direction, and repeats the edge (Kostrikov et al., 2020).
-
-    Each camera and its successor move on their own. The frames of one window move together.
-    """
-
-    def __init__(self, pixels: int) -> None:
-        self.pixels = pixels
-
-    def __call__(self, batch: Batch, rng: np.random.Generator) -> Batch:
-        keys = [key for key in batch if schema.within(key, schema.IMAGES) or schema.within(key, _NEXT_IMAGES)]
-        return batch | {key: self._shifted(batch[key], rng) for key in keys}
-
-    def _shifted(self, frames: Tensor, rng: np.random.Generator) -> Tensor:
-        count, (height, width) = len(frames), frames.shape[-2:]
-        padded = torch.nn.functional.pad(frames.flatten(1, -3), (self.pixels,) * 4, mode="replicate")
-        top, left = torch.from_numpy(rng.integers(2 * self.pixels + 1, size=(2, count))).to(frames.device)
-        crops = padded.unfold(2, height, 1).unfold(3, width, 1)
-        return crops[torch.arange(count, device=frames.device), :, top, left].reshape(frames.shape).contiguous()
 
 
 class TransformedStorage(Storage):
@@ -61,8 +39,15 @@ class TransformedStorage(Storage):
     def __len__(self) -> int:
         return len(self.table)
 
+    def over(self, table: Table) -> "TransformedStorage":
+        """Return the same storage over a view of `self.table` that has more keys."""
+        view = copy.copy(self)
+        view.table, view.on_request = table, table.on_request
+        return view
+
     def gather(self, index: Tensor, keys: Iterable[Key]) -> Batch:
         rows, gathered = self._read(index.flatten(), self.whole_row), self.table.gather(index, keys)
+        rows |= {alias: rows[key] for alias, key in self.table.aliases.items() if key in rows}
         return {key: _like(rows[key], old) if key in rows else old for key, old in gathered.items()}
 
     def shifted(self, index: Tensor, offsets: tuple[int, ...]) -> tuple[Tensor, Tensor]:

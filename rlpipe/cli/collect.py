@@ -6,11 +6,12 @@ usage: rlpipe collect run=FOLDER out=FILE.hdf5 [episodes=50] [seed=0] [checkpoin
 The file has D4RL's layout. The policy acts greedily, except for a share `epsilon` of random actions. For an
 algorithm or an encoder of your own, repeat algo._target_=CLASS or encoder.name=CLASS.
 
-usage: rlpipe collect task=aloha_sim_transfer_cube_scripted|aloha_sim_insertion_scripted out=FOLDER
+usage: rlpipe collect task=aloha_sim_transfer_cube_scripted|aloha_sim_insertion_scripted|metaworld-NAME out=FOLDER
                       [episodes=50] [seed=0] ['cameras=[top]'] ['image_size=[480,640]']
 
 The folder has ALOHA's layout, and only successes are kept. The objects' poses are always stored. With 'cameras=[]'
 nothing is rendered, which is much faster. To continue a collection that was stopped, repeat its command.
+metaworld-mt10 and metaworld-mt50 record that many episodes of each of their tasks.
 """
 
 import sys
@@ -42,5 +43,5 @@ def main() -> None:
                 found = f"{sum(lengths):,} rows, mean return {fmean(returns):.1f}"
                 print(f"Recorded {settings.episodes} episodes ({found}) into {settings.out}")
             else:
-                script, tries = demonstrate(overrides)
-                print(f"Recorded {script.episodes} successful episodes of {tries} tries into {script.out}")
+                script, count, tries = demonstrate(overrides)
+                print(f"Recorded {count} successful episodes of {tries} tries into {script.out}")

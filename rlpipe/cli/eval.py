@@ -4,6 +4,7 @@ usage: rlpipe eval run=FOLDER [eval.checkpoint=last|best|STEP] [eval.KEY=VALUE] 
                    [device=auto|cpu|cuda|mps] [amp=false|true|bf16|fp16] [data.path=PATH]
                    [algo.execute=N] [algo.ensemble=X] [algo.sampler=ddpm|ddim] [algo.sampling_steps=N]
                    [algo.plan=true|false] [algo.samples=N] [algo.iterations=N] [algo.target_return=X]
+                   [algo.prior=X] [algo.realtime=true|false] [eval.delay=STEPS] [env.instruction=TEXT]
                    [algo._target_=MODULE.CLASS] [encoder.name=MODULE.CLASS] [--config-dir DIR]
 
 Settings that are not given are those of the run. With no simulator, it compares actions on held-out episodes.

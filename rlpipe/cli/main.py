@@ -15,6 +15,7 @@ COMMANDS = {
     "convert": "write a data set in another format",
     "report": "compare runs in a table",
     "export": "write a policy as ONNX or as a torch.export program",
+    "serve": "serve a policy to robots, over openpi's websocket protocol",
 }
 
 

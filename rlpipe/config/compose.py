@@ -42,7 +42,7 @@ ALGORITHMS = sorted(path.stem for path in (CONFIG_FOLDER / "algo").glob("*.yaml"
 _COMPOSING = threading.RLock()  # Hydra's state is global
 _OPEN_SECTIONS = ("env.kwargs.", "encoder.kwargs.", "eval.env_kwargs.", "eval.policies.", "eval.mapping.")
 _PATH_OVERRIDE = re.compile(
-    r"(data\.path|algo\.pretrained|algo\.table|\+*encoder\.kwargs\.pretrained|\+*eval\.policies\.\w+|out|resume|init|run)=(?!null$|['\"])(.+)",
+    r"(env\.instruction|data\.path|algo\.pretrained|algo\.table|encoder\.language_model|\+*encoder\.kwargs\.pretrained|\+*eval\.policies\.\w+|out|resume|init|run)=(?!null$|['\"])(.+)",
     re.DOTALL,
 )
 _COLUMNS_OVERRIDE = re.compile(r"(\+*data\.columns\.\w+)=(?!null$)([^'\"]+)", re.DOTALL)
@@ -57,8 +57,9 @@ def register() -> None:
     store.store(CUSTOM, {"task": CUSTOM}, group="task", package="_global_")
     for task in TASKS.values():
         node: dict[str, Any] = {"defaults": ["_self_", {"override /algo": task.algo}], "task": task.name}
-        if task.env is not None:
-            env = {name: value for name, value in asdict(task.env).items() if name != "factory"}
+        if task.env or task.envs:
+            env = asdict(task.env) if task.env else {"id": [spec.id for spec in task.envs]}
+            env.pop("factory", None)
             node |= {"env": env, **{use: {"max_steps": task.step_limit} for use in ("eval", "online")}}
         store.store(task.name, node, group="task", package="_global_")
     OmegaConf.register_new_resolver("rlpipe_preset", _store_preset, replace=True)
@@ -121,7 +122,11 @@ def quote_paths(arguments: Sequence[str], *, sweep: bool = False) -> list[str]:
             return f"{match[1]}={_quoted_columns(match[2], sweep=sweep)}"
         if not (match := _PATH_OVERRIDE.fullmatch(argument)) or _is_list(key := match[1], value := match[2]):
             return argument
-        paths = value.split(",") if sweep and key != "out" and not os.path.lexists(value) else [value]
+        paths = (
+            value.split(",")
+            if sweep and key not in ("out", "env.instruction") and not os.path.lexists(value)
+            else [value]
+        )
         return f"{key}={','.join(map(_quoted, paths))}"
 
     return [quoted(argument) for argument in arguments]

@@ -38,12 +38,12 @@ Copies = Annotated[int, Field(gt=0, le=10**4)]
 
 # These change no score, beyond rounding. Any other setting, also a future one, keeps runs apart.
 NEUTRAL = (
-    *("device", "compile", "cuda.*", "data.follow_links", "data.frames", "log.*", "checkpoint.*"),
+    *("device", "compile", "cuda.*", "data.follow_links", "data.frames", "encoder.cache", "log.*", "checkpoint.*"),
     *("eval.every", "eval.video", "eval.batch_size"),
 )
 # A run fills these in where they are left open.
 FILLED_IN = (
-    *("data.holdout", "data.reward_scale", "data.window_steps", "encoder.shift"),
+    *("data.holdout", "data.reward_scale", "data.window_steps", "encoder.shift", "encoder.language"),
     *("online.ratio", "online.warmup", "online.schedule"),
 )
 RECORDED_ONLY = ("data.reader_version", "data.columns_read*", "data.revisions", "env.function")
@@ -78,6 +78,7 @@ class Data(Section):
     columns: dict[str, str | list[str] | None] = Field(default_factory=dict, validate_default=True)
     weights: list[Annotated[float, Field(ge=0)]] | None = None
     reward_scale: PositiveFloat | Literal["auto"] | None = None
+    normalize: Literal["quantile"] | None = None
     follow_links: bool = False
     frames: Literal["auto", "cache", "video", "compact"] = "cache"
     reader_version: Annotated[int, Field(ge=1, le=READER_VERSION)] = 1
@@ -120,6 +121,7 @@ class Env(Section):
     kwargs: dict[str, Any]
     pad_observation: Annotated[int, Field(ge=0, le=10**6)]
     one_hot: bool = True
+    instruction: str | None = None
     function: str | None = None
     """The name of the environment that `rlpipe.fit(env=...)` was given. It is recorded, and never typed."""
 
@@ -136,13 +138,19 @@ class Env(Section):
 
     @property
     def specs(self) -> list[EnvSpec]:
-        return [EnvSpec(name, self.kwargs, self.pad_observation, self.one_hot) for name in self.ids]
+        return [
+            EnvSpec(name, self.kwargs, self.pad_observation, self.one_hot, instruction=self.instruction)
+            for name in self.ids
+        ]
 
 
 class Encoder(Section):
     name: str | None = None
     kwargs: dict[str, Any] = Field(default_factory=dict)
     shift: Annotated[int, Field(ge=0, le=1000)] | None = None
+    cache: bool = True
+    language: bool | None = False
+    language_model: str = "sentence-transformers/all-MiniLM-L6-v2"
 
     @property
     def is_import(self) -> bool:
@@ -150,10 +158,26 @@ class Encoder(Section):
         return "." in (self.name or "")
 
 
+class Augment(Section):
+    brightness: Share = 0.0
+    contrast: Share = 0.0
+    saturation: Share = 0.0
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    rotation: Annotated[float, Field(ge=0, le=180)] = 0.0
+    crop: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    instruction: Share = 0.0
+
+    @property
+    def of_frames(self) -> dict[str, float]:
+        return {name: amount for name, amount in self.model_dump(exclude={"instruction"}).items() if amount}
+
+
 class Action(Section):
     low: float | list[float] | None
     high: float | list[float] | None
     count: Size | None = None
+    relative: bool = False
+    absolute: list[int | str] | None = None
 
 
 class Train(Section):
@@ -162,6 +186,7 @@ class Train(Section):
     clip: PositiveFloat | None
     schedule: Literal["constant", "cosine", "linear"] | None
     warmup: Number | None
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
 
 
 class Online(Section):
@@ -199,6 +224,7 @@ class Eval(Section):
     seed: Seed | None
     video: bool | Literal["last"]
     reference_returns: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    delay: Annotated[int, Field(ge=0, le=10**6)] = 0
     env: str | None = None
     env_kwargs: dict[str, Any] = Field(default_factory=dict)
     agents: Annotated[int, Field(gt=0, le=1000)] | None = None
@@ -252,6 +278,7 @@ class Settings(Section):
     data: Data
     env: Env
     encoder: Encoder = Encoder()
+    augment: Augment = Augment()
     action: Action
     train: Train
     online: Online

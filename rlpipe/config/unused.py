@@ -11,7 +11,8 @@ from rlpipe.config.settings import Settings, dotted, matches
 
 log = logging.getLogger(__name__)
 
-_EVALUATION = "episodes steps epsilon batch_size max_steps seed video reference_returns"
+_EVALUATION = "episodes steps epsilon batch_size max_steps seed video reference_returns delay"
+_NO_LANGUAGE = "the policy reads no instruction (see encoder.language)"
 
 
 def warn_of_unused(
@@ -26,10 +27,12 @@ def warn_of_unused(
         ("data.window_steps", settings.data.window, "there is no data.window"),
         ("data.best_discount", settings.data.best_fraction < 1, "data.best_fraction is 1"),
         (
-            "data.image_size data.frames encoder.* algo.pretrained",
+            "data.image_size data.frames encoder.[!l]* augment.[!i]* algo.pretrained",
             cameras,
             "the policy reads no camera (see data.cameras)",
         ),
+        ("encoder.language_model augment.instruction env.instruction", settings.encoder.language, _NO_LANGUAGE),
+        ("action.absolute", settings.action.relative, "action.relative is false"),
         ("action.low action.high", not discrete, "the actions are discrete"),
         ("replay.*alpha replay.*beta", settings.replay.prioritized, "replay.prioritized is false"),
         ("online.*", settings.online.steps, "online.steps is 0"),

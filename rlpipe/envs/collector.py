@@ -1,6 +1,6 @@
 """Step several environments, and turn their transitions into rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ from tensordict import TensorDict
 
 from rlpipe import schema
 from rlpipe.envs.make import EnvSpec, make_env
-from rlpipe.envs.observing import observe, pick_reset_infos
+from rlpipe.envs.observing import observe, pick_reset_infos, read_instruction
 from rlpipe.images import resize
 from rlpipe.schema import Key, Size
 
@@ -37,6 +37,7 @@ class Collector:
         vectors: The keys of the observation's parts that are not frames.
         cameras: By camera, the size to store and the size to render.
         reset_infos: The infos that the policy needs from each reset.
+        embed: Gives an instruction's embedding, if the policy reads one.
         stream: The random stream of the start states. Evaluation has its own, so it never repeats those of training.
     """
 
@@ -50,6 +51,7 @@ class Collector:
         cameras: Mapping[str, tuple[Size, Size]],
         seed: int,
         reset_infos: Sequence[Key] = (),
+        embed: Callable[[Any], Any] | None = None,
         stream: int = TRAINING,
         num_envs: int = 1,
         max_steps: int | None = None,
@@ -57,7 +59,7 @@ class Collector:
         self.specs = specs
         self.envs = [[make_env(spec, max_steps=max_steps) for spec in specs] for _ in range(num_envs)]
         self.action_space = self.envs[0][0].action_space
-        self.vectors, self.cameras, self.reset_infos = vectors, cameras, reset_infos
+        self.vectors, self.cameras, self.reset_infos, self.embed = vectors, cameras, reset_infos, embed
         self.seed, self.stream = seed, stream
         self.started = 0
         """The number of episodes so far. It gives the next one its number and its seed."""
@@ -101,6 +103,7 @@ class Collector:
         seed = int(np.random.SeedSequence(self.seed, spawn_key=(self.stream, number)).generate_state(1)[0])
         observation, info = self.envs[slot][index].reset(seed=seed)
         reset_infos = pick_reset_infos(info, self.reset_infos, self.specs[index].id)
+        reset_infos |= read_instruction(self.envs[slot][index], info, self.embed)
         return _Episode(number, index, self._observe(slot, index, observation), reset_infos)
 
     def _step(self, slot: int, episode: _Episode, action: np.ndarray) -> Arrays:

@@ -31,12 +31,26 @@ def evaluating(module: torch.nn.Module, device: torch.device, seed: int) -> Iter
         yield
 
 
+@contextmanager
+def _delayed(policy: Any, steps: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        if steps:
+            if not hasattr(policy, "simulate_delay"):
+                raise RlpipeError(
+                    "eval.delay needs a policy that plans chunks of actions, as flow, act and diffusion do"
+                )
+            policy.simulate_delay(steps)
+            stack.callback(policy.simulate_delay, 0)
+        yield
+
+
 class Evaluator:
     """Scores policies. Episode i always has the same start, whatever the batch size.
 
     Args:
         episodes: The number to run in each environment.
         steps: If given, run whole episodes until they add up to this many steps.
+        delay: The steps that pass until a plan arrives.
     """
 
     def __init__(
@@ -51,10 +65,12 @@ class Evaluator:
         max_steps: int | None = None,
         reference_returns: Sequence[float] | None = None,
         video: bool = False,
+        delay: int = 0,
     ) -> None:
         self.seeds = np.random.SeedSequence(seed).generate_state(steps or episodes).tolist()
         self.steps = steps or float("inf")
         self.reference_returns = reference_returns
+        self.delay = delay
         num_envs = min(batch_size, len(self.seeds))
         options: dict[str, Any] = {"num_envs": num_envs, "max_steps": max_steps, "epsilon": epsilon, "video": video}
         self.runners = [
@@ -81,8 +97,9 @@ class Evaluator:
         return {name: number for runner in self.runners for name, number in simulator_versions(runner.envs[0]).items()}
 
     def require_fit(self, policy: TensorDictModuleBase) -> None:
-        for runner in self.runners:
-            runner.require_fit(policy)
+        with _delayed(policy, self.delay):
+            for runner in self.runners:
+                runner.require_fit(policy)
 
     def close(self) -> None:
         for runner in self.runners:
@@ -93,7 +110,7 @@ class Evaluator:
     ) -> list[EpisodeStats]:
         episodes: list[EpisodeStats] = []
         steps = 0
-        with evaluating(policy, device, self.seeds[0]):
+        with evaluating(policy, device, self.seeds[0]), _delayed(policy, self.delay):
             for first in range(0, len(self.seeds), len(runner.envs)):
                 seeds = self.seeds[first : first + len(runner.envs)]
                 for episode in runner.run(policy, device, seeds, None if first else video):

@@ -38,12 +38,24 @@ class EnvSpec:
     """If false, discrete observations stay numbers, and a tuple's members stay separate."""
     factory: Callable[..., gymnasium.Env] | None = None
     """A function to call with `kwargs` in place of `gymnasium.make`. `id` is then only a name for messages."""
+    instruction: str | None = None
+    """Replaces the instruction that the environment gives."""
 
     KWARGS_SETTING: ClassVar[str] = "env.kwargs"
 
     @property
     def description(self) -> str:
         return f"the environment {self.id!r}" + f" with {self.KWARGS_SETTING}={dict(self.kwargs)}" * bool(self.kwargs)
+
+
+class _WithInstruction(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, instruction: str) -> None:
+        super().__init__(env)
+        self.instruction = instruction
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        return observation, info | {"task": self.instruction}
 
 
 def make_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = False) -> gymnasium.Env:
@@ -73,6 +85,7 @@ def build_env(spec: EnvSpec, *, max_steps: int | None = None, render: bool = Fal
         else:
             env = _maker(spec.id)(spec.id, **options)
         env = with_plain_spaces(env, one_hot=spec.one_hot)
+    env = env if spec.instruction is None else _WithInstruction(env, spec.instruction)
     return with_padding(env, spec.pad_observation) if spec.pad_observation else env
 
 

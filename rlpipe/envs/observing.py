@@ -1,6 +1,6 @@
 """Turn an environment's observations into a policy's inputs, and check that the two fit."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import gymnasium
@@ -71,6 +71,22 @@ def pick_reset_infos(info: Mapping[str, Any], keys: Iterable[Key], env: str) -> 
     if missing := [key[-1] for key in keys if key[-1] not in info]:
         raise RlpipeError(f"the policy needs {', '.join(map(repr, missing))} in the info that {env} gives on reset")
     return {key: np.array(info[key[-1]]) for key in keys}
+
+
+def read_instruction(
+    env: gymnasium.Env, info: Mapping[str, Any], embed: Callable[[Any], Any] | None
+) -> dict[Key, np.ndarray]:
+    """Return the embedding of the instruction in a reset's info, or of the `task_description` that LeRobot uses."""
+    if embed is None:
+        return {}
+    texts = [info.get(name) for name in schema.INSTRUCTION_NAMES]
+    texts += [env.get_wrapper_attr("task_description")] if env.has_wrapper_attr("task_description") else []
+    if (embedding := embed(next((text for text in texts if isinstance(text, str)), None))) is None:
+        raise RlpipeError(
+            f"the policy reads an instruction, and {name_of(env)} gives none. Set env.instruction, "
+            "or put the text under 'task' in the info of its reset"
+        )
+    return {schema.INSTRUCTION: embedding.numpy()}
 
 
 def find_wrapper(env: gymnasium.Env, kind: type[Wrapper]) -> Wrapper | None:

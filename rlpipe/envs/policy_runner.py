@@ -1,6 +1,6 @@
 """Run one policy on a batch of environments, or of agents in them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase
 
 from rlpipe import schema
-from rlpipe.envs.observing import observe, offered_by, pick_reset_infos, require_fit, robot_in
+from rlpipe.envs.observing import observe, offered_by, pick_reset_infos, read_instruction, require_fit, robot_in
 from rlpipe.envs.spaces import is_frame
 from rlpipe.errors import DataError
 from rlpipe.schema import Key, Size
@@ -31,12 +31,14 @@ class PolicyInputs(NamedTuple):
     cameras: Mapping[str, tuple[Size, Size]]
     """By camera, the size that the network sees and the size to render."""
     reset_infos: list[Key]
+    embed: Callable[[Any], Any] | None = None
+    """Gives an instruction's embedding, if the policy reads one."""
 
     @classmethod
     def of(cls, policy: Any, env: gymnasium.Env) -> "PolicyInputs":
         """Return a `Policy`'s inputs. Any other module gets its `in_keys`, with frames in the environment's size."""
         if hasattr(policy, "vectors"):
-            return cls(list(policy.vectors), policy.cameras, policy.reset_infos)
+            return cls(list(policy.vectors), policy.cameras, policy.reset_infos, policy.language)
         keys = [key for key in policy.in_keys if schema.within(key, schema.OBSERVATION)]
         sizes = {key: (space.shape[0], space.shape[1]) for key, space in offered_by(env).items() if is_frame(space)}
         if robot := robot_in(env):
@@ -70,11 +72,14 @@ class PolicyRunner:
         has_mask = getattr(self.policy, "has_action_mask", False) and schema.ACTION_MASK[-1] in steps[first].info
         masks = [schema.ACTION_MASK] * has_mask
         for row, step in steps.items():
-            reset_infos = pick_reset_infos(step.info, needs.reset_infos, self.env) if is_init[row] else {}
-            self.latest[row] |= observe(step.env, step.observation, needs.vectors, cameras) | reset_infos
+            if is_init[row]:
+                self.latest[row] |= pick_reset_infos(step.info, needs.reset_infos, self.env)
+                self.latest[row] |= read_instruction(step.env, step.info, needs.embed)
+            self.latest[row] |= observe(step.env, step.observation, needs.vectors, cameras)
             self.latest[row] |= {key: np.asarray(step.info[key[-1]], bool) for key in masks}
         batch = [each or self.latest[first] for each in self.latest]
         keys = [*needs.vectors, *map(schema.camera_key, cameras), *needs.reset_infos, *masks]
+        keys += [schema.INSTRUCTION] * bool(needs.embed)
         inputs = {key: torch.from_numpy(np.stack([each[key] for each in batch])) for key in keys}
         rewards = torch.tensor([[steps[row].reward if row in steps else 0.0] for row in range(len(batch))])
         inputs |= {schema.IS_INIT: torch.tensor(is_init)[:, None], schema.LAST_REWARD: rewards, **self.routing}
@@ -88,5 +93,7 @@ def require_policy_fit(env: gymnasium.Env, policy: Any, name: str) -> None:
     """Check a policy against the environment's spaces. A user's module that declares no inputs passes."""
     if hasattr(policy, "vectors"):
         require_fit(env, policy.vectors, policy.recorded_sizes, policy.action_shape, name, policy.optional_cameras)
+        if policy.language:
+            read_instruction(env, env.reset(seed=0)[1], policy.language)
         if (policy.action_count or 0) > getattr(env.action_space, "n", np.inf):
             raise DataError(f"{name} chooses among {policy.action_count} actions, but there are {env.action_space}")

@@ -1,5 +1,6 @@
 """Find an OpenGL back end that MuJoCo can render with, and let several of Gymnasium's renderers coexist."""
 
+import atexit
 import functools
 import os
 import subprocess
@@ -8,6 +9,7 @@ from typing import Any
 
 from rlpipe.errors import RlpipeError
 from rlpipe.imports import import_triton
+from rlpipe.schema import Size
 
 _PROBE = (
     "import mujoco; renderer = mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'), 8, 8); renderer.close()"
@@ -52,3 +54,30 @@ def release(renderer: Any) -> None:
         renderer.viewer.con.free()
         renderer.close()
         renderer.viewer = None
+
+
+class Cameras:
+    """Renders a MuJoCo simulation's cameras, in any size."""
+
+    def __init__(self, model: Any, data: Any) -> None:
+        self.model, self.data = model, data
+        self.renderers: dict[Size, Any] = {}
+
+    def render(self, camera: str, size: Size) -> Any:
+        from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
+
+        require_renderer()
+        if first := size not in self.renderers:
+            self.model.vis.global_.offheight, self.model.vis.global_.offwidth = size
+            self.renderers[size] = MujocoRenderer(self.model, self.data, None, *size[::-1])
+        make_current(renderer := self.renderers[size])
+        renderer.camera_id = self.model.camera(camera).id
+        frame = renderer.render("rgb_array")
+        if first:
+            atexit.register(self.close)  # EGL shuts down at exit, and a renderer that is freed later prints errors
+        return frame
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        while self.renderers:
+            release(self.renderers.popitem()[1])

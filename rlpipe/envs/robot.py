@@ -67,6 +67,10 @@ class Robot(gymnasium.Wrapper):
         """Return what a demonstration stores of the present step, besides the observation."""
         return {}
 
+    def attributes(self) -> dict[str, Any]:
+        """Return what a demonstration stores once, such as its instruction."""
+        return {}
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         _, info = self.env.reset(seed=seed, options=options)
         return self._observe(), info

@@ -81,7 +81,7 @@ def _recording(source: str, episodes: Sequence["_Episode"], files: list[str], op
 
 
 def write(
-    path: Path, actions: np.ndarray, steps: Iterable[Mapping[str, np.ndarray]], attrs: Mapping[str, bytes]
+    path: Path, actions: np.ndarray, steps: Iterable[Mapping[str, np.ndarray]], attrs: Mapping[str, object]
 ) -> None:
     """Write a simulated episode. Each step holds what was observed before its action, by ALOHA's names."""
     with atomic(path) as partial_file, h5py.File(partial_file, "w") as file:

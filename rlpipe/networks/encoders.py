@@ -34,11 +34,11 @@ class EncoderProfile(Protocol):
 
 
 class ObservationEncoder(nn.Module):
-    """Maps what `Policy.preprocess` returns to `size` features: the state, followed by each camera's features.
+    """Maps what `Policy.preprocess` returns to `size` features: the state, the cameras' and the instruction's.
 
     Make it the first module of a network, and it is trained, copied and tracked with that network. A `Policy` whose
-    actor contains one reads the profile's cameras. Without cameras it has no weights and returns the state as it is.
-    It also returns its own output as it is, so that several networks can share one forward pass.
+    actor contains one reads the profile's cameras and instruction. Without them it has no weights, and returns the
+    state as it is. It also returns its own output, so that several networks can share one forward pass.
     """
 
     def __init__(self, profile: EncoderProfile) -> None:

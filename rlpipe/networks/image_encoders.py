@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from rlpipe.errors import RlpipeError
 from rlpipe.images import is_present
+from rlpipe.networks.dinov2 import PATCH, WIDTH, DINOv2Backbone
 from rlpipe.networks.encoders import EncoderSettings
 from rlpipe.networks.mlp import start_orthogonal
 from rlpipe.networks.vision import RESNET_18, Backbone
@@ -38,28 +40,81 @@ class ConvEncoder(nn.Module):
         return self.layers(frames - 0.5)
 
 
-class ResNet18(nn.Module):
-    """ResNet-18's feature maps, pooled to at most 4x4 so that they keep positions, and a projection."""
+class Pretrained(nn.Module):
+    """An encoder whose `maps` come from a backbone that may be frozen. Its `head` is always trained.
 
-    @validate_call
-    def __init__(self, size: Size, /, *, pretrained: str | None = None, features: Width = 64) -> None:
+    A frozen one also takes what `maps` gave, in place of frames.
+    """
+
+    backbone: Any
+    pool: nn.Module
+    head: nn.Module
+
+    def __init__(self, features: int, pretrained: str | None, *, frozen: bool) -> None:
         super().__init__()
-        self.features, self.pretrained = features, pretrained
-        self.backbone = Backbone(RESNET_18, imagenet=pretrained is not None)
-        size = _shrunk(size, _RESNET_STRIDE)
-        kernel = math.ceil(max(size) / _LARGEST_RESNET_MAP)
-        inputs = self.backbone.channels * math.prod(_shrunk(size, kernel))
-        self.head = nn.Sequential(nn.MaxPool2d(kernel, ceil_mode=True), *_projection(inputs, features))
+        if frozen and pretrained is None:
+            raise RlpipeError("encoder.kwargs.frozen needs weights to keep. Give encoder.kwargs.pretrained")
+        self.features, self.pretrained, self.frozen = features, pretrained, frozen
 
-    def forward(self, frames: Tensor) -> Tensor:
-        return self.head(self.backbone(frames))
+    def maps(self, frames: Tensor) -> Tensor:
+        return self.pool(self.backbone(frames))
 
     def load_pretrained(self) -> None:
         if self.pretrained is not None:
             self.backbone.load_pretrained(self.pretrained, setting="encoder.kwargs.pretrained")
 
+    def frozen_maps(self, frames: Tensor) -> Tensor:
+        """Return the maps in the precision in which they are cached, so that acting sees what training saw."""
+        return self.maps(frames).half()
 
-IMAGE_ENCODERS: dict[str, Any] = {"conv": ConvEncoder, "resnet18": ResNet18}
+    def forward(self, frames: Tensor) -> Tensor:
+        if not self.frozen:
+            return self.head(self.maps(frames))
+        return self.head((self.frozen_maps(frames) if frames.shape[1] == 3 else frames).float())
+
+
+class ResNet18(Pretrained):
+    """ResNet-18's feature maps, pooled to at most 4x4 so that they keep positions, and a projection."""
+
+    @validate_call
+    def __init__(
+        self, size: Size, /, *, pretrained: str | None = None, features: Width = 64, frozen: bool = False
+    ) -> None:
+        super().__init__(features, pretrained, frozen=frozen)
+        self.backbone = Backbone(RESNET_18, imagenet=pretrained is not None).requires_grad_(not frozen)
+        size = _shrunk(size, _RESNET_STRIDE)
+        kernel = math.ceil(max(size) / _LARGEST_RESNET_MAP)
+        inputs = self.backbone.channels * math.prod(_shrunk(size, kernel))
+        self.pool = nn.MaxPool2d(kernel, ceil_mode=True)
+        self.head = nn.Sequential(nn.Identity(), *_projection(inputs, features))  # checkpoints number these layers
+
+
+class DINOv2(Pretrained):
+    """DINOv2-small's patch tokens (Oquab et al., 2023), averaged to at most 4x4, and a projection."""
+
+    @validate_call
+    def __init__(
+        self,
+        size: Size,
+        /,
+        *,
+        pretrained: str | None = "facebook/dinov2-small",
+        features: Width = 64,
+        frozen: bool = True,
+    ) -> None:
+        super().__init__(features, pretrained, frozen=frozen)
+        grid = _shrunk(size, PATCH)
+        self.backbone = DINOv2Backbone(grid).requires_grad_(not frozen)
+        self.pool = nn.AvgPool2d(kernel := math.ceil(max(grid) / _LARGEST_RESNET_MAP), ceil_mode=True)
+        self.head = nn.Sequential(*_projection(WIDTH * math.prod(_shrunk(grid, kernel)), features))
+
+
+IMAGE_ENCODERS: dict[str, Any] = {
+    "conv": ConvEncoder,
+    "resnet18": ResNet18,
+    "resnet18_imagenet": partial(ResNet18, pretrained="timm/resnet18.a1_in1k"),
+    "dinov2": DINOv2,
+}
 
 
 class ImageEncoder(nn.Module):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rlpipe import hub
 from rlpipe.errors import RlpipeError
 
-_IMAGENET = [(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)]
+IMAGENET = [(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)]
 RESNET_18 = [2, 2, 2, 2]
 
 
@@ -36,7 +36,7 @@ class Backbone(nn.Module):
         for name, module in list(whole.named_children())[: 4 + len(blocks)]:
             self.resnet.add_module(name, module)
         self.channels = 32 * 2 ** len(blocks)
-        for name, values in zip(("mean", "std"), _IMAGENET if imagenet else [(0.5,) * 3] * 2, strict=True):
+        for name, values in zip(("mean", "std"), IMAGENET if imagenet else [(0.5,) * 3] * 2, strict=True):
             self.register_buffer(name, torch.tensor(values)[:, None, None], persistent=False)
 
     def forward(self, frames: Tensor) -> Tensor:

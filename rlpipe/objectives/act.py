@@ -48,7 +48,7 @@ class ACT(planning.ChunkImitation):
         losses.require_continuous_actions(profile, "act")
         losses.refuse_encoder_settings(profile, "act")
         self.actor = ACTNetwork(
-            state_size=profile.observation_size,
+            state_size=profile.observation_size + profile.text_size,
             action_size=profile.action_size,
             cameras=len(profile.cameras),
             optional=profile.optional_places,
@@ -82,7 +82,7 @@ class ACT(planning.ChunkImitation):
 
     def losses(self, batch: TensorDictBase) -> dict[str, Tensor]:
         state, images = self.policy.state_and_frames(batch[OBSERVATION])
-        actions, mask = self.actor.standardize(self.policy.to_unit(batch[ACTION])), batch[MASK, ACTION]
+        actions, mask = self.actor.standardize(self.policy.targets(batch)), batch[MASK, ACTION]
         mean, log_variance = self.actor.posterior(state, actions, mask)
         latent = mean + (log_variance / 2).exp() * torch.randn_like(mean)
         errors = (self.actor.decode(state, images, latent) - actions).abs().mean(-1)

@@ -36,6 +36,8 @@ class Objective(TensorDictModuleBase):
     """If false, no camera is decoded for it, unless `can_read_images` is true."""
     can_read_images: ClassVar[bool] = False
     """If true, it gets cameras when `data.cameras` names some, or when the data has no state."""
+    reads_instructions: ClassVar[bool] = False
+    """If true, `encoder.language` is on by default wherever the data has more than one instruction."""
     stacks: ClassVar[bool] = False
     """Several seeds may train as one, with stacked parameters. Its noise must come from `torch.rand` or `randn`."""
 

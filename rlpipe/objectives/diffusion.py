@@ -50,7 +50,7 @@ class Diffusion(planning.ChunkImitation):
         losses.require_continuous_actions(profile, "diffusion")
         losses.refuse_encoder_settings(profile, "diffusion")
         self.actor = DiffusionNetwork(
-            state_size=profile.observation_size,
+            state_size=profile.observation_size + profile.text_size,
             action_size=profile.action_size,
             cameras=len(profile.cameras),
             optional=profile.optional_places,
@@ -82,7 +82,7 @@ class Diffusion(planning.ChunkImitation):
 
     def denoising_loss(self, batch: TensorDictBase) -> Tensor:
         """Return the squared error. As published, it includes the repeated actions that pad an episode's edges."""
-        actions = self.policy.to_unit(batch[ACTION])
+        actions = self.policy.targets(batch)
         noise = torch.randn(actions.shape, device=actions.device)
         steps = torch.randint(self.noise_steps, actions.shape[:1], device=actions.device)
         noisy = self.actor.add_noise(actions, noise, steps)

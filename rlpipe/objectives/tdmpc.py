@@ -50,6 +50,7 @@ class TDMPC(Objective):
         elites: PositiveInt,
         temperature: NonNegativeFloat,
         uncertainty: NonNegativeFloat,
+        prior: NonNegativeFloat = 0.0,  # earlier releases stored none
     ) -> None:
         super().__init__()
         losses.require_continuous_actions(profile, "tdmpc")
@@ -80,6 +81,7 @@ class TDMPC(Objective):
             elites=elites,
             temperature=temperature,
             uncertainty=uncertainty,
+            prior=prior,
         )
         self.discount, self.expectile, self.beta = discount, expectile, beta
         self.lr, self.tau, self.target_every, self.max_shift = lr, tau, target_every, max_shift

@@ -1,7 +1,7 @@
 """Find a policy's inputs in an array, or in a dict that uses the source's own column names."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,12 @@ def find_inputs(
     types: Mapping[Key, Input],
     optional: Iterable[Key],
     parts: Mapping[str, Mapping[str, int]] | None = None,
+    embed: Callable[[Any], Any] | None = None,
 ) -> dict[Key, Tensor]:
     """Return a checked tensor for each key of `types`, and one for each `optional` key that is there.
 
     An optional camera may be absent. `parts` has the source's columns in each joined input, with their widths.
+    `embed` is given the instruction, or None.
     """
     given = dict(_leaves(observation, ())) if hasattr(observation, "items") else {schema.OBSERVATION: observation}
     values = {_spelling(name): value for name, value in given.items()}
@@ -32,9 +34,11 @@ def find_inputs(
     for key, kind in types.items():
         alike = sum(isinstance(other, type(kind)) or isinstance(kind, type(other)) for other in types.values())
         names = kind.names(key, only_one=alike == 1)
-        names = [prefix + name for name in names for prefix in _PREFIXES] + [schema.OBSERVATION] * (len(types) == 1)
+        names = [prefix + name for name in names for prefix in _PREFIXES]
+        names += [schema.OBSERVATION] * (types.keys() - {schema.INSTRUCTION} == {key})
         own = (parts or {}).get(schema.name_of(key), {})
         value = _joined(values, own, _first(values, names), kind.shape)
+        value = embed(value) if embed and key == schema.INSTRUCTION else value
         if value is None and isinstance(kind, OptionalCamera):
             continue
         if value is None:
@@ -45,6 +49,9 @@ def find_inputs(
             lacking = ", ".join(name for name in own if _column(values, name) is None) or _dotted(key)
             raise DataError(f"the observation lacks {lacking}. The policy needs a dict with {needed}, but got {found}")
         inputs[key] = kind.check(key, kind.convert(key, _tensor(key, value)))
+    if (text := inputs.get(schema.INSTRUCTION)) is not None and text.ndim == 1:  # one instruction serves a batch
+        key, first = next(iter(inputs.items()))
+        inputs[schema.INSTRUCTION] = text.expand(*first.shape[: -len(types[key].shape)], -1)
     for key in optional:
         leaf = schema.parts(key)[-1]
         if key not in inputs and (value := _first(values, [_dotted(key), f"infos.{leaf}", leaf])) is not None:
@@ -81,7 +88,7 @@ def _column(values: Mapping[str, Any], name: str) -> Any:
 
 
 def _dotted(key: Key) -> str:
-    return ".".join(schema.parts(key))
+    return "task" if key == schema.INSTRUCTION else ".".join(schema.parts(key))
 
 
 def _leaves(tree: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:

@@ -15,6 +15,7 @@ from rlpipe.errors import DataError
 from rlpipe.images import resize
 from rlpipe.networks.encoders import EncoderSettings
 from rlpipe.networks.image_encoders import ImageEncoder
+from rlpipe.networks.text import TextEncoder
 from rlpipe.schema import Key, Size
 from rlpipe.torch_private import is_mapped
 
@@ -25,6 +26,8 @@ _VECTOR_NAMES: dict[Key, list[str]] = {
     schema.STATE: _STATE_NAMES,
     schema.ENVIRONMENT_STATE: ["environment_state", "env_state"],
 }
+
+_TEXT_SCALE = 8  # two instructions then lie about as far apart as two normalised states
 
 
 class Vector(NamedTuple):
@@ -81,7 +84,7 @@ class Camera(NamedTuple):
         return resize(value, self.size)
 
     def preprocess(self, value: Tensor) -> Tensor:
-        return value / 255
+        return value / 255 if value.shape[-3] == 3 else value.float()  # or else they are cached features
 
     def encoder(self, settings: EncoderSettings) -> ImageEncoder:
         return ImageEncoder(settings, self.size)
@@ -97,7 +100,31 @@ class OptionalCamera(Camera):
         return ImageEncoder(settings, self.size, optional=True)
 
 
-Input = Vector | Camera
+class Text(NamedTuple):
+    """An instruction's embedding, of length 1."""
+
+    shape: tuple[int, ...]
+
+    def names(self, key: Key, *, only_one: bool) -> list[str]:
+        return list(schema.INSTRUCTION_NAMES)
+
+    def convert(self, key: Key, value: Tensor) -> Tensor:
+        return value
+
+    def check(self, key: Key, value: Tensor) -> Tensor:
+        return Vector(self.shape).check(key, value)
+
+    def preprocess(self, value: Tensor) -> Tensor:
+        return value * _TEXT_SCALE
+
+    def encoder(self, settings: EncoderSettings) -> TextEncoder:
+        return TextEncoder(self.shape[0])
+
+    def example(self, batch: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        return torch.nn.functional.normalize(torch.randn(*batch, *self.shape, generator=generator), dim=-1)
+
+
+Input = Vector | Camera | Text
 
 
 def can_inspect(value: Tensor) -> bool:

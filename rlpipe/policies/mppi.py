@@ -1,5 +1,7 @@
 """A policy that plans in a latent model at every step, by model-predictive path integral control."""
 
+import math
+
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import dispatch
@@ -26,10 +28,11 @@ class PlanningPolicy(Policy):
         elites: The best sequences, to which the distribution is refitted.
         temperature: An elite's weight is exp(temperature * (score - best score)).
         uncertainty: The penalty on the spread of the Q functions.
+        prior: The penalty on each action's mean squared distance from that of the model's own policy.
     """
 
     reads_images = True
-    acting_names = ("plan", "samples", "iterations")
+    acting_names = ("plan", "samples", "iterations", "prior")
 
     def __init__(
         self,
@@ -44,6 +47,7 @@ class PlanningPolicy(Policy):
         elites: int,
         temperature: float,
         uncertainty: float,
+        prior: float = 0.0,  # earlier releases stored none
     ) -> None:
         super().__init__(profile, actor)
         if not isinstance(plan, bool):
@@ -51,11 +55,14 @@ class PlanningPolicy(Policy):
         for name, count in {"iterations": iterations, "samples": samples}.items():
             if not isinstance(count, int) or count < 1:
                 raise RlpipeError(f"algo.{name}={count} must be a whole number from 1")
+        if isinstance(prior, bool) or not isinstance(prior, int | float) or not 0 <= prior < math.inf:
+            raise RlpipeError(f"algo.prior={prior} must be a number from 0")
         self.acting = {"plan": plan, "horizon": horizon, "discount": discount, "iterations": iterations}
         self.acting |= {"samples": samples, "elites": elites, "temperature": temperature, "uncertainty": uncertainty}
+        self.acting |= {"prior": prior} if prior else {}
         self.plans, self.horizon, self.discount, self.iterations = plan, horizon, discount, iterations
         self.samples, self.elites = samples, min(elites, samples)
-        self.temperature, self.uncertainty = temperature, uncertainty
+        self.temperature, self.uncertainty, self.prior = temperature, uncertainty, prior
         obstacle = "it plans by a random search. Add algo.plan=false for the policy that guides that search"
         self.chunk_spec = ChunkSpec(expensive=True, export_obstacle=obstacle if plan else None)
 
@@ -111,6 +118,8 @@ class PlanningPolicy(Policy):
         total = latents.new_zeros(len(latents), 1)
         for step, action in enumerate(sequences.flatten(1, 2)):
             penalty = self._penalty(model.critic(latents, action)) if self.uncertainty else 0
+            if self.prior:  # the model is right only near the data, and a search finds where it is wrong
+                penalty += self.prior * (action - model(latents)).square().mean(-1, keepdim=True)
             total += self.discount**step * (model.reward(latents, action) - penalty)
             latents = model.step(latents, action)
         q = model.critic(latents, self._noisy_action(latents))

@@ -14,12 +14,13 @@ from torch import Tensor, nn
 
 from rlpipe import schema
 from rlpipe.coding import CODING, Coding
-from rlpipe.errors import DataError
+from rlpipe.errors import DataError, RlpipeError
 from rlpipe.networks.actors import CategoricalActor
 from rlpipe.networks.encoders import Observation, encoders_in
 from rlpipe.networks.q import QNetwork
 from rlpipe.policies.columns import find_inputs
 from rlpipe.policies.inputs import can_inspect
+from rlpipe.policies.language import Language
 from rlpipe.policies.profile import Profile
 from rlpipe.policies.rows import RowCoder, columns_of, is_table
 from rlpipe.policies.scaling import Scaling
@@ -69,17 +70,22 @@ class Policy(TensorDictModule):
 
     `actor` maps a flat, normalised observation to a greedy action: an index, or values in [-1, 1].
     Objectives work in those same units, through `preprocess` and `to_unit`. The policy reads the profile's cameras
-    only if the actor contains an `ObservationEncoder`, or if a subclass sets `reads_images`.
+    and instruction only if the actor contains an `ObservationEncoder`, or if a subclass sets `reads_images` and
+    `reads_instructions`.
     """
 
     reads_images: ClassVar[bool] = False
+    reads_instructions: ClassVar[bool] = False
     acting_names: ClassVar[tuple[str, ...]] = ()
     """The constructor's arguments that may change when a trained policy is loaded."""
 
     def __init__(self, profile: Profile, actor: nn.Module) -> None:
-        if not (self.reads_images or any(encoder.keys for encoder in encoders_in(actor))):
+        encodes = any(encoder.keys for encoder in encoders_in(actor))
+        if not (self.reads_images or encodes):
             profile = replace(profile, cameras={})
-        if not profile.inputs:
+        if not (self.reads_instructions or encodes):
+            profile = replace(profile, instruction_embeddings=None)
+        if not (profile.vector_inputs or profile.cameras):
             raise DataError(
                 "there is no state, and this policy reads no images. Start its actor with an ObservationEncoder"
             )
@@ -103,6 +109,12 @@ class Policy(TensorDictModule):
         """The names of the values in its action and its state, where the source has them."""
         self.parts = {key: dict(widths) for key, widths in profile.parts.items() if key in read}
         self.instructions = list(profile.instructions)
+        self.language: Language | None = None
+        """Gives an instruction's embedding, if it reads instructions."""
+        if (embeddings := profile.instruction_embeddings) is not None:
+            self.language = Language(str(profile.language_model), self.instructions, embeddings)
+        self.recorded_actions = profile.recorded_actions
+        self.relative_to: list[int | None] | None = None
         self.has_action_mask = profile.has_action_mask
         """Whether it was trained with the allowed actions. An exported file then needs them as an input."""
         self.chunk_spec = ChunkSpec()
@@ -134,30 +146,45 @@ class Policy(TensorDictModule):
 
         Args:
             observation: An array, or a flat or nested dict with the source's own column names. Frames may be
-                (H, W, 3) or (3, H, W). Keys that the policy does not need are ignored. A table's row has its labels,
-                None for a gap, and any action mask. Many rows are a dict of columns, or a data frame.
+                (H, W, 3) or (3, H, W). The instruction stands under `task`. Keys that the policy does not need are
+                ignored. A table's row has its labels, None for a gap, and any action mask. Many rows are a dict of
+                columns, or a data frame.
             reward: What the previous action earned. Of rlpipe's policies, only Decision Transformer reads it.
         """
-        if self._coder and is_table(observation):
-            observation = self._coder.inputs(columns_of(observation))
-        optional = [*self.in_keys, *self.reset_infos, *self.optional_keys]
-        inputs = find_inputs(observation, self.input_types, optional, self.parts)
-        if self._coder and self.has_action_mask and schema.ACTION_MASK not in inputs:
-            self._coder.warn("mask", "The logs had an action mask, but this row has none, so every action is allowed")
+        inputs = self._find(observation)
         if reward is not None:
             inputs |= find_inputs({schema.LAST_REWARD: reward}, {}, [schema.LAST_REWARD])
         single = all(inputs[key].ndim == len(shape) for key, shape in self.inputs.items() if key in inputs)
         batch = TensorDict({key: value[None] for key, value in inputs.items()}, [1]) if single else TensorDict(inputs)
-        with _greedy_mode(self):
+        with greedy_mode(self):
             action = self(batch.to(self.module.mean.device))[schema.ACTION].cpu()
-        action = action.float() if action.is_floating_point() else action
-        if not action.isfinite().all():  # some drivers report a failed reading as the largest float
-            raise DataError("the action is not finite. The observation may be far larger than any in the data")
+        action = require_finite_action(action.float() if action.is_floating_point() else action)
         if self._coder:
             return self._coder.decoded(action.numpy(), single=single)
         if single and self.action_count is not None and action.numel() == 1:
             return int(action)
         return (action[0] if single else action).numpy()
+
+    def predict_action_chunk(self, observation: Any, *, previous: Any = None, delay: int = 0) -> np.ndarray:
+        """Return the next actions of one robot, with time as the first axis. The first is for this observation.
+
+        A policy that needs to see every step returns one action, as `act` does. `chunk_length` tells how many.
+
+        Args:
+            observation: One observation, as `act` takes it.
+            previous: The actions of the last chunk that have not been run yet. With real-time chunking, the new
+                chunk joins them smoothly.
+            delay: The number of those that the robot will run before the new chunk arrives.
+        """
+        if delay:
+            raise RlpipeError("this policy must be asked at every step, so it cannot plan ahead for a delay")
+        self._require_one(self._find(observation))
+        return np.asarray(self.act(observation))[None]
+
+    @property
+    def chunk_length(self) -> int:
+        """The number of actions that `predict_action_chunk` returns."""
+        return 1
 
     def predict_chunk(self, inputs: TensorDictBase) -> Tensor:
         """Return the actions for a batch of inputs, whatever came before. `chunk_spec` describes both."""
@@ -197,28 +224,54 @@ class Policy(TensorDictModule):
         return state | {key: kind.preprocess(observation[key[1:]]) for key, kind in self.encoded_inputs.items()}
 
     def state_and_frames(self, observation: Tensor | TensorDictBase) -> tuple[Tensor | None, list[Tensor]]:
-        """Return the normalised state, and each camera's frames from 0 to 1, for a network with its own vision."""
+        """Return the normalised state, and each camera's frames from 0 to 1, for a network with its own vision.
+
+        Any instruction's embedding stands at the end of the state.
+        """
         frames = [observation["images", name] / 255 for name in self.cameras]  # type: ignore[index]
-        return self.normalize(observation) if self.vectors else None, frames
+        state = [self.normalize(observation)] if self.vectors else []
+        if text := self.encoded_inputs.get(schema.INSTRUCTION):
+            return torch.cat([*state, text.preprocess(observation["instruction"])], -1), frames  # type: ignore[index]
+        return next(iter(state), None), frames
 
     def normalize(self, observation: Tensor | TensorDictBase) -> Tensor:
         """Return the normalised, flat state. For a nested observation, that is all of its vectors joined."""
-        if not isinstance(observation, Tensor):
-            values = [observation.get(key[1:]).flatten(-len(shape)).float() for key, shape in self.vectors.items()]
-            observation = torch.cat(values, dim=-1)
-        return self.module.normalize(observation)
+        return self.module.normalize(self._joined(observation))
 
     def to_unit(self, action: Tensor) -> Tensor:
         """Convert recorded actions to the actor's units: indices, or flat values from -1 to 1."""
         if self.action_count is not None:
             return action.long().flatten()
-        low, high = self.module.action_low, self.module.action_high
+        low, high = self.module.unit_bounds()
         # A joint that never moves has no range; it maps to 0 and back to its constant.
         return ((2 * action - (high + low)) / (high - low).where(high > low, 1)).flatten(-low.ndim)
 
     def from_unit(self, action: Tensor) -> Tensor:
         """Convert the actor's actions to the environment's units."""
         return self.module.from_unit(action)
+
+    def _joined(self, observation: Tensor | TensorDictBase) -> Tensor:
+        if isinstance(observation, Tensor):
+            return observation
+        values = [observation.get(key[1:]).flatten(-len(shape)).float() for key, shape in self.vectors.items()]
+        return torch.cat(values, dim=-1)
+
+    def _find(self, observation: Any) -> dict[Key, Tensor]:
+        """Return the checked inputs in what a caller gives to `act`."""
+        if self._coder and is_table(observation):
+            columns = columns_of(observation)
+            texts = {name: columns[name] for name in schema.INSTRUCTION_NAMES if self.language and name in columns}
+            observation = self._coder.inputs(columns) | texts
+        optional = [*self.in_keys, *self.reset_infos, *self.optional_keys]
+        inputs = find_inputs(observation, self.input_types, optional, self.parts, self.language)
+        if self._coder and self.has_action_mask and schema.ACTION_MASK not in inputs:
+            self._coder.warn("mask", "The logs had an action mask, but this row has none, so every action is allowed")
+        return inputs
+
+    def _require_one(self, inputs: Mapping[Key, Tensor]) -> None:
+        for key, shape in self.inputs.items():
+            if key in inputs and inputs[key].shape != shape:
+                raise DataError(f"the policy needs one {key!r}, with no batch axis, but got {tuple(inputs[key].shape)}")
 
     def _act(self, observation: Any, tensordict: TensorDictBase) -> Tensor:
         if isinstance(actor := self.module.actor, CategoricalActor | QNetwork):
@@ -240,9 +293,9 @@ class Policy(TensorDictModule):
         found = list(tensordict.keys(include_nested=True, leaves_only=True))
         images = self.needs_images or schema.IMAGES in tensordict.keys(include_nested=True)
         images = images or bool(tensordict.get(schema.IS_INIT, torch.tensor(False)).any())
-        wanted = self.input_types if images else self.vectors
+        wanted = [key for key in self.input_types if images or not schema.within(key, schema.IMAGES)]
         absent = [key for key in map(schema.camera_key, self.optional_cameras) if key in wanted and key not in found]
-        absent = absent if len(absent) < len(self.inputs) else []  # it needs something to go by
+        absent = absent if len(absent) < len(self.vectors) + len(self.cameras) else []  # it needs something to go by
         if missing := [key for key in wanted if key not in found and key not in absent]:
             raise DataError(f"the policy needs a tensor under {missing[0]!r}, but got the keys {found}")
         inputs = {key: self.input_types[key].check(key, tensordict.get(key)) for key in wanted if key in found}
@@ -263,6 +316,12 @@ class Policy(TensorDictModule):
         return {key: value.reshape(-1, *self.inputs[key]) for key, value in inputs.items()}, batch
 
 
+def require_finite_action(action: Tensor) -> Tensor:
+    if not action.isfinite().all():  # some drivers report a failed reading as the largest float
+        raise DataError("the action is not finite. The observation may be far larger than any in the data")
+    return action
+
+
 def resets_in(tensordict: TensorDictBase, count: int) -> Tensor:
     """Tell which of `count` environments start an episode in this call. One flag holds for all."""
     is_init = tensordict.get(schema.IS_INIT, None)
@@ -274,7 +333,7 @@ def resets_in(tensordict: TensorDictBase, count: int) -> Tensor:
 
 
 @contextmanager
-def _greedy_mode(policy: Policy) -> Iterator[None]:
+def greedy_mode(policy: Policy) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(set_interaction_type(InteractionType.DETERMINISTIC))
         if policy.training:

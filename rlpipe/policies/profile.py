@@ -11,7 +11,7 @@ from torch import Tensor
 from rlpipe import schema
 from rlpipe.errors import RlpipeError
 from rlpipe.networks.encoders import EncoderSettings
-from rlpipe.policies.inputs import Camera, Input, OptionalCamera, Vector
+from rlpipe.policies.inputs import Camera, Input, OptionalCamera, Text, Vector
 from rlpipe.schema import Key
 
 
@@ -54,6 +54,15 @@ class Profile:
     instructions: Sequence[str] = ()
     optional_cameras: Sequence[str] = ()
     """The cameras that some source lacks."""
+    language_model: str | None = None
+    instruction_embeddings: Tensor | None = None
+    """One row for each of `instructions`, if the policy is to read them."""
+    recorded_actions: Tensor | None = None
+    """The lowest and the highest value of each column of the data's actions, stacked."""
+    action_range: Tensor | None = None
+    """The values that the actor's -1 and 1 stand for, stacked, if they are not the bounds."""
+    relative_to: Sequence[int | None] | None = None
+    """For each value of an action, the place in the state that it is relative to, or None if it is absolute."""
 
     def to_plain(self) -> dict[str, Any]:
         """Return all but `encoder` as tensors and plain values, which `torch.load` reads with `weights_only`."""
@@ -78,12 +87,18 @@ class Profile:
         return {schema.OBSERVATION: tuple(self.observation_mean.shape)} if self.vectors is None else dict(self.vectors)
 
     @property
-    def encoded_inputs(self) -> dict[Key, Camera]:
+    def encoded_inputs(self) -> dict[Key, Camera | Text]:
         """The inputs that are not part of the state. Each gets an encoder of its own."""
-        return {
+        inputs: dict[Key, Camera | Text] = {
             schema.camera_key(name): OptionalCamera(*camera) if name in self.optional_cameras else camera
             for name, camera in self.cameras.items()
         }
+        return inputs | ({schema.INSTRUCTION: Text((self.text_size,))} if self.text_size else {})
+
+    @property
+    def text_size(self) -> int:
+        """The number of values in an instruction's embedding, or 0 if the policy reads none."""
+        return 0 if self.instruction_embeddings is None else self.instruction_embeddings.shape[1]
 
     @property
     def optional_places(self) -> list[int]:

@@ -16,6 +16,7 @@ class Scaling(nn.Module):
     std: Tensor
     action_low: Tensor | None
     action_high: Tensor | None
+    action_range: Tensor | None
     nearest_logged: Tensor | None
 
     def __init__(self, profile: Profile, actor: nn.Module) -> None:
@@ -27,6 +28,7 @@ class Scaling(nn.Module):
             "std": (profile.observation_std + 1e-3).where(profile.observation_std > 0, 1),
             "action_low": profile.action_low,
             "action_high": profile.action_high,
+            "action_range": profile.action_range,
         }
         for name, value in buffers.items():
             self.register_buffer(name, None if value is None else value.to(torch.float32, copy=True))
@@ -44,8 +46,13 @@ class Scaling(nn.Module):
             return self.nearest_logged[action.long().clamp(0, len(self.nearest_logged) - 1)]
         if self.action_low is None or self.action_high is None:
             return action
-        share = (action.float().unflatten(-1, self.action_low.shape) + 1) / 2
-        return self.action_low.lerp(self.action_high, share)
+        low, high = self.unit_bounds()
+        return low.lerp(high, (action.float().unflatten(-1, low.shape) + 1) / 2)
+
+    def unit_bounds(self) -> tuple[Tensor, ...]:
+        """Return the values that the actor's -1 and 1 stand for."""
+        assert self.action_low is not None and self.action_high is not None
+        return (self.action_low, self.action_high) if self.action_range is None else self.action_range.unbind()
 
     def _restrict(self, logged: list[int], count: int) -> None:
         """Make rlpipe's actors pick their best logged action. Any other actor's pick moves to the nearest one."""

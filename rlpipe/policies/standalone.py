@@ -58,6 +58,8 @@ class Standalone(nn.Module):
         else:
             facts |= {name: getattr(policy.module, name).tolist() for name in ("action_low", "action_high")}
         facts |= {name: value for name in ("names", "parts", "instructions") if (value := getattr(policy, name))}
+        if language := policy.language:
+            facts |= {"language_model": language.model, "instruction_embeddings": language.embeddings.tolist()}
         if policy.coding:
             facts["coding"] = json.loads(policy.coding.to_json())
         return facts | dict(self.spec.export_metadata)

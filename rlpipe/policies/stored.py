@@ -42,7 +42,7 @@ def describe(policy: nn.Module) -> dict[str, Any] | None:
     """Return the plain values from which `rebuild` makes this policy, or None if it has classes of the user's."""
     if not isinstance(policy, Policy) or type(actor := policy.module.actor) not in NETWORKS.values():
         return None
-    if type(policy) is not _policy_class(actor) or not all(map(_is_built_in, encoders_in(actor))):
+    if type(policy) is not _policy_class(type(actor)) or not all(map(_is_built_in, encoders_in(actor))):
         return None
     description = {
         "actor": type(actor).__name__,
@@ -66,6 +66,14 @@ def describe(policy: nn.Module) -> dict[str, Any] | None:
         description["cameras"] = {name: tuple(camera) for name, camera in policy.cameras.items()}
     if policy.optional_cameras:
         description["optional_cameras"] = policy.optional_cameras
+    if policy.language:
+        description["language"] = {"model": policy.language.model, "embeddings": policy.language.embeddings}
+    if policy.recorded_actions is not None:
+        description["recorded_actions"] = policy.recorded_actions.clone()
+    if policy.module.action_range is not None:
+        description["has_action_range"] = True
+    if policy.relative_to:
+        description["relative_to"] = policy.relative_to
     return description
 
 
@@ -100,11 +108,12 @@ def _blank_policy(description: dict[str, Any], changes: Mapping[str, Any]) -> Po
     if description["actor"] not in NETWORKS:
         raise RlpipeError(f"this version of rlpipe has no actor named {description['actor']!r}")
     settings, acting = dict(description["settings"]), dict(description.get("acting", {}))
-    changeable = [name for name in acting_names() if name in settings | acting]
+    policy_class = _policy_class(NETWORKS[description["actor"]])
+    changeable = [name for name in acting_names() if name in (*settings, *policy_class.acting_names)]
     for name, value in changes.items():
         if name not in changeable:
             raise RlpipeError(f"{name} cannot change in this policy. These can: {', '.join(changeable) or 'none'}")
-        (acting if name in acting else settings)[name] = value
+        (settings if name in settings else acting)[name] = value
     profile = _blank_profile(description)
     for name, value in settings.items():
         if isinstance(value, dict):  # from `ObservationEncoder.describe`
@@ -112,19 +121,21 @@ def _blank_policy(description: dict[str, Any], changes: Mapping[str, Any]) -> Po
                 raise TypeError("an encoder's name must be text")
             settings[name] = ObservationEncoder(replace(profile, encoder=EncoderSettings(**value)))
     actor = NETWORKS[description["actor"]](**settings)
-    return _policy_class(actor)(profile, actor, **acting)
+    return policy_class(profile, actor, **acting)
 
 
 def _is_built_in(encoder: ObservationEncoder) -> bool:
     return type(encoder) is ObservationEncoder and not (encoder.keys and isinstance(encoder.settings.name, type))
 
 
-def _policy_class(actor: nn.Module) -> type[Policy]:
-    return next(POLICIES[base] for base in type(actor).__mro__ if base in POLICIES)
+def _policy_class(network: type[nn.Module]) -> type[Policy]:
+    return next(POLICIES[base] for base in network.__mro__ if base in POLICIES)
 
 
 def _blank_profile(description: dict[str, Any]) -> Profile:
     vectors = {key: shape for key, shape in description["inputs"].items() if not schema.within(key, schema.IMAGES)}
+    if language := description.get("language", {}):
+        del vectors[schema.INSTRUCTION]
     observation = torch.zeros(vectors.get(schema.OBSERVATION) or sum(map(math.prod, vectors.values())))
     bound = None if description["action_count"] else torch.zeros(description["action_shape"])
     return Profile(
@@ -139,6 +150,11 @@ def _blank_profile(description: dict[str, Any]) -> Profile:
         coding=description.get("coding"),
         has_action_mask=bool(description.get("has_action_mask")),
         **{name: value for name, value in json.loads(description.get("source", "{}")).items() if name in _OF_SOURCE},
+        language_model=language.get("model"),
+        instruction_embeddings=language.get("embeddings"),
+        recorded_actions=description.get("recorded_actions"),
+        action_range=torch.zeros(2, *description["action_shape"]) if description.get("has_action_range") else None,
+        relative_to=description.get("relative_to"),
         optional_cameras=description.get("optional_cameras", ()),
         cameras={name: Camera(*sizes) for name, sizes in description.get("cameras", {}).items()},
     )

@@ -19,6 +19,7 @@ from rlpipe.runs import resume
 from rlpipe.runs.context import FitArguments, RunContext
 from rlpipe.runs.dataset import windows_for
 from rlpipe.runs.evaluate import make_evaluator, make_validation
+from rlpipe.runs.features import use_cached_features
 from rlpipe.runs.folder import RunFolder, new_folder
 from rlpipe.runs.inputs import make_objective_for, open_data
 from rlpipe.runs.objective import seeded_objective
@@ -63,7 +64,9 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
     sampler = offline_sampler(settings, objective, context)
     if isinstance(sampler, ShardSampler):
         settings = settings.replace({"data.window_steps": sampler.every})
-    fingerprints = dataset.fingerprints(sampler.windows.keys) if dataset and sampler else Fingerprints()
+    fingerprints = Fingerprints()
+    if dataset and sampler:
+        fingerprints = dataset.fingerprints(sampler.windows.keys, profile.instructions)
     has = {"data": bool(dataset), "cameras": bool(profile.cameras), "discrete": bool(profile.action_count)}
     warn_of_unused(settings, given.typed, **has, on_gpu=device.type == "cuda")
 
@@ -99,6 +102,7 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
                 resume.restore(trainer, settings, dataset, fingerprints)
             else:
                 resume.initialise(objective, settings, dataset)
+            use_cached_features(settings, objective, context, sampler)
             _require_agreement(ranks, settings, fingerprints, trainer.step)
             run = Run(settings, folder, dataset, trainer, exits.pop_all())
         yield run
@@ -106,7 +110,7 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
 
 def _optimizer_overrides(settings: Settings) -> OptimizerOverrides:
     train, restarts = settings.train, settings.online.steps and settings.online.schedule == "restart"
-    return OptimizerOverrides(train.clip, train.schedule, train.warmup, restart_at=train.steps if restarts else None)
+    return OptimizerOverrides(train.clip, train.schedule, train.warmup, train.steps if restarts else None, train.ema)
 
 
 def _hooks(
@@ -123,7 +127,7 @@ def _hooks(
     if evaluator := make_evaluator(settings, context.given.env_specs(settings)):
         exits.enter_context(closing(evaluator))
         wanted = settings.eval
-        if wanted.env is not None:
+        if wanted.env is not None or wanted.delay or context.profile.text_size:
             evaluator.require_fit(objective.policy)
         hooks.append(Evaluate(evaluator, folder.checkpoints, folder.videos, every=wanted.every, video=wanted.video))
     if context.dataset and len(context.held_out):

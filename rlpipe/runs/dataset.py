@@ -1,11 +1,13 @@
 """The data that a run's settings ask for."""
 
+import hashlib
 import logging
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from rlpipe.buffers import holdout
 from rlpipe.buffers.buffer import OfflineBuffer
 from rlpipe.buffers.d4rl import qlearning_recording
 from rlpipe.buffers.given import GivenBuffer, is_plain
+from rlpipe.buffers.instructions import with_instructions
 from rlpipe.buffers.loading import Loadable
 from rlpipe.buffers.mixture import split_by_source
 from rlpipe.buffers.shards import Shards
@@ -70,9 +73,13 @@ class Dataset:
     def fingerprint(self) -> str:
         return self.table.fingerprint()
 
-    def fingerprints(self, keys: Iterable[Key]) -> Fingerprints:
+    def fingerprints(self, keys: Iterable[Key], instructions: Iterable[str] = ()) -> Fingerprints:
         """Return the hashes of the rows, and of the infos among `keys`. `scan` must have run."""
-        return Fingerprints(self.fingerprint, self.info_hashes.of(keys))
+        keys = list(keys)
+        infos = self.info_hashes.of([*keys, *[schema.TASK_INDEX] * (schema.INSTRUCTION in keys)])
+        if schema.INSTRUCTION in keys:
+            infos["its instructions"] = hashlib.sha256(ascii(list(instructions)).encode()).hexdigest()
+        return Fingerprints(self.fingerprint, infos)
 
     def held_out(self, share: float) -> Tensor:
         """Return the episodes of `table` to validate on."""
@@ -157,6 +164,8 @@ def open_dataset(settings: Settings, given: Loadable | None, *, images: bool, co
         if settings.resume:
             raise RlpipeError("this run's data was given in Python. Resume it with rlpipe.fit(..., data=...)")
         online = ". To learn online without data, set train.steps=0 online.steps=N and leave online.ratio at 1"
+        if task and task.has_script:
+            online = f". Record demonstrations with: rlpipe collect task={task.name} out=FOLDER"
         raise RlpipeError(f"task={settings.task} needs data.path=FILE{online if settings.env.id else ''}")
     sources = Sources(data.path or settings.task if given is None else readable(given), options, task)
     first, *others = sources.each
@@ -234,6 +243,8 @@ def _best_episodes(table: Table, data: Data) -> Tensor | None:
 
 def windows_for(objective: Objective, profile: Profile, table: Store) -> Windows[Store]:
     """Return what the objective reads of each row. Of a whole observation, that is the profile's inputs."""
+    if profile.instruction_embeddings is not None and isinstance(table, Table):
+        table = cast(Store, with_instructions(table, profile.instructions, profile.instruction_embeddings))
     groups = {schema.OBSERVATION: profile.inputs, schema.NEXT_OBSERVATION: map(schema.next_key, profile.inputs)}
     wanted = [group for group in objective.in_keys if not schema.within(group, schema.MASK)]  # windows bring those
     present = [*table.keys, *table.on_request]

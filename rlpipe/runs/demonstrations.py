@@ -3,6 +3,8 @@
 import json
 import logging
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack
+from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -37,38 +39,42 @@ class DemonstrationSettings(Section):
     image_size: Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None = None
 
 
-def demonstrate(overrides: Mapping[str, Any]) -> tuple[DemonstrationSettings, int]:
-    """Record the script's successes until there are enough. Return the settings, and the number of tries.
+def demonstrate(overrides: Mapping[str, Any]) -> tuple[DemonstrationSettings, int, int]:
+    """Record the script's successes until there are enough. Return the settings, and the numbers of episodes and tries.
+
+    A task's environments take turns, and each gets `episodes`.
 
     Episodes that the folder has from the same settings are kept, so a collection that was stopped continues.
     """
     with explained():
         settings = DemonstrationSettings.model_validate(overrides)
-    specs = {name: task.env for name, task in TASKS.items() if task.env and task.has_script}
-    if settings.task not in specs:
-        raise RlpipeError(f"there is no script for task={settings.task}. These have one: {', '.join(specs)}")
+    if not (task := TASKS.get(settings.task)) or not task.has_script:
+        names = [name for name, each in TASKS.items() if each.has_script and not name.startswith("metaworld-")]
+        known = f"{', '.join(names)}, metaworld-mt10, metaworld-mt50, and Meta-World's tasks such as metaworld-reach"
+        raise RlpipeError(f"there is no script for task={settings.task}. These have one: {known}")
     if (folder := Path(settings.out).expanduser()).suffix in (".hdf5", ".h5"):
         raise RlpipeError(f"out={folder} must name a folder: ALOHA keeps one file per episode")
-    with make_env(specs[settings.task]) as env:
-        robot = robot_in(env)
-        assert robot is not None
+    with ExitStack() as exits:
+        envs = [exits.enter_context(make_env(spec)) for spec in ([task.env] if task.env else task.envs)]
+        robots = [found for env in envs if (found := robot_in(env))]
+        robot = robots[0]
         cameras = robot.frame_sizes(settings.cameras, settings.image_size)
         for camera, size in cameras.items():
             robot.render_camera(camera, size)  # fail before the folder is made
         recipe = {"task": settings.task, "seed": settings.seed, "cameras": cameras, **simulator_versions(robot)}
-        paths, tries = [folder / f"episode_{number}.hdf5" for number in range(settings.episodes)], 0
+        paths, tries = [folder / f"episode_{number}.hdf5" for number in range(settings.episodes * len(robots))], 0
         with new_output(folder / "episodes"):  # a lock that leaves no file
             kept = _kept_episodes(folder, paths, recipe)
             for partial in folder.glob(".episode_*.hdf5.part"):
                 partial.unlink()
-            for path in progress_bar("Collecting", iterable=paths, unit="episode"):
+            for path, robot in zip(progress_bar("Collecting", iterable=paths, unit="episode"), cycle(robots)):
                 if path in kept:
                     tries = kept[path]
                     continue
                 tries, seed, actions = _next_success(robot, settings.seed, tries)
                 mark = {_MARK: np.bytes_(json.dumps(recipe | {"tries": tries}))}
-                aloha.write(path, actions, _replay(robot, seed, actions, cameras), mark)
-    return settings, tries
+                aloha.write(path, actions, _replay(robot, seed, actions, cameras), mark | robot.attributes())
+    return settings, len(paths), tries
 
 
 def _kept_episodes(folder: Path, wanted: Collection[Path], recipe: dict[str, Any]) -> dict[Path, int]:
@@ -85,7 +91,7 @@ def _kept_episodes(folder: Path, wanted: Collection[Path], recipe: dict[str, Any
             if made.get(name) != value:
                 raise RlpipeError(f"{refusal} made with {name}={made.get(name)}, not {value}. Choose another out")
     if extra := [path.name for path in kept if path not in wanted]:
-        raise RlpipeError(f"{refusal} beyond episodes={len(wanted)}, such as {extra[0]}. Choose another out")
+        raise RlpipeError(f"{refusal} beyond the {len(wanted)} that are wanted, such as {extra[0]}. Choose another out")
     if kept:
         log.info("Continuing: %s has %d of the %d episodes", folder, len(kept), len(wanted))
     return kept

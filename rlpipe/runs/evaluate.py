@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from rlpipe.buffers.instructions import with_instructions
 from rlpipe.buffers.table import Table
 from rlpipe.buffers.windows import Windows
 from rlpipe.config import compose
@@ -48,6 +49,7 @@ def make_evaluator(settings: Settings, specs: Sequence[EnvSpec]) -> Evaluator | 
         max_steps=settings.eval.max_steps,
         reference_returns=settings.eval.reference_returns or (task.reference_returns if task else None),
         video=bool(settings.eval.video),
+        delay=settings.eval.delay,
     )
 
 
@@ -103,6 +105,8 @@ def evaluate_run(overrides: Mapping[str, Any]) -> dict[str, Any]:
             results = _validate(policy, settings, folder, precision.device, draw=writable)
     report = {"task": settings.task, "env": settings.eval.env or settings.env.id, "checkpoint": which, "step": step}
     report |= ({"acting": acting} if (acting := acting_in(overrides)) else {}) | results
+    report |= {"delay": settings.eval.delay} if settings.eval.delay else {}
+    report |= {"instruction": settings.env.instruction} if settings.env.instruction else {}
     try:
         if writable:
             folder.write_json(folder.path / "eval.json", report)
@@ -130,6 +134,8 @@ def _validate(
         if dataset.fingerprint != folder.checkpoints.load("last")["fingerprint"]:
             raise DataError(f"{table.source} differs from the data that the run was trained on")
         if len(episodes := dataset.held_out(settings.data.holdout)):
+            if policy.language:
+                table = with_instructions(table, policy.instructions, policy.language.embeddings)
             predictions = predict(policy, table, episodes, device, batch_size=settings.train.batch_size)
             if draw:
                 draw_predictions(predictions, folder.path / "eval-predictions.png")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import gymnasium
 import torch
@@ -23,6 +24,8 @@ from rlpipe.policies.scaling import replace_statistics
 from rlpipe.runs import tables
 from rlpipe.runs.context import FitArguments
 from rlpipe.runs.dataset import DEFAULT_HOLDOUT, Dataset, ShardedDataset, open_dataset, windows_for
+from rlpipe.runs.features import frozen_encoders
+from rlpipe.runs.language import language_fields, with_language
 from rlpipe.runs.objective import (
     ObjectiveFactory,
     arguments_of,
@@ -35,6 +38,7 @@ from rlpipe.runs.objective import (
 from rlpipe.runs.profile import profile_of_env, profile_of_tables, warn_if_out_of_bounds
 from rlpipe.runs.recorded_env import with_recorded_env
 from rlpipe.runs.resume import columns_read
+from rlpipe.runs.scaling import with_scaling
 
 log = logging.getLogger(__name__)
 
@@ -93,11 +97,13 @@ def make_objective_for(
     settings: Settings, given: FitArguments, dataset: Dataset | None, envs: Sequence[gymnasium.Env]
 ) -> tuple[Settings, Objective, Profile, Tensor, Tensor]:
     """Return the settings that the objective decides, itself, its profile, and the held-out and untrained episodes."""
+    kind = class_of(given.objective) if given.objective else objective_class(settings.algo)
+    language = language_fields(settings, dataset, by_default=bool(kind and kind.reads_instructions))
 
     def measure(share: float) -> tuple[Profile, Tensor, Tensor]:
         held_out = dataset.held_out(share) if dataset else torch.empty(0, dtype=torch.int64)
         untrained = dataset.untrained(held_out) if dataset else held_out
-        return _profile(settings, given, dataset, envs, untrained), held_out, untrained
+        return with_language(_profile(settings, given, dataset, envs, untrained), language), held_out, untrained
 
     share = settings.data.holdout
     share = DEFAULT_HOLDOUT if share is None and isinstance(dataset, ShardedDataset) else share
@@ -118,10 +124,16 @@ def make_objective_for(
         else:  # a function's caller may have kept the one that it made
             replace_statistics(objective, whole, profile)
 
-    decided = {"data.holdout": share or 0} if dataset else {}
+    if settings.data.normalize or settings.action.relative:  # only the objective tells how long a chunk is
+        profile = with_scaling(profile, settings, dataset, untrained, objective.windows.get(schema.ACTION, [0]))
+        objective = seeded_objective(settings, profile, given.objective)
+    _require_support(settings, objective, profile)
+
+    decided: dict[str, Any] = {"encoder.language": bool(language)} | ({"data.holdout": share or 0} if dataset else {})
     if profile.cameras and settings.encoder.shift is None:
         side = min(min(camera.size) for camera in profile.cameras.values())
-        decided["encoder.shift"] = round(side / _SIDE_PER_SHIFTED_PIXEL) if by_request and not imitates else 0
+        shifts = by_request and not imitates and not frozen_encoders(objective)
+        decided["encoder.shift"] = round(side / _SIDE_PER_SHIFTED_PIXEL) if shifts else 0
     if dataset:
         windows_for(objective, profile, dataset.table)  # a missing key is a better message than any that follows
     _describe(settings, profile, dataset, untrained)
@@ -129,6 +141,16 @@ def make_objective_for(
         log.info("Training multiplies the rewards by %.4g (data.reward_scale)", profile.reward_scale)
     settings = _with_own_settings(settings, objective, given.objective) if given.objective else settings
     return settings.replace(decided), objective, profile, held_out, untrained
+
+
+def _require_support(settings: Settings, objective: Objective, profile: Profile) -> None:
+    name = type(objective).__name__
+    if profile.text_size and not getattr(objective.policy, "language", None):
+        raise RlpipeError(f"{name} reads no instructions, so encoder.language must be false")
+    if profile.relative_to and not getattr(objective.policy, "relative_to", None):
+        raise RlpipeError(f"{name} cannot learn relative actions. flow, act and diffusion can")
+    if settings.train.ema and settings.online.steps:
+        raise RlpipeError("train.ema averages the weights of an offline run. Set online.steps=0 or train.ema=null")
 
 
 def _make_envs(settings: Settings, given: FitArguments, exits: ExitStack) -> list[gymnasium.Env]:
@@ -156,7 +178,7 @@ def _profile(
         profile = profile_of_tables(
             dataset.scan(),
             envs[0] if envs else None,
-            **action.model_dump(),
+            **action.model_dump(include={"low", "high", "count"}),
             images=images,
             cameras=data.cameras,
             first_held_out=sharded and bool(len(untrained)),

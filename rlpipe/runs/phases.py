@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rlpipe import schema
+from rlpipe.buffers.augmentation import Augment, InstructionNoise, RandomShift
 from rlpipe.buffers.batch_loader import BatchLoader, BatchTransform
 from rlpipe.buffers.device_storage import DeviceStorage, fits
 from rlpipe.buffers.given import TorchRLSampler
@@ -18,7 +19,7 @@ from rlpipe.buffers.ring import Ring
 from rlpipe.buffers.samplers import Sampler, usable_rows
 from rlpipe.buffers.shards import ShardSampler
 from rlpipe.buffers.table import Table
-from rlpipe.buffers.transforms import RandomShift, scaled_rewards
+from rlpipe.buffers.transforms import scaled_rewards
 from rlpipe.buffers.windows import Windows
 from rlpipe.config.resolve import total_updates, update_schedule
 from rlpipe.config.settings import Settings
@@ -27,6 +28,7 @@ from rlpipe.errors import DataError, RlpipeError
 from rlpipe.objectives import Objective
 from rlpipe.runs.context import RunContext
 from rlpipe.runs.dataset import ShardedDataset, windows_for
+from rlpipe.runs.features import frozen_encoders
 from rlpipe.schema import Share
 from rlpipe.training.exploration import Explorer
 from rlpipe.training.online import OnlinePhase
@@ -51,7 +53,7 @@ def offline_sampler(settings: Settings, objective: Objective, context: RunContex
         return ShardSampler(windows, dataset.shards, windows_of, every=every, steps=steps)
     rows = usable_rows(windows, context.untrained)
     if given := dataset.given:
-        windows = windows.over(given.transformed) if given.transformed else windows
+        windows = windows.over(given.transformed.over(windows.storage)) if given.transformed else windows
         if given.sampler is None:
             sampler = _sampler(settings, windows, rows, dataset.table.shares)
         else:
@@ -61,7 +63,8 @@ def offline_sampler(settings: Settings, objective: Objective, context: RunContex
             sampler = TorchRLSampler(windows, rows, given, prioritized=prioritized, shared=shared)
         sampler.uses_torch_rng = True
         return sampler
-    if device.type == "cuda" and settings.cuda.table == "auto" and (copy := _copy_on_device(windows, context)):
+    to_device = device.type == "cuda" and settings.cuda.table == "auto" and not frozen_encoders(objective)
+    if to_device and (copy := _copy_on_device(windows, context)):
         windows, rows = windows.over(copy), rows.to(device)
     return _sampler(settings, windows, rows, dataset.table.shares)
 
@@ -75,6 +78,10 @@ def make_phases(
     if profile.reward_scale != 1:
         decimal = bool(profile.coding) and precision.device.type != "mps"  # it has no float64
         transforms.append(partial(scaled_rewards, profile.reward_scale, decimal=decimal))
+    if profile.cameras and (amounts := settings.augment.of_frames):
+        transforms.append(Augment(**amounts))
+    if profile.instruction_embeddings is not None and (share := settings.augment.instruction):
+        transforms.append(InstructionNoise(profile.instruction_embeddings, share))
 
     def loader(sizes: dict[Sampler, int]) -> BatchLoader:
         made = BatchLoader(
@@ -99,8 +106,8 @@ def make_phases(
     online = _sampler(settings, windows_for(objective, profile, ring), None)
     if not online.windows.reads(schema.REWARD):
         log.warning("%s reads no rewards, so online it only imitates itself", settings.algo_name)
-    share, schedule = _online_rows(settings), update_schedule(settings)
-    batches = loader({phase.sampler: size - share for phase in phases} | {online: share})
+    rows, schedule = _online_rows(settings), update_schedule(settings)
+    batches = loader({phase.sampler: size - rows for phase in phases} | {online: rows})
     explorer = Explorer(objective, profile, precision, random_steps=schedule.warmup * settings.starts_untrained)
     recorded = len(context.dataset.table) if context.dataset and settings.online.ratio == "uniform" else None
     start = settings.train.steps

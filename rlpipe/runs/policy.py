@@ -50,8 +50,8 @@ def load_policy(
         objective: Your own algorithm's class or function, if the policy has networks of yours. A class is given the
             settings that the run has recorded.
         encoder: Your own encoder's class, if the run has one.
-        acting: Other values for `execute`, `ensemble`, `sampler`, `sampling_steps`, `plan`, `samples`,
-            `iterations` or `target_return`, where the policy has them.
+        acting: Other values for `execute`, `ensemble`, `realtime`, `sampler`, `sampling_steps`, `plan`,
+            `samples`, `iterations`, `prior` or `target_return`, where the policy has them.
     """
     folder = RunFolder(os.fspath(run_folder))
     stored = folder.checkpoints.load(checkpoint)

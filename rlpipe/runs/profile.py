@@ -63,6 +63,8 @@ def _merged(old: Profile, new: Profile, share: float) -> Profile:
             Statistics(*(getattr(each, f"{kind}_{name}") for name in Statistics._fields)) for each in (old, new)
         )
         fields |= before.merged(after, share).named(kind)
+    if old.recorded_actions is not None and new.recorded_actions is not None:
+        fields["recorded_actions"] = torch.stack(torch.cat([old.recorded_actions, new.recorded_actions]).aminmax(dim=0))
     fields["info_ranges"] = {
         key: torch.stack(torch.cat([bounds, new.info_ranges[key]]).aminmax(dim=0))
         for key, bounds in old.info_ranges.items()
@@ -130,6 +132,7 @@ def profile_of(
         coding = coding and _with_choices(coding, fields["action_count"], has_env=env is not None)
     else:
         fields |= Statistics.of(actions[trained].float()).named("action")
+        fields["recorded_actions"] = torch.stack([fields["action_low"], fields["action_high"]])
         fields["action_low"], fields["action_high"] = _bounds(actions[trained], space, low, high)
     fields |= Statistics.of(observations[trained]).named("observation")
     if coding:  # dividing by its spread would make a rare label outweigh all else

@@ -32,6 +32,7 @@ _CHANGEABLE = (
     "algo.pretrained",
     "algo.table",
     "encoder.kwargs.pretrained",
+    "env.instruction",
     "device",
     "amp",
     "compile",
@@ -105,10 +106,12 @@ def initialise(objective: Objective, settings: Settings, dataset: Dataset | None
         return
     checkpoint, what = RunFolder(settings.init).checkpoints.load("last"), f"init={settings.init}"
     here, there = describe(objective.policy), checkpoint["policy"]["description"]
-    for name in ("inputs", "action_shape", "action_count"):
-        if here and there and here[name] != there[name]:
+    for name in ("inputs", "action_shape", "action_count", "relative_to", "has_action_range"):
+        if here and there and here.get(name) != there.get(name):
             how = ". data.columns and data.cameras choose what is read" * bool(dataset and columns_read(dataset))
-            raise DataError(f"{what} does not fit this data: {name} is {there[name]} there and {here[name]} here{how}")
+            how = ". Repeat its data.normalize and action.*" if name in ("relative_to", "has_action_range") else how
+            found = f"{there.get(name)} there and {here.get(name)} here"
+            raise DataError(f"{what} does not fit this data: {name} is {found}{how}")
     own, saved = objective.state_dict(), checkpoint["training"]["objective"]
     shared = {name: saved[name] for name in own if name in saved}
     _require_same_shapes({name: own[name] for name in shared}, shared, what)

@@ -16,7 +16,7 @@ from rlpipe.tasks.table import TASKS
 FILE_NAME = "walker2d-demo-1.hdf5"
 ROWS_BY_POLICY = (10_000, 15_000, 25_000, 50_000)
 
-_COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
+COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
 
 
 def collect(target: Path) -> None:
@@ -33,7 +33,7 @@ def collect(target: Path) -> None:
             while len(rows) < enough:
                 rows.extend(_episode(env, policy, next(seeds), rng))
                 progress.update(min(len(rows), total) - progress.n)
-    arrays = {name: np.array(column) for name, column in zip(_COLUMNS, zip(*rows, strict=True), strict=True)}
+    arrays = {name: np.array(column) for name, column in zip(COLUMNS, zip(*rows, strict=True), strict=True)}
     d4rl.write(target, [arrays], {})
 
 

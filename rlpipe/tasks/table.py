@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import PurePosixPath
 
 from rlpipe.envs.make import EnvSpec
-from rlpipe.envs.sims import d4rl, lamps
+from rlpipe.envs.sims import d4rl, lamps, metaworld
 from rlpipe.envs.sims.aloha import Aloha
 from rlpipe.envs.sims.pusht import PushT
 from rlpipe.envs.sims.xarm import XArm
@@ -27,6 +27,8 @@ class Task:
     recipe: str | None = None
     """The module here whose `collect` makes the data, in place of `urls`."""
     env: EnvSpec | None = None
+    envs: tuple[EnvSpec, ...] = ()
+    """In place of `env`, for a task that is scored in several."""
     step_limit: int | None = None
     reference_returns: tuple[float, float] | None = None
     """The returns that score 0 and 100."""
@@ -168,10 +170,21 @@ def _robots() -> Iterator[Task]:
     yield task("pusht", "gym_pusht/PushT-v0", PushT.time_limit, "diffusion")
 
 
-_FAMILIES = (_locomotion, _adroit, _antmaze, _maze2d, _kitchen, _robots)
+def _metaworld() -> Iterator[Task]:
+    specs = {name: EnvSpec(metaworld.id_of(name)) for name in metaworld.INSTRUCTIONS}
+    task = Task(name="", step_limit=metaworld.MetaWorld.time_limit, has_script=True, algo="flow_small")
+    yield from (replace(task, name=f"metaworld-{name}", env=spec) for name, spec in specs.items())
+    yield replace(task, name="metaworld-mt10", envs=tuple(specs[name] for name in metaworld.MT10))
+    yield replace(task, name="metaworld-mt50", envs=tuple(specs.values()))
+
+
+_FAMILIES = (_locomotion, _adroit, _antmaze, _maze2d, _kitchen, _robots, _metaworld)
 TASKS = {task.name: task for family in _FAMILIES for task in family()}
 TASKS["walker2d-demo"] = replace(
     TASKS["walker2d-medium-v2"], name="walker2d-demo", urls=(), recipe="demo", env=EnvSpec("Walker2d-v4")
+)
+TASKS["maze2d-demo"] = replace(
+    TASKS["maze2d-medium-v1"], name="maze2d-demo", urls=(), recipe="maze_demo", recorded_with_limit=True
 )
 TASKS["highway-multi"] = Task(name="highway-multi", algo="dqn")  # its environments are in configs/presets.yaml
 TASKS["cartpole-multi-agent"] = Task(name="cartpole-multi-agent", recipe="cartpole_logs", algo="bc")  # so is this one's

@@ -92,7 +92,8 @@ def _advance(stack: StackedUpdate, seeds: Sequence[SeedTrainer], progress: tqdm)
     moving = {place: seed for place, seed in live.items() if seed.trainer.step == steps[0]}
     first_trainer = next(iter(moving.values())).trainer
     metrics, started = list[dict[int, UpdateMetrics]](), time.perf_counter()
-    for place in moving:
+    for place, seed in moving.items():
+        seed.trainer.updater.use_average(False)
         stack.load(place)
     for step in range(steps[0], min([first_trainer.next_pause, *steps[1:]])):
         metrics.append(stack.update([seed.trainer.phase.batch(step) for seed in seeds], step, moving))

@@ -108,6 +108,8 @@ class Trainer:
             self.close()
 
     def start(self, exits: ExitStack) -> None:
+        if self.updater.average and not self.step:  # pretrained weights come after the updater is made
+            self.updater.average.restart()
         for hook in self.hooks:
             hook.on_start(self)
             exits.callback(hook.on_end, self)
@@ -196,6 +198,8 @@ class Trainer:
         return self.signals.requested
 
     def _visit(self, due: Sequence[Hook]) -> None:
+        if due or self.ending:
+            self.updater.use_average(True)
         if metrics := {name: value for hook in due for name, value in hook.measure(self).items()}:
             for hook in self.hooks:
                 hook.on_metrics(self, {"step": self.step, **metrics})

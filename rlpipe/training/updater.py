@@ -15,6 +15,7 @@ from rlpipe.buffers.storage import Batch
 from rlpipe.objectives import Descend, Objective, Track, losses
 from rlpipe.schema import PRIORITY, Key
 from rlpipe.torch_private import foreach_lerp_, foreach_norm, has_python_hooks
+from rlpipe.training.averaging import WeightAverage
 from rlpipe.training.compile.compiler import Compiler
 from rlpipe.training.compile.tracing import Untraceable, Update, UpdateMetrics, trace_update
 from rlpipe.training.distributed import Ranks
@@ -38,6 +39,8 @@ class OptimizerOverrides:
     warmup: int | None = None
     restart_at: int | None = None
     """The schedules end after this many updates. In the rest of the run, the rates rise a little and fall again."""
+    ema: float | None = None
+    """The decay of a moving average of all trained weights."""
 
 
 class Updater:
@@ -62,6 +65,8 @@ class Updater:
             number: self._optimizers(stage) for number, stage in enumerate(self.stages) if isinstance(stage, Descend)
         }
         self.moments = [moment for _, state in self._named_optimizers() for moment in (*state.means, *state.squares)]
+        stepped = _unique([tensor for _, state in self._named_optimizers() for tensor in state.parameters])
+        self.average = WeightAverage(stepped, overrides.ema) if overrides.ema else None
         self.scaler = LossScaler().to(precision.device) if precision.dtype == torch.float16 else None
         # Tensors, so that one graph serves every step and every length of run.
         self.done = torch.tensor(0, device=precision.device)
@@ -72,12 +77,18 @@ class Updater:
 
     def update(self, batch: Batch, step: int) -> UpdateMetrics:
         """Make the update that follows `step` earlier ones. The batch is on the device."""
+        self.use_average(False)
         self.done.fill_(self._place_in_schedules(step))
         flush(self.moments, step)
         if not self.graphs:
             return self._run(self.due(step), batch)
         graph, names = self.graphs[self.due(step)]
         return UpdateMetrics(names, *graph([batch[key] for key in self.keys]))
+
+    def use_average(self, wanted: bool) -> None:
+        """Give the objective the averaged weights, if the run has any, or else the trained ones."""
+        if self.average:
+            self.average.use(wanted)
 
     def compile(self, batch: Batch, *, capture: bool = False) -> None:
         """Compile one graph per set of due stages, or raise `Untraceable` and stay eager."""
@@ -109,7 +120,10 @@ class Updater:
 
     def state_dict(self) -> dict[str, Any]:
         scaler = self.scaler.state_dict() if self.scaler else None
-        return {"optimizers": {name: state.tensors() for name, state in self._named_optimizers()}, "scaler": scaler}
+        optimizers = {name: state.tensors() for name, state in self._named_optimizers()}
+        return {"optimizers": optimizers, "scaler": scaler} | (
+            {"average": self.average.state_dict()} if self.average else {}
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, optimizer in self._named_optimizers():
@@ -117,6 +131,8 @@ class Updater:
                 tensor.copy_(saved)
         if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
+        if self.average:
+            self.average.load_state_dict(state["average"])
 
     def due(self, step: int) -> Due:
         return tuple(number for number, stage in enumerate(self.stages) if (step + 1) % stage.every == 0)
@@ -144,6 +160,8 @@ class Updater:
             else:
                 with torch.no_grad():
                     foreach_lerp_(stage.targets, stage.sources, stage.tau)
+        if self.average:
+            self.average.track(self.done)
         with torch.no_grad():
             if self.scaler:
                 # An overflow in any stage undoes the whole update: weights, moments and targets.
@@ -230,7 +248,7 @@ class Updater:
         """Return every tensor that a stage moves."""
         stepped = [tensor for _, state in self._named_optimizers() for tensor in (*state.parameters, *state.tensors())]
         tracked = [tensor for stage in self.stages if isinstance(stage, Track) for tensor in stage.targets]
-        return _unique(stepped + tracked)
+        return _unique(stepped + tracked + (self.average.others if self.average else []))
 
 
 def _norm(tensors: list[Tensor]) -> Tensor:

@@ -4,9 +4,9 @@ import torch
 
 import rlpipe
 from helpers import arrays, assert_identical, fit
+from rlpipe.buffers.augmentation import RandomShift
 from rlpipe.buffers.batch_loader import BatchLoader
 from rlpipe.buffers.samplers import Sampler
-from rlpipe.buffers.transforms import RandomShift
 from rlpipe.buffers.windows import Windows
 from rlpipe.runs.folder import RunFolder
 

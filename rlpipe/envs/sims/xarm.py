@@ -1,12 +1,11 @@
 """gym-xarm, in the published data's frame and steps, with a renderer that works under Gymnasium 1."""
 
-import atexit
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from rlpipe.envs.renderer import choose_renderer, make_current, release, require_renderer
+from rlpipe.envs.renderer import Cameras, choose_renderer
 from rlpipe.envs.robot import Robot
 from rlpipe.envs.sims.robotics import import_robotics
 from rlpipe.schema import Size
@@ -27,7 +26,7 @@ class XArm(Robot):
         # gym-xarm measures the cube from the table and its goal from the floor, so that no lift would ever count.
         env.__class__ = type("InTheWorldFrame", (type(env),), {"eef": _site("grasp"), "obj": _site("object_site")})
         super().__init__(env)
-        self.renderers: dict[Size, Any] = {}
+        self.views = Cameras(self.simulator.model, self.simulator.data)
 
     def read_state(self) -> dict[str, np.ndarray]:
         arm = self.simulator
@@ -49,27 +48,13 @@ class XArm(Robot):
         return observation, total, False, timeout, info
 
     def render_camera(self, camera: str, size: Size) -> np.ndarray:
-        from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
-
-        require_renderer()
-        if not (first := size not in self.renderers):
-            make_current(self.renderers[size])
-        else:
-            model = self.simulator.model
-            model.vis.global_.offheight, model.vis.global_.offwidth = size
-            self.renderers[size] = MujocoRenderer(model, self.simulator.data, None, *size[::-1], camera_name="camera0")
-        frame = self.renderers[size].render("rgb_array")
-        if first:
-            atexit.register(self.close)  # EGL shuts down at exit, and a renderer that is freed later prints errors
-        return frame
+        return self.views.render("camera0", size)
 
     def render(self) -> Any:
         return self.render_camera("image", (360, 360))
 
     def close(self) -> None:
-        atexit.unregister(self.close)
-        while self.renderers:
-            release(self.renderers.popitem()[1])
+        self.views.close()
 
 
 def make(name: str, **options: Any) -> gymnasium.Env:

@@ -1,0 +1,28 @@
+"""The policy of a flow network, which can plan each chunk so that it joins the last one."""
+
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlpipe import schema
+from rlpipe.errors import RlpipeError
+from rlpipe.networks.flow import FlowNetwork
+from rlpipe.policies.chunks import ChunkPolicy
+from rlpipe.policies.policy import NOISE, policy_for
+from rlpipe.policies.profile import Profile
+
+
+@policy_for(FlowNetwork)
+class FlowPolicy(ChunkPolicy):
+    """With `realtime`, each chunk is guided towards what is left of the one before: real-time chunking."""
+
+    acting_names = ("execute", "realtime")
+
+    def __init__(self, profile: Profile, actor: FlowNetwork, *, execute: int | None, realtime: bool) -> None:
+        super().__init__(profile, actor, execute=execute, ensemble=None)
+        if not isinstance(realtime, bool):
+            raise RlpipeError(f"algo.realtime={realtime} must be true or false")
+        self.acting, self.realtime = {"execute": execute, "realtime": realtime}, realtime
+
+    def _unit_plan(self, inputs: TensorDictBase, previous: Tensor | None, delay: int) -> Tensor:
+        observation = self.preprocess(inputs[schema.OBSERVATION])
+        return self.module.actor(observation, inputs.get(NOISE, None), previous if self.realtime else None, delay)
