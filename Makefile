@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 QUICK := -n 2 --dist worksteal -m 'not (slow or slurm or end_to_end or heavy)'
-EXTRAS := adroit,aloha,highway,metaworld,pettingzoo,pusht,umi,xarm,onnx,pretrained,serve,slurm,tensorboard,wandb,d4rl,dev
+EXTRAS := adroit,aloha,highway,metaworld,ogbench,pettingzoo,pusht,umi,xarm,onnx,pretrained,serve,slurm,tensorboard,wandb,d4rl,dev
 # Each of these declares a MuJoCo or a NumPy that it does not need.
 WITHOUT_DEPENDENCIES := --no-deps gym-xarm==0.1.1 d4rl==1.1 metaworld==3.1.2 openpi-client==0.1.2
 

@@ -2,7 +2,7 @@
 
 import argparse
 from contextlib import closing
-from itertools import pairwise
+from itertools import pairwise, permutations
 
 import numpy as np
 import torch
@@ -63,7 +63,7 @@ def main() -> None:
     cases = {
         "own": [(task, INSTRUCTIONS[task]) for task in MT10],
         "reworded": list(REWORDED.items()),
-        "swapped": [(task, INSTRUCTIONS[scene[place - 1]]) for scene in SCENES for place, task in enumerate(scene)],
+        "swapped": [(task, INSTRUCTIONS[other]) for scene in SCENES for task, other in permutations(scene, 2)],
     }
     for part in given.parts:
         if part == "delayed":

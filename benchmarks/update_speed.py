@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 from made_data import made_data, write_made_data
-from peers.contender import BATCH_SIZE, DONE
+from peers.contender import BATCH_SIZE, DONE, HIDDEN
 from rounds import Loop, race, show
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -27,6 +27,7 @@ from rlpipe.training.updater import Updater
 
 PEERS = Path(__file__).parent / "peers"
 LIMIT = "Matmul limit"
+ALGORITHMS = ["iql", "td3_bc", "fql"]
 
 
 class Contender:
@@ -59,6 +60,8 @@ def commands(algo: str, data: Path, peers_python: str) -> dict[str, list[str]]:
         python = sys.executable if tool == "rlpipe" else peers_python
         return [python, str(PEERS / f"with_{tool}.py"), algo, str(data), *flags]
 
+    if algo == "fql":
+        return {"JAX": command("jax_fql"), "rlpipe, compiled": command("rlpipe", "--compiled")}
     found = {
         "TorchRL, eager": command("torchrl"),
         "TorchRL, compiled": command("torchrl", "--compiled"),
@@ -74,8 +77,9 @@ def commands(algo: str, data: Path, peers_python: str) -> dict[str, list[str]]:
 
 def operations(algo: str) -> float:
     """Count the floating-point operations in the matrix products of an average update."""
-    buffer = rlpipe.load(made_data(1000), BATCH_SIZE)
-    updater = Updater(objective := rlpipe.make_objective(algo, buffer), Precision(torch.device("cpu")), steps=2)
+    objective = rlpipe.make_objective(algo, rlpipe.load(data := made_data(1000)), hidden=HIDDEN)
+    buffer = rlpipe.load(data, BATCH_SIZE, windows=objective.windows)
+    updater = Updater(objective, Precision(torch.device("cpu")), steps=2)
     batch = dict(buffer.sample().select(*objective.in_keys).items(include_nested=True, leaves_only=True))
     with FlopCounterMode(display=False) as counter:
         for step in range(2):
@@ -118,7 +122,7 @@ def measure(algo: str, data: Path, args: argparse.Namespace) -> dict[str, list[f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", default=".peers/bin/python", help="the Python that has peers/requirements.txt")
-    parser.add_argument("--algos", nargs="+", choices=["iql", "td3_bc"], default=["iql", "td3_bc"])
+    parser.add_argument("--algos", nargs="+", choices=ALGORITHMS, default=ALGORITHMS)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--updates", type=int, default=200, help="per round")
     parser.add_argument("--json", type=Path, help="a file for every round's rates")

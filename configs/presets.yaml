@@ -1,4 +1,5 @@
 # What differs from the defaults: by algorithm, then by task. Both are shell patterns, and later entries win.
+# `d4rl-antmaze` and `ogbench` stand for those families of tasks, whose names overlap.
 # The task `table` stands for any table of logs, on which rewards are scaled and runs are short.
 # The task `finetuning` gives the default of online.ratio for a trained policy that goes online beside recorded data.
 # The values for D4RL's tasks are CORL's (github.com/corl-team/CORL). docs/algorithms.md lists the departures.
@@ -70,7 +71,7 @@ dt:
     algo: {<<: *dt_algo, target_return: 5000.0}
   walker2d-demo:  # for a short run
     algo: {lr: 8.0e-4, warmup: 500}
-  antmaze-*:
+  d4rl-antmaze:
     algo: {reward_scale: 1.0, target_return: 1.0}
   maze2d-*-v1:
     <<: *dt_locomotion
@@ -116,7 +117,7 @@ rebrac:
   walker2d-expert-v?: {algo: {critic_beta: 0.5}}
   walker2d-medium-v?: {algo: {actor_beta: 0.05, critic_beta: 0.1}}
   walker2d-medium-replay-v?: {algo: {actor_beta: 0.05}}
-  antmaze-*:
+  d4rl-antmaze:
     algo: {actor_lr: 3.0e-4, critic_lr: 5.0e-5, discount: 0.999, reward_scale: 100.0}
     train: {batch_size: 256}
   antmaze-umaze-v?: {algo: {actor_beta: 0.003, critic_beta: 0.002}}
@@ -145,6 +146,54 @@ rebrac:
   relocate-cloned-v?: {algo: {actor_beta: 0.1}}
   relocate-expert-v?: {algo: {actor_beta: 0.05}}
 
+gcbc:
+  "*":
+    train: &goal_batch {batch_size: 1024}
+
+gciql:
+  "*": {train: *goal_batch}
+  pointmaze-*: {algo: {alpha: 0.003}}
+  humanoidmaze-*: {algo: {alpha: 0.1, discount: 0.995}}
+  antsoccer-*: {algo: {alpha: 0.1}}
+  "*-giant-*": &far {algo: {discount: 0.995}}
+  "*-stitch-*": &stitching {algo: {actor_random_goals: 0.5}}
+  "*-explore-*": {algo: {alpha: 0.01, actor_random_goals: 1.0}}
+  "*-play-v0": {algo: {alpha: 1.0}}
+  "*-noisy-v0": {algo: {alpha: 0.03}}
+
+hiql:
+  "*": {train: *goal_batch}
+  humanoidmaze-*: {algo: {subgoal_steps: 100, discount: 0.995}}
+  "*-giant-*": *far
+  "*-stitch-*": *stitching
+  "*-explore-*": {algo: {beta: 10.0, actor_random_goals: 1.0}}
+  "*-play-v0": &arm {algo: {subgoal_steps: 10}}
+  "*-noisy-v0": *arm
+
+fql:
+  cube-*: {algo: {alpha: 300.0}}
+  scene-*: {algo: {alpha: 300.0}}
+  puzzle-*: {algo: {alpha: 1000.0}}
+  antmaze-*-singletask-*: {algo: {aggregate: min}}
+  "*-giant-*": *far
+  humanoidmaze-*: *far
+  antsoccer-*: *far
+  d4rl-antmaze: {algo: {reward_shift: -1.0}}
+  antmaze-large-diverse-v?: &large_maze {algo: {alpha: 3.0}}
+  antmaze-large-play-v?: *large_maze
+  pen-*: {algo: {alpha: 10000.0, aggregate: min}}
+  pen-expert-v?: {algo: {alpha: 3000.0}}
+  door-*: &fql_adroit {algo: {alpha: 30000.0, aggregate: min}}
+  hammer-*: *fql_adroit
+  relocate-*: *fql_adroit
+
+rlpd:
+  "*":
+    train: {steps: 0}
+    online: {steps: 250000, ratio: 0.5}
+  d4rl-antmaze:
+    algo: {hidden: [256, 256, 256], target_critics: 1, entropy_backup: false, reward_shift: -1.0}
+
 tdmpc*:
   "*":
     data: {image_size: 84}
@@ -160,10 +209,12 @@ tdmpc_small:
     train: {steps: 10000, batch_size: 128}
 
 "*":
-  antmaze-*:  # an episode scores 0 or 1, so ten of them say little
+  d4rl-antmaze:  # an episode scores 0 or 1, so ten of them say little
     eval: {episodes: 100, batch_size: 50, every: 50000}
   maze2d-*:
     eval: {episodes: 100, batch_size: 50}
+  ogbench:  # its protocol has 50 episodes for each goal
+    eval: {episodes: 50, every: 100000}
   highway-multi:  # highway-fast-v0 stands in for highway-v0, whose steps take many times as long
     env: {id: [highway-fast-v0, merge-v0, roundabout-v0]}
     train: {steps: 0, batch_size: 32}
@@ -204,7 +255,7 @@ iql:
     algo: {hidden: [128, 128], actor_lr: 1.0e-3, return_span: 300.0}
   maze2d-demo:  # for a short run, in which the reward must travel far: a high expectile, and quick targets
     algo: {hidden: [128, 128], actor_lr: 1.0e-3, critic_lr: 1.0e-3, value_lr: 1.0e-3, tau: 0.05, expectile: 0.9}
-  antmaze-*:
+  d4rl-antmaze:
     algo: {expectile: 0.9, beta: 10.0, reward_shift: -1.0}
   hopper-medium-v?:
     algo: {deterministic: true, return_span: 1000.0, tau: 0.001}
@@ -221,12 +272,12 @@ iql:
     algo: {beta: 0.5, actor_dropout: 0.1}
 
 td3_bc:
-  antmaze-*:
+  d4rl-antmaze:
     algo: {reward_shift: -1.0}
 
 awac:
   finetuning: *uniform
-  antmaze-*:
+  d4rl-antmaze:
     algo: {temperature: 0.1, reward_shift: -1.0}
   maze2d-*:
     algo: {temperature: 0.1}
@@ -239,7 +290,7 @@ awac:
 cql:
   hopper-medium-v?:
     algo: {return_span: 1000.0}
-  antmaze-*:
+  d4rl-antmaze:
     algo:
       hidden: [256, 256, 256, 256, 256]
       actor_lr: 1.0e-4

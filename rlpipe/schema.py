@@ -29,6 +29,10 @@ INSTRUCTION = ("observation", "instruction")
 INSTRUCTION_NAMES = ("task", "prompt", "instruction", "language_instruction")
 """What a caller's observation, or an environment's info, may call that text."""
 ACTION = "action"
+GOAL = "goal"
+"""The observation that a goal-conditioned policy is to reach. It is nested as `observation` is."""
+GOALS = "goals"
+"""In a training batch, the hindsight goals by their names. Each has an `observation`, `reached` and any `subgoal`."""
 EPISODE = "episode"
 STEP = "step"
 INFO = "info"
@@ -80,6 +84,30 @@ def mask_key(key: Key) -> tuple[str, ...]:
 
 def camera_key(camera: str) -> tuple[str, ...]:
     return (*IMAGES, camera)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Goals:
+    """How to draw one hindsight goal for each row. Whatever share `current` and `random` leave is of later steps."""
+
+    current: float = 0.0
+    """The share of goals that are the row's own observation."""
+    random: float = 0.0
+    """The share that are any row's."""
+    discount: float | None = None
+    """A later goal lies a geometric number of steps ahead, or with None uniformly in the rest of the episode."""
+    steps: int | None = None
+    """In place of that, it lies this many steps ahead. No goal lies past its episode's end."""
+    subgoal_steps: int | None = None
+    """Also give the observation this many steps ahead, or the later goal if that comes sooner."""
+
+    def __post_init__(self) -> None:
+        if min(self.current, self.random) < 0 or self.current + self.random > 1 + 1e-9:
+            raise DataError(
+                f"the shares of current and random goals, {self.current} and {self.random}, must sum to at most 1"
+            )
+        if self.discount is not None and not 0 <= self.discount < 1:
+            raise DataError(f"hindsight goals need a discount below 1, not {self.discount}")
 
 
 @dataclass(frozen=True, kw_only=True)

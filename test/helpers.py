@@ -27,7 +27,7 @@ from rlpipe.config.settings import RECORDED_ONLY, dotted
 from rlpipe.training.checkpoints import Checkpoints
 
 ROOT = Path(__file__).resolve().parents[1]
-SMALL = ("task=custom", "train.steps=20", "train.batch_size=32", "device=cpu", "compile=false")
+SMALL = ("task=custom", "train.steps=20", "online.steps=0", "train.batch_size=32", "device=cpu", "compile=false")
 # Shrunk for a test, two sizes of one algorithm make nearly the same graph.
 ONE_PER_CLASS = [algo for algo in ALGORITHMS if not algo.endswith(("_small", "_best"))]
 

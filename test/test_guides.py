@@ -4,9 +4,11 @@ import contextlib
 import functools
 import importlib
 import inspect
+import os
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
@@ -19,7 +21,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 import rlpipe
 from helpers import ROOT, command, fit, need, summary
-from recordings import frame, write_aloha
+from recordings import frame, write_aloha, write_lerobot
 from rlpipe import formats
 from rlpipe.cli.main import COMMANDS
 from rlpipe.config import compose
@@ -89,7 +91,7 @@ def own_files(tmp_path, monkeypatch):
 
 def test_every_page_with_python_has_its_test():
     here = {"architecture", "audit", "extending", "formats", "pixels", "robots", "tables", *LOAD_THE_DEMO}
-    here |= {"simulators", "tutorial"}
+    here |= {"goals", "serving", "simulators", "tutorial"}
     assert {page for page in PAGES if blocks(page, "python")} == {*here, "export"}  # policies/test_export.py
 
 
@@ -169,6 +171,40 @@ def test_the_robots_page_leads_from_recordings_to_a_control_loop(tmp_path):
     assert np.shape(sent) == (400, 4)
 
 
+@pytest.mark.end_to_end
+def test_the_serving_page_leads_from_a_recording_to_a_control_loop(tmp_path, word_counts, capsys):
+    need("openpi_client")
+    write_lerobot(tmp_path / "my_recording", "v3.0")
+    audit, train, serve, (_, client, _, _, *prompt) = [words for words in commands("serving") if words[0] != "pip"][:4]
+    assert "3 episodes" in command(*audit, cwd=tmp_path).stdout
+    fit(*train[2:], "train.steps=2", "train.batch_size=4")
+    start = [sys.executable, "-m", *serve[:-1], "0"]
+    with subprocess.Popen(
+        start, stdout=subprocess.PIPE, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)}
+    ) as server:
+        try:
+            port, sent = server.stdout.readline().strip().rpartition(":")[2], []
+            with mock.patch.object(sys, "argv", [client, "--port", port, "--steps", "6", *prompt]):
+                runpy.run_path(ROOT / client, run_name="__main__")
+            robot = SimpleNamespace(read=lambda: (np.zeros(2), {"image": frame(0)}), send=sent.append)
+            exec(blocks("serving", "python")[0].replace("8000", port), {"robot": robot})
+        finally:
+            server.terminate()
+    assert "Ran 6 steps" in capsys.readouterr().out
+    assert np.shape(sent) == (4, 2)
+    assert -11 <= np.min(sent) <= np.max(sent) <= 0
+
+
+@pytest.mark.end_to_end
+def test_the_goals_page_leads_from_nothing_to_videos(tmp_path):
+    need("ogbench")
+    _, collect, train = commands("goals")
+    assert command(*collect[:3], "episodes=1", collect[-1], cwd=tmp_path).returncode == 0
+    fit(*train[2:], "train.steps=1", "eval.episodes=1", "eval.max_steps=2")
+    assert len(list(tmp_path.glob("runs/maze/videos/*.mp4"))) == 5
+    assert run_python("goals")["observation"].shape == (2,)
+
+
 @pytest.mark.heavy
 def test_the_guides_algorithm_encoder_hooks_and_format_work(tmp_path, own_files):
     assert 15 < run_python("extending")["summary"]["steps"] < 2000
@@ -233,6 +269,7 @@ def check_another_command(name, words):
         mock.patch("rlpipe.runs.evaluate.load_for_acting", side_effect=Accepted),
         mock.patch("rlpipe.runs.collect.load_for_acting", side_effect=Accepted),
         mock.patch("rlpipe.runs.demonstrations.make_env", side_effect=Accepted),
+        mock.patch("rlpipe.runs.ogbench_data.new_output", side_effect=Accepted),
         pytest.raises(Accepted),
     ):
         module.main()

@@ -57,10 +57,10 @@ def test_a_constant_joint_that_moves_later_gives_finite_actions(algo):
     if continuous:
         data = data | {"actions": np.c_[data["actions"], np.full(len(data["actions"]), 7.0)]}
     objective = build(algo, profile_of(rlpipe.load(data).storage))
-    batch = rlpipe.load(data, 8, windows=objective.windows).sample()
+    batch = (buffer := rlpipe.load(data, 8, windows=objective.windows)).with_goals(buffer.sample(), objective.goals)
     assert all(value.isfinite().all() for value in objective(batch).values())
 
-    infos = {("info", name): torch.tensor([value]) for name, value in RESET_INFOS.items()}
+    infos = {("info", name): torch.tensor([value]) for name, value in RESET_INFOS.items()} | {"goal": torch.ones(1, 2)}
     with torch.no_grad():
         action = objective.policy.eval()(TensorDict({"observation": torch.tensor([[0, 1.5]]), **infos}, [1]))["action"]
     assert action.isfinite().all()

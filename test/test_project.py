@@ -14,7 +14,7 @@ import yaml
 import rlpipe
 from helpers import ROOT, need
 from rlpipe.config import compose
-from rlpipe.runs import collect, demonstrations, evaluate
+from rlpipe.runs import collect, demonstrations, evaluate, ogbench_data
 
 # Released programs rely on these. Add to them; never change or remove. A `?` marks an argument with a default.
 PUBLIC = {
@@ -25,7 +25,7 @@ PUBLIC = {
     "Profile": "* observation_mean observation_std action_low? action_high? action_count? return_span? fps? "
     "vectors? cameras? observation_low? observation_high? action_mean? action_std? envs? info_ranges? "
     "best_return? logged_actions? encoder? reward_scale? has_action_mask? coding? names? parts? instructions? "
-    "optional_cameras?",
+    "optional_cameras? language_model? instruction_embeddings? recorded_actions? action_range? relative_to?",
     "Recording": "* source observations actions rewards? terminals? timeouts? next_observations? infos? metadata? "
     "terminal_resets? successes? episode_lengths? dones? steps?",
     "fit": "overrides * data? objective? hooks? env?",
@@ -38,12 +38,13 @@ PUBLIC = {
     "buffers.D4RLExperienceReplay": "name_or_path batch_size? * split_trajs? from_env? terminate_on_end? "
     "use_timeout_as_done? all_rows? time_limit? sampler? transform? prefetch? pin_memory?",
     "objectives.Adam": "lr * betas? eps? weight_decay? schedule? warmup?",
-    "objectives.Descend": "loss parameters optimizer? * every? clip?",
+    "objectives.Descend": "loss parameters optimizer? * every? clip? repeats?",
+    "objectives.Goals": "* current? random? discount? steps? subgoal_steps?",
     "objectives.Objective": None,
     "objectives.ObservationEncoder": "profile",
     "objectives.Stage": None,
     "objectives.TorchRLLoss": "loss * policy optimizer tau? in_keys?",
-    "objectives.Track": "source target tau * every?",
+    "objectives.Track": "source target tau * every? repeats?",
 }
 # What a subclass may override.
 MEMBERS = {
@@ -51,11 +52,11 @@ MEMBERS = {
     "on_end(trainer) state_dict() load_state_dict(state) before_forward(stage, batch) after_forward(stage, losses) "
     "after_backward(stage, gradients) before_clip(stage, gradients) before_step(stage, gradients) "
     "after_step(stage, metrics)",
-    rlpipe.objectives.Objective: "out_keys windows reads_images can_read_images stacks stages() load_pretrained() "
-    "explore(inputs) epsilon(env_steps) tallies(batch)",
+    rlpipe.objectives.Objective: "out_keys windows goals reads_images can_read_images reads_instructions stacks "
+    "stages() load_pretrained() explore(inputs) epsilon(env_steps) tallies(batch)",
 }
 POLICY_METHODS = "act(observation, *, reward=None) reset() normalize(observation) preprocess(observation) "
-POLICY_METHODS += "to_unit(action) from_unit(action)"
+POLICY_METHODS += "to_unit(action) from_unit(action) predict_action_chunk(observation, *, previous=None, delay=0)"
 FLAGS = {
     "audit": "source --format --time-limit --cameras --policy --column --follow-links --action-bounds --json --html",
     "convert": "source --format --time-limit --cameras --policy --column --follow-links target --to --fps "
@@ -63,6 +64,7 @@ FLAGS = {
     "export": "folder file acting --checkpoint --config-dir",
     "ope": "runs --data --discount --json --html --checkpoint --pick-best --config-dir",
     "report": "folders --markdown --csv --latex --html",
+    "serve": "folder acting --checkpoint --config-dir --host --port --api-key --rename --clip --max-request-mb --device",
 }
 # Those of `algo` are pinned by the stored runs.
 SETTINGS = {
@@ -70,23 +72,25 @@ SETTINGS = {
     "cuda.": "graph table tf32 cudnn_benchmark",
     "data.": "path format time_limit cameras image_size fps holdout policy skip_damaged timeout_at cut_at "
     "exclude_episodes window window_steps qlearning_dataset best_fraction best_discount columns reward_scale weights "
-    "follow_links frames",
-    "env.": "id kwargs pad_observation one_hot",
-    "encoder.": "name kwargs shift",
-    "action.": "low high count",
-    "train.": "steps batch_size clip schedule warmup",
+    "follow_links frames normalize",
+    "env.": "id kwargs pad_observation one_hot instruction",
+    "encoder.": "name kwargs shift cache language language_model",
+    "augment.": "brightness contrast saturation hue rotation crop instruction",
+    "action.": "low high count relative absolute",
+    "train.": "steps batch_size clip schedule warmup ema",
     "online.": "steps ratio schedule warmup updates_per_step envs collect capacity max_steps",
     "replay.": "prioritized alpha beta final_beta",
     "eval.": "every episodes steps epsilon batch_size max_steps seed video reference_returns env env_kwargs agents"
-    " policies mapping",
+    " policies mapping delay",
     "stop.": "metric at_least at_most",
     "log.": "every logger project",
     "checkpoint.": "every keep",
 }
-ACTING = "execute ensemble sampler sampling_steps plan samples iterations target_return"
+ACTING = "execute ensemble sampler sampling_steps plan samples iterations target_return realtime prior"
 COLLECT = {
     collect.CollectSettings: "run out episodes checkpoint seed epsilon max_steps",
     demonstrations.DemonstrationSettings: "task out episodes seed cameras image_size",
+    ogbench_data.OGBenchSettings: "task out episodes seed",
 }
 
 MODULES = {"": rlpipe, "buffers.": rlpipe.buffers, "objectives.": rlpipe.objectives}

@@ -12,6 +12,7 @@ import numpy as np
 
 BATCH_SIZE, HIDDEN, LR, DISCOUNT, TAU = 256, (256, 256), 3e-4, 0.99, 0.005
 EXPECTILE, BETA, MAX_WEIGHT = 0.7, 3.0, 100.0
+ALPHA, FLOW_STEPS = 10.0, 10
 DONE = "done"
 
 

@@ -1,6 +1,7 @@
 """IQL in JAX, with rlpipe's networks and order of updates: many updates in one `lax.scan`, on one packed table."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -73,17 +74,15 @@ def train(state: State, table: jax.Array, updates: int) -> tuple[State, jax.Arra
     return (key, *learned), losses
 
 
-def main() -> None:
-    data, rng = contender.read(contender.arguments().data), np.random.default_rng(0)
+def packed() -> tuple[jax.Array, int, int]:
+    """Return the table, and the sizes of an observation and an action."""
+    data = contender.read(contender.arguments().data)
     columns = ("observations", "actions", "next_observations", "rewards", "terminals")
     table = jnp.asarray(np.column_stack([data[name] for name in columns]), jnp.float32)
-    observed, acted = data["observations"].shape[1], data["actions"].shape[1]
-    weights = {
-        "value": network(rng, observed, 1),
-        "critics": [network(rng, observed + acted, 1) for _ in range(2)],
-        "actor": network(rng, observed, acted),
-        "log_std": jnp.zeros(acted),
-    }
+    return table, data["observations"].shape[1], data["actions"].shape[1]
+
+
+def serve(train: Callable[..., tuple[State, jax.Array]], weights: dict[str, Any], table: jax.Array) -> None:
     state = (jax.random.key(0), weights, jax.tree.map(jnp.copy, weights["critics"]), OPTIMIZER.init(weights))
 
     def loop(updates: int) -> None:
@@ -92,6 +91,17 @@ def main() -> None:
         assert np.isfinite(losses).all()
 
     contender.serve(loop)
+
+
+def main() -> None:
+    (table, observed, acted), rng = packed(), np.random.default_rng(0)
+    weights = {
+        "value": network(rng, observed, 1),
+        "critics": [network(rng, observed + acted, 1) for _ in range(2)],
+        "actor": network(rng, observed, acted),
+        "log_std": jnp.zeros(acted),
+    }
+    serve(train, weights, table)
 
 
 if __name__ == "__main__":

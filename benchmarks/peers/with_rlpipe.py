@@ -24,7 +24,8 @@ def main() -> None:
     quiet = ("eval.every=1000000", "checkpoint.every=1000000")
     with tempfile.TemporaryDirectory() as out:
         settings = (f"algo={args.algo}", f"data.path={args.data}", f"compile={args.compiled}", f"amp={args.amp}")
-        rlpipe.fit("task=custom", "device=cpu", f"out={out}", *settings, *quiet, hooks=[Obey()])
+        sizes = f"algo.hidden={list(contender.HIDDEN)}"
+        rlpipe.fit("task=custom", "device=cpu", f"out={out}", sizes, *settings, *quiet, hooks=[Obey()])
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """The replay buffer that `rlpipe.load` returns."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -10,6 +12,7 @@ from torchrl.data import Bounded, Categorical, Composite, TensorStorage, Unbound
 from torchrl.data.replay_buffers import ImmutableDatasetWriter, PrioritizedSampler, RandomSampler
 
 from rlpipe import schema
+from rlpipe.buffers.hindsight import Hindsight, observed_keys
 from rlpipe.buffers.mixture import Mixture
 from rlpipe.buffers.table import PaddedEpisodes, Table, nested
 from rlpipe.buffers.windows import Offsets, Windows, windowed_rows
@@ -83,6 +86,12 @@ class OfflineBuffer(DrawingBuffer):
             index = self._drawable.index_select(0, index)
         self._count_sample(size)
         return nested(self.storage.items_at(index) | {"index": index}, index.shape)
+
+    def with_goals(self, batch: TensorDict, goals: Mapping[str, schema.Goals]) -> TensorDict:
+        """Return a sample of rows with hindsight goals under `"goals"`, as an objective's `goals` asks for them."""
+        hindsight = Hindsight(self._table, observed_keys(self._table.keys), self._drawable)
+        rng = np.random.default_rng(int(torch.randint(2**62, (), generator=self._generator())))
+        return batch.copy().update(TensorDict(hindsight.draw(batch, goals, rng, len(batch)), batch.shape))
 
     def update_priority(self, index: Any, priority: Any) -> None:
         index = torch.as_tensor(index).reshape(-1).contiguous()

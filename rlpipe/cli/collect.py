@@ -12,6 +12,10 @@ usage: rlpipe collect task=aloha_sim_transfer_cube_scripted|aloha_sim_insertion_
 The folder has ALOHA's layout, and only successes are kept. The objects' poses are always stored. With 'cameras=[]'
 nothing is rendered, which is much faster. To continue a collection that was stopped, repeat its command.
 metaworld-mt10 and metaworld-mt50 record that many episodes of each of their tasks.
+
+usage: rlpipe collect task=pointmaze-medium-navigate-v0|cube-single-play-v0|... out=FILE.npz [episodes=N] [seed=0]
+
+The file has OGBench's layout, and FILE-val.npz gets a tenth as many episodes.
 """
 
 import sys
@@ -34,6 +38,8 @@ def main() -> None:
         from rlpipe.config import compose
         from rlpipe.runs.collect import record
         from rlpipe.runs.demonstrations import demonstrate
+        from rlpipe.runs.ogbench_data import collect_ogbench
+        from rlpipe.tasks import TASKS
 
         overrides = compose.parse(compose.quote_paths(compose.use_config_dir(sys.argv[1:])[0]))
         with stoppable():
@@ -42,6 +48,9 @@ def main() -> None:
                 returns, lengths = zip(*episodes, strict=True)
                 found = f"{sum(lengths):,} rows, mean return {fmean(returns):.1f}"
                 print(f"Recorded {settings.episodes} episodes ({found}) into {settings.out}")
+            elif (task := TASKS.get(str(overrides["task"]))) and task.is_ogbench:
+                for path, count in collect_ogbench(overrides).items():
+                    print(f"Recorded {count:,} episodes into {path}")
             else:
                 script, count, tries = demonstrate(overrides)
                 print(f"Recorded {count} successful episodes of {tries} tries into {script.out}")

@@ -58,7 +58,7 @@ def register() -> None:
     for task in TASKS.values():
         node: dict[str, Any] = {"defaults": ["_self_", {"override /algo": task.algo}], "task": task.name}
         if task.env or task.envs:
-            env = asdict(task.env) if task.env else {"id": [spec.id for spec in task.envs]}
+            env = {"id": [spec.id for spec in task.envs]} if task.envs else asdict(cast(Any, task.env))
             env.pop("factory", None)
             node |= {"env": env, **{use: {"max_steps": task.step_limit} for use in ("eval", "online")}}
         store.store(task.name, node, group="task", package="_global_")
@@ -85,7 +85,7 @@ def _presets_for(algo: str, task: str) -> dict[str, Any]:
         for section, (algos, entries) in enumerate(_presets().items())
         if fnmatchcase(algo, algos)
         for number, (tasks, changes) in enumerate(entries.items())
-        if fnmatchcase(task, tasks)
+        if fnmatchcase(task, tasks) or (task in TASKS and TASKS[task].family == tasks)
     }
 
 

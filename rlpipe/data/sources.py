@@ -131,6 +131,8 @@ class Source:
     def _split(self, recordings: Iterable[Recording]) -> Iterator[Episodes]:
         layout, given = None, {"fps": self.options.fps, "revision": self.path and hub.commit_of(self.path)}
         for recording in recordings:
+            if self.task and self.task.relabel:
+                recording = self.task.relabel(self.task, recording)
             recording = replace(
                 recording,
                 terminal_resets=recording.terminal_resets and (self.task is None or self.task.terminal_resets),

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 
 from rlpipe import schema
 from rlpipe.envs.make import EnvSpec, make_env
-from rlpipe.envs.observing import observe, pick_reset_infos, read_instruction
+from rlpipe.envs.observing import observe
 from rlpipe.images import resize
 from rlpipe.schema import Key, Size
 
@@ -36,8 +36,7 @@ class Collector:
     Args:
         vectors: The keys of the observation's parts that are not frames.
         cameras: By camera, the size to store and the size to render.
-        reset_infos: The infos that the policy needs from each reset.
-        embed: Gives an instruction's embedding, if the policy reads one.
+        at_reset: Gives the policy's inputs that hold for a whole episode, from the environment and its reset's info.
         stream: The random stream of the start states. Evaluation has its own, so it never repeats those of training.
     """
 
@@ -50,8 +49,7 @@ class Collector:
         vectors: Sequence[Key],
         cameras: Mapping[str, tuple[Size, Size]],
         seed: int,
-        reset_infos: Sequence[Key] = (),
-        embed: Callable[[Any], Any] | None = None,
+        at_reset: Callable[[Any, Mapping[str, Any]], Arrays] | None = None,
         stream: int = TRAINING,
         num_envs: int = 1,
         max_steps: int | None = None,
@@ -59,7 +57,7 @@ class Collector:
         self.specs = specs
         self.envs = [[make_env(spec, max_steps=max_steps) for spec in specs] for _ in range(num_envs)]
         self.action_space = self.envs[0][0].action_space
-        self.vectors, self.cameras, self.reset_infos, self.embed = vectors, cameras, reset_infos, embed
+        self.vectors, self.cameras, self.at_reset = vectors, cameras, at_reset
         self.seed, self.stream = seed, stream
         self.started = 0
         """The number of episodes so far. It gives the next one its number and its seed."""
@@ -102,8 +100,7 @@ class Collector:
         index = number % len(self.specs)
         seed = int(np.random.SeedSequence(self.seed, spawn_key=(self.stream, number)).generate_state(1)[0])
         observation, info = self.envs[slot][index].reset(seed=seed)
-        reset_infos = pick_reset_infos(info, self.reset_infos, self.specs[index].id)
-        reset_infos |= read_instruction(self.envs[slot][index], info, self.embed)
+        reset_infos = self.at_reset(self.envs[slot][index], info) if self.at_reset else {}
         return _Episode(number, index, self._observe(slot, index, observation), reset_infos)
 
     def _step(self, slot: int, episode: _Episode, action: np.ndarray) -> Arrays:

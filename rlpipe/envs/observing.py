@@ -1,6 +1,6 @@
 """Turn an environment's observations into a policy's inputs, and check that the two fit."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import gymnasium
@@ -66,27 +66,36 @@ def with_cameras(env: gymnasium.Env, cameras: Sequence[str] | None = None, image
     return TransformObservation(env, add_frames, Dict({**env.observation_space, "images": frames}))
 
 
-def pick_reset_infos(info: Mapping[str, Any], keys: Iterable[Key], env: str) -> dict[Key, np.ndarray]:
+def _reset_infos(info: Mapping[str, Any], keys: Iterable[Key], env: str) -> dict[Key, np.ndarray]:
     """Return the values in a reset's info that describe the episode's task to a policy."""
     if missing := [key[-1] for key in keys if key[-1] not in info]:
         raise RlpipeError(f"the policy needs {', '.join(map(repr, missing))} in the info that {env} gives on reset")
     return {key: np.array(info[key[-1]]) for key in keys}
 
 
-def read_instruction(
-    env: gymnasium.Env, info: Mapping[str, Any], embed: Callable[[Any], Any] | None
-) -> dict[Key, np.ndarray]:
-    """Return the embedding of the instruction in a reset's info, or of the `task_description` that LeRobot uses."""
-    if embed is None:
-        return {}
-    texts = [info.get(name) for name in schema.INSTRUCTION_NAMES]
-    texts += [env.get_wrapper_attr("task_description")] if env.has_wrapper_attr("task_description") else []
-    if (embedding := embed(next((text for text in texts if isinstance(text, str)), None))) is None:
-        raise RlpipeError(
-            f"the policy reads an instruction, and {name_of(env)} gives none. Set env.instruction, "
-            "or put the text under 'task' in the info of its reset"
-        )
-    return {schema.INSTRUCTION: embedding.numpy()}
+def episode_inputs(policy: Any, env: gymnasium.Env, info: Mapping[str, Any]) -> dict[Key, np.ndarray]:
+    """Return the inputs that hold for a whole episode, from its reset: the instruction, the goal and any infos."""
+    inputs = _reset_infos(info, getattr(policy, "reset_infos", ()), name_of(env))
+    if embed := getattr(policy, "language", None):
+        texts = [info.get(name) for name in schema.INSTRUCTION_NAMES]
+        if env.has_wrapper_attr("task_description"):  # LeRobot's simulators have it there
+            texts.append(env.get_wrapper_attr("task_description"))
+        if (embedding := embed(next((text for text in texts if isinstance(text, str)), None))) is None:
+            raise RlpipeError(
+                f"the policy reads an instruction, and {name_of(env)} gives none. Set env.instruction, "
+                "or put the text under 'task' in the info of its reset"
+            )
+        inputs[schema.INSTRUCTION] = embedding.numpy()
+    if hasattr(policy, "goal_inputs"):
+        if schema.GOAL not in info:
+            raise RlpipeError(f"the policy needs a 'goal' observation in the info that {name_of(env)} gives on reset")
+        inputs |= {key: value.numpy() for key, value in policy.goal_inputs(info[schema.GOAL]).items()}
+    return inputs
+
+
+def needs_a_task(policy: Any) -> bool:
+    """Tell whether a policy is given an instruction or a goal."""
+    return bool(getattr(policy, "language", None)) or hasattr(policy, "goal_inputs")
 
 
 def find_wrapper(env: gymnasium.Env, kind: type[Wrapper]) -> Wrapper | None:

@@ -1,6 +1,7 @@
 """Run one policy on a batch of environments, or of agents in them."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -10,7 +11,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase
 
 from rlpipe import schema
-from rlpipe.envs.observing import observe, offered_by, pick_reset_infos, read_instruction, require_fit, robot_in
+from rlpipe.envs.observing import episode_inputs, needs_a_task, observe, offered_by, require_fit, robot_in
 from rlpipe.envs.spaces import is_frame
 from rlpipe.errors import DataError
 from rlpipe.schema import Key, Size
@@ -30,22 +31,21 @@ class PolicyInputs(NamedTuple):
     vectors: list[Key]
     cameras: Mapping[str, tuple[Size, Size]]
     """By camera, the size that the network sees and the size to render."""
-    reset_infos: list[Key]
-    embed: Callable[[Any], Any] | None = None
-    """Gives an instruction's embedding, if the policy reads one."""
+    at_reset: Callable[[gymnasium.Env, Mapping[str, Any]], dict[Key, np.ndarray]]
+    """Gives the inputs that hold for a whole episode."""
 
     @classmethod
     def of(cls, policy: Any, env: gymnasium.Env) -> "PolicyInputs":
         """Return a `Policy`'s inputs. Any other module gets its `in_keys`, with frames in the environment's size."""
         if hasattr(policy, "vectors"):
-            return cls(list(policy.vectors), policy.cameras, policy.reset_infos, policy.language)
+            return cls(list(policy.vectors), policy.cameras, partial(episode_inputs, policy))
         keys = [key for key in policy.in_keys if schema.within(key, schema.OBSERVATION)]
         sizes = {key: (space.shape[0], space.shape[1]) for key, space in offered_by(env).items() if is_frame(space)}
         if robot := robot_in(env):
             sizes = {schema.camera_key(name): robot.image_size for name in robot.cameras}
         frames = [key for key in keys if key in sizes and schema.within(key, schema.IMAGES)]
         cameras = {key[-1]: (sizes[key], sizes[key]) for key in frames}
-        return cls([key for key in keys if key not in frames], cameras, getattr(policy, "reset_infos", []))
+        return cls([key for key in keys if key not in frames], cameras, partial(episode_inputs, policy))
 
 
 def routing_inputs(policy: Any, env: str, count: int) -> dict[Key, torch.Tensor]:
@@ -59,6 +59,7 @@ class PolicyRunner:
     def __init__(self, policy: TensorDictModuleBase, device: torch.device, env: str, batch_size: int) -> None:
         self.policy, self.device, self.env = policy, device, env
         self.needs: PolicyInputs | None = None
+        self.episode_keys: list[Key] = []
         self.routing = routing_inputs(policy, env, batch_size)
         self.latest: list[dict[Key, np.ndarray]] = [{} for _ in range(batch_size)]
 
@@ -73,13 +74,12 @@ class PolicyRunner:
         masks = [schema.ACTION_MASK] * has_mask
         for row, step in steps.items():
             if is_init[row]:
-                self.latest[row] |= pick_reset_infos(step.info, needs.reset_infos, self.env)
-                self.latest[row] |= read_instruction(step.env, step.info, needs.embed)
+                self.latest[row] = needs.at_reset(step.env, step.info)
+                self.episode_keys = list(self.latest[row])
             self.latest[row] |= observe(step.env, step.observation, needs.vectors, cameras)
             self.latest[row] |= {key: np.asarray(step.info[key[-1]], bool) for key in masks}
         batch = [each or self.latest[first] for each in self.latest]
-        keys = [*needs.vectors, *map(schema.camera_key, cameras), *needs.reset_infos, *masks]
-        keys += [schema.INSTRUCTION] * bool(needs.embed)
+        keys = [*needs.vectors, *map(schema.camera_key, cameras), *self.episode_keys, *masks]
         inputs = {key: torch.from_numpy(np.stack([each[key] for each in batch])) for key in keys}
         rewards = torch.tensor([[steps[row].reward if row in steps else 0.0] for row in range(len(batch))])
         inputs |= {schema.IS_INIT: torch.tensor(is_init)[:, None], schema.LAST_REWARD: rewards, **self.routing}
@@ -93,7 +93,7 @@ def require_policy_fit(env: gymnasium.Env, policy: Any, name: str) -> None:
     """Check a policy against the environment's spaces. A user's module that declares no inputs passes."""
     if hasattr(policy, "vectors"):
         require_fit(env, policy.vectors, policy.recorded_sizes, policy.action_shape, name, policy.optional_cameras)
-        if policy.language:
-            read_instruction(env, env.reset(seed=0)[1], policy.language)
+        if needs_a_task(policy):
+            episode_inputs(policy, env, env.reset(seed=0)[1])
         if (policy.action_count or 0) > getattr(env.action_space, "n", np.inf):
             raise DataError(f"{name} chooses among {policy.action_count} actions, but there are {env.action_space}")

@@ -57,21 +57,21 @@ def release(renderer: Any) -> None:
 
 
 class Cameras:
-    """Renders a MuJoCo simulation's cameras, in any size."""
+    """Renders a MuJoCo simulation's cameras, in any size. `free_camera` has the settings of the one with no name."""
 
-    def __init__(self, model: Any, data: Any) -> None:
-        self.model, self.data = model, data
+    def __init__(self, model: Any, data: Any, free_camera: dict[str, Any] | None = None) -> None:
+        self.model, self.data, self.free_camera = model, data, free_camera
         self.renderers: dict[Size, Any] = {}
 
-    def render(self, camera: str, size: Size) -> Any:
+    def render(self, camera: str | None, size: Size) -> Any:
         from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
 
         require_renderer()
         if first := size not in self.renderers:
             self.model.vis.global_.offheight, self.model.vis.global_.offwidth = size
-            self.renderers[size] = MujocoRenderer(self.model, self.data, None, *size[::-1])
+            self.renderers[size] = MujocoRenderer(self.model, self.data, self.free_camera, *size[::-1])
         make_current(renderer := self.renderers[size])
-        renderer.camera_id = self.model.camera(camera).id
+        renderer.camera_id = -1 if camera is None else self.model.camera(camera).id
         frame = renderer.render("rgb_array")
         if first:
             atexit.register(self.close)  # EGL shuts down at exit, and a renderer that is freed later prints errors

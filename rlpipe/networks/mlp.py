@@ -1,4 +1,4 @@
-"""ReLU networks whose last layer stays in fp32 under AMP."""
+"""Multilayer perceptrons whose last layer stays in fp32 under AMP."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rlpipe.networks.encoders import Observation, ObservationEncoder, encoder_and_size
 
 LayerNorm = bool | Literal["after"]
-"""True normalises before each ReLU."""
+"""True normalises before each activation."""
 
 
 class MLP(nn.Module):
@@ -29,8 +29,10 @@ class MLP(nn.Module):
         extra_inputs: int = 0,
         copies: int | None = None,
         layer_norm: LayerNorm = False,
+        gelu: bool = False,
     ) -> None:
         super().__init__()
+        self.activation = nn.functional.gelu if gelu else torch.relu
         self.observation_encoder, size = encoder_and_size(inputs)
         layers = [
             nn.Linear(before, after) if copies is None else StackedLinear(before, after, copies)
@@ -44,14 +46,17 @@ class MLP(nn.Module):
         self.dropout = 0.0
         """The share of hidden units that is dropped in training mode."""
 
-    def forward(self, observation: Observation, *extra: Tensor) -> Tensor:
-        values = self.observation_encoder(observation)
+    def forward(self, observation: Observation, *extra: Tensor, members: Tensor | None = None) -> Tensor:
+        """Of several `copies`, only those that `members` numbers are run."""
+        values, which = self.observation_encoder(observation), () if members is None else (members,)
         values = torch.cat([values, *extra], dim=-1) if extra else values
         for layer, norm in zip(self.hidden, self.norms, strict=True):
-            values = norm(layer(values).relu()) if self.norm_after else norm(layer(values)).relu()
+            values = self.activation(layer(values, *which)) if self.norm_after else layer(values, *which)
+            values = values if isinstance(norm, nn.Identity) else norm(values, *which)
+            values = values if self.norm_after else self.activation(values)
             if self.dropout and self.training:  # stacked seeds and compiled updates can repeat the noise of torch.rand
                 values = values * (torch.rand(values.shape, device=values.device) >= self.dropout) / (1 - self.dropout)
-        return in_fp32(self.head, values)
+        return in_fp32(self.head, values, *which)
 
 
 class TwinCritic(nn.Module):
@@ -82,10 +87,11 @@ class StackedLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(copies, inputs, outputs).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(copies, 1, outputs).uniform_(-bound, bound))
 
-    def forward(self, values: Tensor) -> Tensor:
+    def forward(self, values: Tensor, members: Tensor | None = None) -> Tensor:
+        weight, bias = _of_members(self, members)
         # Not baddbmm: a compiler fuses the separate bias into the activation.
-        product = torch.bmm(values.expand(len(self.weight), -1, -1), self.weight)
-        return product + self.bias.to(product.dtype)
+        product = torch.bmm(values.expand(len(weight), -1, -1), weight)
+        return product + bias.to(product.dtype)
 
 
 class StackedLayerNorm(nn.Module):
@@ -94,14 +100,19 @@ class StackedLayerNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(copies, 1, width))
         self.bias = nn.Parameter(torch.zeros(copies, 1, width))
 
-    def forward(self, values: Tensor) -> Tensor:
-        return nn.functional.layer_norm(values.float(), values.shape[-1:]) * self.weight + self.bias
+    def forward(self, values: Tensor, members: Tensor | None = None) -> Tensor:
+        weight, bias = _of_members(self, members)
+        return nn.functional.layer_norm(values.float(), values.shape[-1:]) * weight + bias
 
 
-def in_fp32(layer: nn.Module, values: Tensor) -> Tensor:
+def _of_members(layer: StackedLinear | StackedLayerNorm, members: Tensor | None) -> list[Tensor]:
+    return [each if members is None else each.index_select(0, members) for each in (layer.weight, layer.bias)]
+
+
+def in_fp32(layer: nn.Module, values: Tensor, *others: Tensor) -> Tensor:
     """Run a last layer outside autocast. In bf16, 300 + 0.9 is 300: too coarse for a value or an action."""
     with torch.autocast(values.device.type, enabled=False):
-        return layer(values.float())
+        return layer(values.float(), *others)
 
 
 @torch.no_grad()
@@ -112,6 +123,16 @@ def start_orthogonal(network: nn.Module, gain: float = 1.0) -> None:
                 nn.init.orthogonal_(weight, 2**0.5 if isinstance(layer, nn.Conv2d) else gain)
             if layer.bias is not None:
                 layer.bias.zero_()
+
+
+@torch.no_grad()
+def start_glorot(network: nn.Module) -> None:
+    """Draw the weights as Glorot and Bengio (2010) do, and set the biases to zero."""
+    for mlp in (module for module in network.modules() if isinstance(module, MLP)):
+        for layer in (*mlp.hidden, mlp.head):
+            weight = layer.get_parameter("weight")
+            weight.uniform_(-(bound := (6 / sum(weight.shape[-2:])) ** 0.5), bound)
+            layer.get_parameter("bias").zero_()
 
 
 @torch.no_grad()

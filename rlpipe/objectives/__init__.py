@@ -9,5 +9,6 @@ from rlpipe.networks.encoders import ObservationEncoder
 from rlpipe.objectives.base import Objective
 from rlpipe.objectives.stages import Adam, Descend, Stage, Track
 from rlpipe.objectives.stock import TorchRLLoss
+from rlpipe.schema import Goals
 
-__all__ = ["Adam", "Descend", "Objective", "ObservationEncoder", "Stage", "TorchRLLoss", "Track"]
+__all__ = ["Adam", "Descend", "Goals", "Objective", "ObservationEncoder", "Stage", "TorchRLLoss", "Track"]

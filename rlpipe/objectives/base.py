@@ -13,7 +13,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from rlpipe.networks.encoders import encoders_in
 from rlpipe.objectives.arguments import plain_arguments
 from rlpipe.objectives.stages import Descend, Stage
-from rlpipe.schema import ACTION, REWARD, Key
+from rlpipe.schema import ACTION, REWARD, Goals, Key
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -32,6 +32,8 @@ class Objective(TensorDictModuleBase):
     """`["priority"]` if a loss returns one per row for a batch that has `priority_weight`."""
     windows: Mapping[Key, Sequence[int]] = {}
     """Offsets in steps, for the keys that it reads over time. Batches then have them as `rlpipe.load` gives them."""
+    goals: Mapping[str, Goals] = {}
+    """The hindsight goals that it needs, by name. Batches have them under `("goals", NAME)`."""
     reads_images: ClassVar[bool] = False
     """If false, no camera is decoded for it, unless `can_read_images` is true."""
     can_read_images: ClassVar[bool] = False

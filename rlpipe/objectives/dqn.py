@@ -90,9 +90,6 @@ class DQN(Objective):
     def critic_loss(self, batch: TensorDictBase) -> dict[str, Tensor]:
         states, head = self.policy.preprocess(batch[OBSERVATION]), batch.get(ENV_INDEX, None)
         with torch.no_grad():
-            usable = losses.usable_steps(batch)
-            discounts = self.discount ** torch.arange(usable.shape[1], device=usable.device)[:, None]
-            rewards = (discounts * batch[REWARD] * usable).sum(1)
             # A last row with no recorded successor gives no step, but its own observation to bootstrap from.
             last = tree_map(
                 lambda after, own: after[:, 0].where(_per_row(batch[KNOWN][:, -1], after.ndim - 1), own[:, 1]),
@@ -102,8 +99,7 @@ class DQN(Objective):
             values = self.critic_target.values(last, head)
             allowed = _last_mask(batch)
             best = self.critic.greedy(self.critic.values(last, head) if self.double else values, allowed, keepdim=True)
-            ended = (batch[TERMINAL] & usable).any(1)
-            target = losses.td_target(rewards, ended, values.gather(-1, best), self.discount ** usable.sum(1))
+            target = losses.MultiStep.of(batch, self.discount).target(values.gather(-1, best), self.discount)
         first = tree_map(lambda values: values[:, 0], states)
         q = self.critic.values(first, head).gather(-1, self.policy.to_unit(batch[ACTION])[:, None])
         return {

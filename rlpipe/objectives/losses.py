@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 from pydantic import Field
@@ -47,6 +47,33 @@ def masked_mean(errors: Tensor, mask: Tensor) -> Tensor:
 def td_target(reward: Tensor, terminal: Tensor, next_value: Tensor, discount: float | Tensor) -> Tensor:
     """Return the TD target. Only a terminal stops the bootstrap; a timeout does not."""
     return reward + discount * next_value.masked_fill(terminal, 0)
+
+
+def goal_target(reached: Tensor, next_value: Tensor, discount: float) -> Tensor:
+    """Return the TD target of reaching a goal: 0 at the goal, and -1 for each step before."""
+    return (discount * next_value - 1).masked_fill(reached, 0)
+
+
+class MultiStep(NamedTuple):
+    """The parts of a target over several steps, each of the shape (B, 1)."""
+
+    reward: Tensor
+    """The discounted sum, up to the first terminal or the episode's end."""
+    terminal: Tensor
+    steps: Tensor
+    """The number of rewards in that sum."""
+
+    @classmethod
+    def of(cls, batch: TensorDictBase, discount: float) -> "MultiStep":
+        """Read a batch that has `MULTI_STEP_KEYS`, with windows of the rewards and the flags."""
+        usable = usable_steps(batch)
+        discounts = discount ** torch.arange(usable.shape[1], device=usable.device)[:, None]
+        return cls(
+            (discounts * batch[schema.REWARD] * usable).sum(1), (batch[schema.TERMINAL] & usable).any(1), usable.sum(1)
+        )
+
+    def target(self, last_value: Tensor, discount: float) -> Tensor:
+        return td_target(self.reward, self.terminal, last_value, discount**self.steps)
 
 
 def usable_steps(batch: TensorDictBase) -> Tensor:

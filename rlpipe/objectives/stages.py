@@ -47,6 +47,7 @@ class Descend:
             optimiser; a parameter that is in two of them belongs to the first.
         optimizer: The settings for a single module or parameter.
         clip: The largest norm of all of this stage's gradients together.
+        repeats: The steps in one update, each on rows of its own. Neighbouring stages with the same number take turns.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Descend:
         *,
         every: int = 1,
         clip: float | None = None,
+        repeats: int = 1,
     ) -> None:
         if isinstance(parameters, nn.Module | nn.Parameter):
             if optimizer is None:
@@ -66,6 +68,7 @@ class Descend:
         self.groups = dict(parameters)
         self.every = every
         self.clip = clip
+        self.repeats = repeats
         self.name: str = getattr(loss, "__name__", "loss")
 
     def evaluate(self, batch: TensorDictBase) -> dict[str, Tensor]:
@@ -97,13 +100,14 @@ class Descend:
 
 @dataclass(frozen=True)
 class Track:
-    """Move `target` towards `source` by the share `tau`, in every `every`-th update."""
+    """Move `target` towards `source` by the share `tau`, in every `every`-th update, as often as `repeats`."""
 
     source: nn.Module | Sequence[Tensor]
     target: nn.Module | Sequence[Tensor]
     tau: float
     _: KW_ONLY
     every: int = 1
+    repeats: int = 1
 
     @property
     def sources(self) -> list[Tensor]:

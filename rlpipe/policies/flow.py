@@ -1,4 +1,4 @@
-"""The policy of a flow network, which can plan each chunk so that it joins the last one."""
+"""The policies that turn noise into chunks of actions, given an encoded observation."""
 
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -6,6 +6,7 @@ from torch import Tensor
 from rlpipe import schema
 from rlpipe.errors import RlpipeError
 from rlpipe.networks.flow import FlowNetwork
+from rlpipe.networks.one_step import OneStepActor
 from rlpipe.policies.chunks import ChunkPolicy
 from rlpipe.policies.policy import NOISE, policy_for
 from rlpipe.policies.profile import Profile
@@ -26,3 +27,17 @@ class FlowPolicy(ChunkPolicy):
     def _unit_plan(self, inputs: TensorDictBase, previous: Tensor | None, delay: int) -> Tensor:
         observation = self.preprocess(inputs[schema.OBSERVATION])
         return self.module.actor(observation, inputs.get(NOISE, None), previous if self.realtime else None, delay)
+
+
+@policy_for(OneStepActor)
+class OneStepPolicy(ChunkPolicy):
+    """Runs each chunk to its end, as its critic assumes."""
+
+    acting_names = ()
+
+    def __init__(self, profile: Profile, actor: OneStepActor) -> None:
+        super().__init__(profile, actor, execute=None, ensemble=None)
+        self.acting, self.relative_to = {}, None
+
+    def _unit_plan(self, inputs: TensorDictBase, previous: Tensor | None, delay: int) -> Tensor:
+        return self.module.actor(self.preprocess(inputs[schema.OBSERVATION]), inputs.get(NOISE, None))

@@ -262,7 +262,8 @@ class Policy(TensorDictModule):
             columns = columns_of(observation)
             texts = {name: columns[name] for name in schema.INSTRUCTION_NAMES if self.language and name in columns}
             observation = self._coder.inputs(columns) | texts
-        optional = [*self.in_keys, *self.reset_infos, *self.optional_keys]
+        optional = [key for key in self.in_keys if not schema.within(key, schema.GOAL)]
+        optional += [*self.reset_infos, *self.optional_keys]
         inputs = find_inputs(observation, self.input_types, optional, self.parts, self.language)
         if self._coder and self.has_action_mask and schema.ACTION_MASK not in inputs:
             self._coder.warn("mask", "The logs had an action mask, but this row has none, so every action is allowed")

@@ -13,6 +13,7 @@ from rlpipe.config.compose import CUSTOM
 from rlpipe.config.resolve import resolve, with_compile_decided
 from rlpipe.config.settings import Settings, dotted
 from rlpipe.config.unused import warn_of_unused
+from rlpipe.envs.observing import needs_a_task
 from rlpipe.errors import RlpipeError
 from rlpipe.objectives import Objective
 from rlpipe.runs import resume
@@ -127,7 +128,7 @@ def _hooks(
     if evaluator := make_evaluator(settings, context.given.env_specs(settings)):
         exits.enter_context(closing(evaluator))
         wanted = settings.eval
-        if wanted.env is not None or wanted.delay or context.profile.text_size:
+        if wanted.env is not None or wanted.delay or needs_a_task(objective.policy):
             evaluator.require_fit(objective.policy)
         hooks.append(Evaluate(evaluator, folder.checkpoints, folder.videos, every=wanted.every, video=wanted.video))
     if context.dataset and len(context.held_out):

@@ -259,4 +259,5 @@ def windows_for(objective: Objective, profile: Profile, table: Store) -> Windows
     keys = [key for group in wanted for key in groups.get(group) or table.leaves(group)]
     masks = [group for group in objective.in_keys if group not in wanted]
     keys += [key for key in table.keys if any(schema.within(key, group) for group in masks)]  # those of cameras
+    keys += [key for key in (schema.EPISODE, schema.STEP) if objective.goals and key not in keys]  # they place a row
     return Windows(table, keys, objective.windows)

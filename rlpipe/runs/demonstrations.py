@@ -49,8 +49,8 @@ def demonstrate(overrides: Mapping[str, Any]) -> tuple[DemonstrationSettings, in
     with explained():
         settings = DemonstrationSettings.model_validate(overrides)
     if not (task := TASKS.get(settings.task)) or not task.has_script:
-        names = [name for name, each in TASKS.items() if each.has_script and not name.startswith("metaworld-")]
-        known = f"{', '.join(names)}, metaworld-mt10, metaworld-mt50, and Meta-World's tasks such as metaworld-reach"
+        names = [name for name, each in TASKS.items() if each.has_script and name.startswith("aloha")]
+        known = f"{', '.join(names)}, metaworld-*, pointmaze-*, cube-single-play-* and cube-double-play-*"
         raise RlpipeError(f"there is no script for task={settings.task}. These have one: {known}")
     if (folder := Path(settings.out).expanduser()).suffix in (".hdf5", ".h5"):
         raise RlpipeError(f"out={folder} must name a folder: ALOHA keeps one file per episode")

@@ -37,7 +37,7 @@ FUNCTION = "_function_"
 _MOST_VALUES = 2 * 10**9
 _LONGEST_WINDOW = 100_000
 # These size a loop or a batch, and no weight.
-_COUNTS = ("*samples", "iterations", "noise_steps", "sampling_steps")
+_COUNTS = ("*samples", "iterations", "noise_steps", "sampling_steps", "flow_steps")
 _COUNT: TypeAdapter[int | None] = TypeAdapter(Annotated[int, Field(le=10**6)] | None)
 
 

@@ -13,6 +13,7 @@ from rlpipe.buffers.augmentation import Augment, InstructionNoise, RandomShift
 from rlpipe.buffers.batch_loader import BatchLoader, BatchTransform
 from rlpipe.buffers.device_storage import DeviceStorage, fits
 from rlpipe.buffers.given import TorchRLSampler
+from rlpipe.buffers.hindsight import HindsightSampler
 from rlpipe.buffers.mixture import MixtureSampler
 from rlpipe.buffers.prioritized import PrioritizedSampler
 from rlpipe.buffers.ring import Ring
@@ -63,7 +64,8 @@ def offline_sampler(settings: Settings, objective: Objective, context: RunContex
             sampler = TorchRLSampler(windows, rows, given, prioritized=prioritized, shared=shared)
         sampler.uses_torch_rng = True
         return sampler
-    to_device = device.type == "cuda" and settings.cuda.table == "auto" and not frozen_encoders(objective)
+    on_host = objective.goals or frozen_encoders(objective)  # both are gathered there
+    to_device = device.type == "cuda" and settings.cuda.table == "auto" and not on_host
     if to_device and (copy := _copy_on_device(windows, context)):
         windows, rows = windows.over(copy), rows.to(device)
     return _sampler(settings, windows, rows, dataset.table.shares)
@@ -72,7 +74,13 @@ def offline_sampler(settings: Settings, objective: Objective, context: RunContex
 def make_phases(
     settings: Settings, objective: Objective, context: RunContext, offline: Sampler | None, exits: ExitStack
 ) -> list[Phase]:
-    profile, precision, ranks, size = context.profile, context.precision, context.ranks, settings.train.batch_size
+    profile, precision, ranks = context.profile, context.precision, context.ranks
+    repeats = max(stage.repeats for stage in objective.stages())
+    size = repeats * settings.train.batch_size
+    if objective.goals:
+        if settings.online.steps or offline is None:
+            raise RlpipeError(f"{settings.algo_name} takes its goals from recorded episodes, so online.steps must be 0")
+        offline = HindsightSampler(offline, objective.goals)
 
     transforms: list[BatchTransform] = [RandomShift(shift)] if (shift := settings.encoder.shift) else []
     if profile.reward_scale != 1:
@@ -106,7 +114,7 @@ def make_phases(
     online = _sampler(settings, windows_for(objective, profile, ring), None)
     if not online.windows.reads(schema.REWARD):
         log.warning("%s reads no rewards, so online it only imitates itself", settings.algo_name)
-    rows, schedule = _online_rows(settings), update_schedule(settings)
+    rows, schedule = repeats * _online_rows(settings), update_schedule(settings)
     batches = loader({phase.sampler: size - rows for phase in phases} | {online: rows})
     explorer = Explorer(objective, profile, precision, random_steps=schedule.warmup * settings.starts_untrained)
     recorded = len(context.dataset.table) if context.dataset and settings.online.ratio == "uniform" else None

@@ -5,6 +5,7 @@ import urllib.request
 from collections.abc import Sequence
 from http.client import HTTPException
 from pathlib import Path
+from zipfile import BadZipFile, ZipFile
 
 import h5py
 
@@ -19,7 +20,7 @@ TIMEOUT_SECONDS = 30.0
 
 
 def download(urls: Sequence[str], target: Path, checksum: Checksum | None) -> None:
-    """Fetch `target` from the first address that gives an intact HDF5 file."""
+    """Fetch `target` from the first address that gives an intact HDF5 or `.npz` file."""
     failures = []
     for url in () if offline() else urls:
         log.info("Downloading %s", url)
@@ -29,9 +30,9 @@ def download(urls: Sequence[str], target: Path, checksum: Checksum | None) -> No
                 if checksum is not None and not checksum.matches(partial):
                     raise OSError("the file does not match its published checksum")
                 # Catches an error page, and a truncation that the server's headers do not show.
-                h5py.File(partial, "r", locking=False).close()
+                (ZipFile(partial) if target.suffix == ".npz" else h5py.File(partial, "r", locking=False)).close()
             return
-        except (OSError, HTTPException) as error:
+        except (OSError, HTTPException, BadZipFile) as error:
             failures.append(f"\n  {url}: {error}")
     cause = f"the download failed:{''.join(failures)}" if failures else "RLPIPE_OFFLINE forbids downloads."
     raise DataError(

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from rlpipe import hub
@@ -26,7 +27,7 @@ def locate(task: Task) -> Path:
         return _on_hub(task.hub_id)[0]
     checksum = CHECKSUMS.get(task.file_name)
     recipe = importlib.import_module(f"{__package__}.{task.recipe}") if task.recipe else None
-    places = [home() / recipe.FILE_NAME] if recipe else [folder / task.file_name for folder in _d4rl_folders()]
+    places = [home() / recipe.FILE_NAME] if recipe else [folder / task.file_name for folder in _folders(task)]
     for path in places:
         if path.exists():
             if checksum is not None and path.stat().st_size != checksum.size:
@@ -55,11 +56,13 @@ def locate(task: Task) -> Path:
 
 
 def named_task(source: object) -> Task | None:
-    """Return the task that a source names. One whose data is on the hub may be named with `@revision`."""
+    """Return the task that a source names. One on the hub may end in `@revision`, and OGBench's in `-val`."""
     if not isinstance(source, str):
         return None
     name, revision = hub.split_revision(source)
     task = TASKS.get(name)
+    if not task and (whole := TASKS.get(name.removesuffix("-val"))) and whole.is_ogbench:
+        task = replace(whole, name=name, urls=(f"{whole.urls[0].removesuffix('.npz')}-val.npz",))
     return task if revision is None or (task and task.hub_id and not Path(source).exists()) else None
 
 
@@ -124,8 +127,10 @@ def _minari_root() -> Path:
     return minari_root()
 
 
-def _d4rl_folders() -> list[Path]:
+def _folders(task: Task) -> list[Path]:
     """Return the folders to look in. Downloads go to the first."""
+    if task.is_ogbench:
+        return [home() / "ogbench", Path("~/.ogbench/data").expanduser()]
     if shared := os.environ.get("D4RL_DATASET_DIR"):
         return [Path(shared).expanduser(), home() / "d4rl"]
     return [home() / "d4rl", Path("~/.d4rl/datasets").expanduser()]

@@ -1,7 +1,7 @@
 """Every named task: where its data is, where it is evaluated, and how it is scored."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 from pathlib import PurePosixPath
 
@@ -10,42 +10,13 @@ from rlpipe.envs.sims import d4rl, lamps, metaworld
 from rlpipe.envs.sims.aloha import Aloha
 from rlpipe.envs.sims.pusht import PushT
 from rlpipe.envs.sims.xarm import XArm
+from rlpipe.tasks import ogbench
+from rlpipe.tasks.task import Task
 
 LOCOMOTION_STEP_LIMIT = 1000
 
 _D4RL = "http://rail.eecs.berkeley.edu/datasets/offline_rl"
 _MIRROR = "https://huggingface.co/datasets/imone/D4RL/resolve/main"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Task:
-    name: str
-    urls: tuple[str, ...] = ()
-    """The data's official address, then its mirrors."""
-    hub_id: str | None = None
-    """The data's name on the Hugging Face hub, in place of `urls`."""
-    recipe: str | None = None
-    """The module here whose `collect` makes the data, in place of `urls`."""
-    env: EnvSpec | None = None
-    envs: tuple[EnvSpec, ...] = ()
-    """In place of `env`, for a task that is scored in several."""
-    step_limit: int | None = None
-    reference_returns: tuple[float, float] | None = None
-    """The returns that score 0 and 100."""
-    recorded_with_limit: bool = False
-    """The recorder reset at `step_limit`, so the limit can stand in for missing timeouts."""
-    terminal_resets: bool = True
-    has_script: bool = False
-    """`collect` can record demonstrations, with the `run_script` of the task's robot."""
-    algo: str = "iql"
-
-    @property
-    def has_data(self) -> bool:
-        return bool(self.urls or self.hub_id or self.recipe)
-
-    @property
-    def file_name(self) -> str:
-        return PurePosixPath(self.urls[0]).name if self.urls else f"{self.name}.hdf5"
 
 
 def _urls(path: str) -> tuple[str, str]:
@@ -114,6 +85,7 @@ def _antmaze() -> Iterator[Task]:
         for version, path in {"v0": f"ant_maze_new/{stem}", "v2": f"ant_maze_v2/{stem}_fixed"}.items():
             yield Task(
                 name=f"antmaze-{variant}-{version}",
+                family="d4rl-antmaze",
                 urls=_urls(path),
                 env=EnvSpec(d4rl.ANTMAZE[variant.partition("-")[0]]),
                 step_limit=700 if maze == "u-maze" else 1000,
@@ -178,7 +150,7 @@ def _metaworld() -> Iterator[Task]:
     yield replace(task, name="metaworld-mt50", envs=tuple(specs.values()))
 
 
-_FAMILIES = (_locomotion, _adroit, _antmaze, _maze2d, _kitchen, _robots, _metaworld)
+_FAMILIES = (_locomotion, _adroit, _antmaze, _maze2d, _kitchen, _robots, _metaworld, ogbench.tasks)
 TASKS = {task.name: task for family in _FAMILIES for task in family()}
 TASKS["walker2d-demo"] = replace(
     TASKS["walker2d-medium-v2"], name="walker2d-demo", urls=(), recipe="demo", env=EnvSpec("Walker2d-v4")

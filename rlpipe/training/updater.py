@@ -1,9 +1,10 @@
 """Carries out an objective's stages. AMP, averaging over ranks, clipping and optimiser state live here, once."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby, product
 from typing import Any, TypeVar
 
 import torch
@@ -146,15 +147,18 @@ class Updater:
         return end - round(_REPEATED * (end - warmup) * (1 - abs(1 - 2 * progress)))
 
     def _run(self, due: Due, batch: Batch) -> UpdateMetrics:
-        rows = TensorDict(batch, next(iter(batch.values())).shape[:1])
+        parts = max(stage.repeats for stage in self.stages)
+        rows = [_part(batch, part, parts) for part in range(parts)]
         metrics: Tensors = {}
         priorities = self.done.new_empty(0)
         finite = torch.ones_like(self.done, dtype=torch.bool)
         before = [(tensor, tensor.detach().clone()) for tensor in self._learned()] if self.scaler else []
-        for number in due:
+        for number, turn in self._turns(due):
             stage = self.stages[number]
             if isinstance(stage, Descend):
-                own, finite = self._descend(stage, self.optimizers[number], rows, finite)
+                own, finite = self._descend(stage, self.optimizers[number], rows[turn], finite)
+                if turn < stage.repeats - 1:
+                    continue  # the last turn's metrics stand for all
                 priorities = own.pop(PRIORITY, priorities)
                 metrics |= {f"{name}/{number}" if name in metrics else name: value for name, value in own.items()}
             else:
@@ -171,6 +175,11 @@ class Updater:
                 self.scaler.update(finite)
             values = [value.float().reshape(()) for value in metrics.values()]
             return UpdateMetrics(tuple(metrics), torch.stack(values) if values else self.done.new_empty(0), priorities)
+
+    def _turns(self, due: Due) -> Iterator[tuple[int, int]]:
+        """Yield the stages' numbers in the order in which they run, each with the count of its earlier turns."""
+        for repeats, group in groupby(due, lambda number: self.stages[number].repeats):
+            yield from ((number, turn) for turn, number in product(range(repeats), list(group)))
 
     def _descend(
         self, stage: Descend, optimizers: dict[str, AdamState], batch: TensorDict, finite: Tensor
@@ -249,6 +258,12 @@ class Updater:
         stepped = [tensor for _, state in self._named_optimizers() for tensor in (*state.parameters, *state.tensors())]
         tracked = [tensor for stage in self.stages if isinstance(stage, Track) for tensor in stage.targets]
         return _unique(stepped + tracked + (self.average.others if self.average else []))
+
+
+def _part(batch: Batch, part: int, parts: int) -> TensorDict:
+    """Return every `parts`-th row, so that each part has the whole batch's share of recorded and collected rows."""
+    rows = batch if parts == 1 else {key: value[part::parts] for key, value in batch.items()}
+    return TensorDict(rows, next(iter(rows.values())).shape[:1])
 
 
 def _norm(tensors: list[Tensor]) -> Tensor:

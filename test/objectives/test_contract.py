@@ -46,7 +46,10 @@ def updates(amp):
 @every_algorithm
 def test_called_on_a_batch_it_returns_losses_and_changes_nothing(algo):
     objective = rlpipe.make_objective(algo, rlpipe.load(point_data(algo)), **tiny(algo))
-    batch = rlpipe.load(point_data(algo), windows=objective.windows).sample().select(*objective.in_keys)
+    buffer = rlpipe.load(point_data(algo), windows=objective.windows)
+    batch = buffer.with_goals(buffer.sample(), objective.goals).select(
+        *objective.in_keys, *["goals"] * bool(objective.goals)
+    )
     weights, rows = {name: value.clone() for name, value in objective.state_dict().items()}, batch.clone()
     losses = [value for name, value in objective(batch).items() if name.startswith("loss")]
     assert losses
@@ -79,6 +82,8 @@ def test_it_trains_evaluates_and_reloads(train, algo, amp, device):
     def act(policy):
         policy.reset()
         with evaluating(policy, torch.device(device), seed=0):
+            if "goal" in policy.in_keys:
+                return policy.to(device)(observations.to(device), -observations.to(device))
             if not policy.reset_infos:
                 return policy.to(device)(observations.to(device))
             infos = {("info", name): torch.tensor([value] * 8) for name, value in RESET_INFOS.items()}

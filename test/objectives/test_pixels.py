@@ -62,10 +62,12 @@ def seen_data(algo, state=True):
 def build(algo, state=True):
     objective = build_objective(settings_of(algo) | tiny(algo), profile_of(rlpipe.load(seen_data(algo, state)).storage))
     windows = {("next", "observation"): [0], **objective.windows}  # only a window brings the successors' frames
-    rows = rlpipe.load(seen_data(algo, state), windows=windows)[15:23]
+    rows = (buffer := rlpipe.load(seen_data(algo, state), windows=windows)).with_goals(buffer[15:23], objective.goals)
     if ("next", "observation") not in objective.windows:
         rows["next", "observation"] = rows["next", "observation"].apply(lambda values: values[:, 0])
-    return objective, dict(rows.select(*objective.in_keys).items(include_nested=True, leaves_only=True))
+    return objective, dict(
+        rows.select(*objective.in_keys, *["goals"] * bool(objective.goals)).items(include_nested=True, leaves_only=True)
+    )
 
 
 def updater_of(objective, amp=False):
@@ -104,9 +106,13 @@ def test_every_encoder_learns_or_is_tracked_and_the_policy_is_rebuilt(algo, stat
 
     rebuilt = rebuild(describe(objective.policy), objective.policy.state_dict(), {})
     assert list(rebuilt.cameras) == ["pixels"]
-    seen = {"state": [1.0], "pixels": picture(np.array(0.5)), **RESET_INFOS}
+    seen = {"state": [1.0], "pixels": picture(np.array(0.5))}
+    seen |= RESET_INFOS | {"goal": dict(seen)}
     for _ in range(2):
-        np.testing.assert_array_equal(rebuilt.act(seen, reward=1), objective.policy.act(seen, reward=1))
+        torch.manual_seed(0)
+        expected = objective.policy.act(seen, reward=1)
+        torch.manual_seed(0)
+        np.testing.assert_array_equal(rebuilt.act(seen, reward=1), expected)
 
 
 @pytest.mark.heavy

@@ -62,6 +62,7 @@ SETTINGS = {
     "rebrac": FAST,
     "awac": f"{FAST} algo.temperature=0.03",
     "cql": f"{FAST} algo.alpha=0.01 algo.temperature=0.01",
+    "fql": "algo.lr=5e-3 algo.tau=0.2 algo.alpha=0.03 algo.chunk=1",
     "discrete_iql": f"{FAST} algo.value_lr=3e-3 algo.expectile=0.9",
     "discrete_cql": "algo.lr=1e-2 algo.tau=0.2 algo.alpha=0.02",
     "dqn": "algo.lr=1e-2 algo.target_every=10 algo.n_step=1",
@@ -94,3 +95,20 @@ def test_imitation_does_not(tmp_path, kind):
 def test_nor_does_a_critic_whose_target_lacks_the_next_value(tmp_path, monkeypatch, algo):
     monkeypatch.setattr(losses, "td_target", lambda reward, *_: reward)
     assert offline_rl(tmp_path, algo) < 0.1
+
+
+class WithGoal(gymnasium.Wrapper):
+    def reset(self, **options):
+        return self.env.reset(**options)[0], {"goal": [GOAL + STRIDE / 2]}
+
+
+@pytest.mark.parametrize("algo", ["gciql", "hiql"])
+def test_goal_conditioned_rl_reaches_a_goal_further_than_any_episode_goes(tmp_path, algo):
+    own = {
+        "gciql": ["algo.alpha=0.003", "algo.lr=0.01", "algo.tau=0.5", "train.steps=400"],
+        "hiql": ["algo.subgoal_steps=1"],
+    }[algo]
+    settings = ("algo.lr=3e-3", "algo.tau=0.2", "algo.discount=0.8", "algo.actor_random_goals=0.5", *own)
+    run = ("train.steps=300", "train.batch_size=128", "algo.hidden=[32,32]", "eval.video=false", f"out={tmp_path}")
+    result = fit(f"algo={algo}", *run, *settings, data=pieces(""), env=lambda: WithGoal(gymnasium.make("Corridor-v0")))
+    assert result["eval"]["return_mean"] > 0.8

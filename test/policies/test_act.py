@@ -96,19 +96,25 @@ def test_act_is_the_policys_own_call_and_both_refuse_nan(algo):
     infos, steps = {("info", name): torch.tensor([value]) for name, value in RESET_INFOS.items()}, torch.randn(3, 2)
     torch.manual_seed(0)
     called = [
-        policy(TensorDict({"observation": step[None], "reward": torch.ones(1), **infos}))["action"] for step in steps
+        policy(
+            TensorDict({"observation": step[None], "reward": torch.ones(1), "goal": infos["info", "goal"], **infos})
+        )["action"]
+        for step in steps
     ]
     policy.reset()
     torch.manual_seed(0)
     for step, expected in zip(steps.numpy(), called, strict=True):
-        action = policy.act({"obs": step, **RESET_INFOS} if policy.reset_infos else step, reward=1)
+        action = policy.act(
+            {"obs": step, **RESET_INFOS} if policy.reset_infos or "goal" in policy.in_keys else step, reward=1
+        )
         assert (type(action), np.shape(action)) == (int if policy.action_count else np.ndarray, policy.action_shape)
         np.testing.assert_allclose(action, expected[0].detach(), atol=1e-5)
     for call in (policy.act, policy):
         with pytest.raises(
             rlpipe.DataError, match=r"the observation must be finite, but 'observation' has nan at \[1\]"
         ):
-            call(torch.tensor([0, torch.nan]))
+            bad = torch.tensor([0, torch.nan])
+            call(TensorDict(observation=bad, goal=torch.ones(2)) if "goal" in policy.in_keys else bad)
 
 
 def test_act_refuses_an_observation_that_overflows():

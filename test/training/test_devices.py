@@ -59,12 +59,12 @@ def test_every_algorithm_updates_evaluates_resumes_and_acts_on_the_device(train,
     assert gpu.calls > 100
     more = "online.steps=3" if case(algo).ONLINE else "train.steps=3"
     assert rlpipe.fit(f"resume={folder}", more)["steps"] > 2
-    observation = {"observation": point_data()["observations"][0], "info": RESET_INFOS}
+    observation = {"observation": point_data()["observations"][0], "info": RESET_INFOS, "goal": [0, 1]}
     actions = []
     for device in ("cpu", "cuda"):
         torch.manual_seed(0)
         policy = rlpipe.load_policy(folder).to(device)
-        actions.append(policy.act(observation if policy.reset_infos else observation["observation"]))
+        actions.append(policy.act(observation))
     np.testing.assert_array_equal(*actions)
 
 

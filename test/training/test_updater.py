@@ -35,8 +35,10 @@ def run(updater, steps, batch):
 
 def offline(algo, precision, hooks=()):
     objective = rlpipe.make_objective(algo, rlpipe.load(point_data(algo)), **tiny(algo))
-    sample = rlpipe.load(point_data(algo), batch_size=32, windows=objective.windows).sample()
-    return Updater(objective, precision, steps=10, hooks=hooks), {key: sample[key] for key in objective.in_keys}
+    buffer = rlpipe.load(point_data(algo), batch_size=32, windows=objective.windows)
+    sample = buffer.with_goals(buffer.sample(), objective.goals)
+    keys = [*objective.in_keys, *(key for key in sample.keys(True, True) if key[0] == "goals")]
+    return Updater(objective, precision, steps=10, hooks=hooks), {key: sample[key] for key in keys}
 
 
 def everything(updater):

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rlpipe.analysis.report.published import SOURCE
 from rlpipe.analysis.report.results import NORMALIZED, Cell, aggregates
 from rlpipe.analysis.report.tables import Table, as_overrides, document, updates
 
@@ -86,7 +85,7 @@ def _record(cell: Cell) -> dict[str, Any]:
         "updates": max(updates(cell), default=None),
         "published_mean": cell.published and cell.published.mean,
         "published_std": cell.published and cell.published.std,
-        "published_source": cell.published and SOURCE,
+        "published_source": cell.published and cell.published.source,
         "official": not cell.unofficial if cell.summaries else None,
         "simulator": cell.simulator,
         "target_return": cell.target_return,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlpipe.analysis.report.estimates import LOGGED, StoredValue, with_interval
-from rlpipe.analysis.report.published import CITATION, SOURCE
+from rlpipe.analysis.report.published import CITATIONS
 from rlpipe.analysis.report.results import NORMALIZED, RESAMPLES, Aggregate, Cell, aggregates, mixes_physics
 
 UNOFFICIAL, INCOMPLETE = "*", "†"
@@ -93,7 +93,7 @@ def _details(cells: Sequence[Cell]) -> Table:
             _score(cell),
             f"{len(cell.summaries)} of {len(cell.runs)}" if cell.incomplete else str(len(cell.runs)),
             " to ".join(f"{steps:,}" for steps in updates(cell)),
-            f"{cell.published.mean:.1f} ± {cell.published.std:.1f} ({SOURCE})" if cell.published else "",
+            str(cell.published or ""),
             cell.simulator,
         ]
         for cell in cells
@@ -120,11 +120,13 @@ def _estimates(cells: Sequence[Cell]) -> Table:
 
 
 def _legend(cells: Sequence[Cell], overall: Mapping[str, Aggregate]) -> list[str]:
+    names = dict.fromkeys(cell.published.source for cell in cells if cell.published)
+    sources = [f"{name} ({CITATIONS[name]})" for name in names]
     task_sets = {tuple(cell.row for cell in aggregate.cells) for aggregate in overall.values()}
     lines = {
         "Scores are those of each run's last checkpoint: the mean ± the sample standard deviation over seeds. "
         "They are normalized unless the task names another measure.": True,
-        f"In brackets stands the published score, from {SOURCE} ({CITATION}).": any(cell.published for cell in cells),
+        f"In brackets stands the published score, from {' and '.join(sources)}.": sources,
         f"{UNOFFICIAL} marks data that is not verified as an official file.": any(cell.unofficial for cell in cells),
         f"{INCOMPLETE} marks unfinished or failed runs, which are left out of the score.": any(
             cell.incomplete for cell in cells

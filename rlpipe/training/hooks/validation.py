@@ -6,11 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from rlpipe import schema
+from rlpipe.buffers.hindsight import Hindsight, observed_keys
 from rlpipe.buffers.mixture import weighted_parts
 from rlpipe.buffers.samplers import usable_rows
 from rlpipe.buffers.table import Table
@@ -64,12 +67,17 @@ def predict(
     starts = torch.cat([own for _, own in sources])
     keys = [key for key in (*table.keys, *table.on_request) if any(schema.within(key, group) for group in read)]
     inputs = Windows(table, keys, spec.windows)
+    goal_keys = observed_keys(keys) if any(schema.within(key, schema.GOAL) for key in read) else []
+
+    def batch_at(rows: Tensor) -> TensorDictBase:
+        batch = inputs.take(rows).set(schema.IS_INIT, torch.ones(len(rows), 1, dtype=torch.bool))
+        if goal_keys:  # the goal is where the episode ends
+            hindsight, episode = Hindsight(table, goal_keys, rows), table.columns[schema.EPISODE][rows].numpy()
+            batch.update(hindsight.observations((schema.GOAL,), hindsight.ends[episode], episode))
+        return batch.to(device)
+
     with evaluating(policy, device, seed=0):
-        batches = (
-            inputs.take(rows).set(schema.IS_INIT, torch.ones(len(rows), 1, dtype=torch.bool)).to(device)
-            for rows in starts.split(batch_size)
-        )
-        parts = [act(batch) for batch in batches]
+        parts = [act(batch_at(rows)) for rows in starts.split(batch_size)]
     predicted = torch.cat(parts).cpu().reshape(len(starts), span, -1)
     recorded = Windows(
         table, [schema.ACTION, schema.EPISODE], dict.fromkeys([schema.ACTION, schema.EPISODE], range(span))
@@ -149,12 +157,16 @@ class Validate(Hook):
             raise DataError(f"{self.windows.storage.source}: no held-out row has a TD target. Change data.holdout")
         spread = [(share, rows[:: math.ceil(len(rows) / (share * _LOSS_BATCHES * size))]) for share, rows in sources]
         parts = [(share * len(part) / len(rows), part) for share, rows in spread for part in rows.split(size)]
-        loss = 0.0
+        loss, rng = 0.0, np.random.default_rng(0)
         tallies: dict[str, Tensor] = {}
         with evaluating(trainer.objective, device, seed=0):
             for weight, part in parts:
+                batch = self.windows.take(part)
+                if goals := trainer.objective.goals:
+                    hindsight = Hindsight(self.windows.storage, observed_keys(self.windows.keys), self.rows)
+                    batch.update(hindsight.draw(batch, goals, rng, len(part)))
                 with torch.enable_grad():  # a loss may take gradients itself, as a gradient penalty does
-                    outputs = trainer.objective(batch := self.windows.take(part).to(device)).detach()
+                    outputs = trainer.objective(batch := batch.to(device)).detach()
                 loss += weight * sum(float(value) for name, value in outputs.items() if name.startswith("loss"))
                 for name, counts in trainer.objective.tallies(batch).items():
                     tallies[name] = torch.stack(counts) + tallies.get(name, 0)

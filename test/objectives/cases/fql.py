@@ -1,0 +1,1 @@
+TINY = {"chunk": 2, "flow_steps": 2}

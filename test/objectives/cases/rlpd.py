@@ -1,0 +1,1 @@
+TINY = {"critics": 3, "critic_updates": 2}
