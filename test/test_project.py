@@ -64,7 +64,8 @@ FLAGS = {
     "export": "folder file acting --checkpoint --config-dir",
     "ope": "runs --data --discount --json --html --checkpoint --pick-best --config-dir",
     "report": "folders --markdown --csv --latex --html",
-    "serve": "folder acting --checkpoint --config-dir --host --port --api-key --rename --clip --max-request-mb --device",
+    "serve": "folder acting --checkpoint --config-dir --host --port --api-key --rename --clip "
+    "--max-request-mb --device",
 }
 # Those of `algo` are pinned by the stored runs.
 SETTINGS = {

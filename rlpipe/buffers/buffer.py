@@ -89,6 +89,8 @@ class OfflineBuffer(DrawingBuffer):
 
     def with_goals(self, batch: TensorDict, goals: Mapping[str, schema.Goals]) -> TensorDict:
         """Return a sample of rows with hindsight goals under `"goals"`, as an objective's `goals` asks for them."""
+        if not goals:
+            return batch
         hindsight = Hindsight(self._table, observed_keys(self._table.keys), self._drawable)
         rng = np.random.default_rng(int(torch.randint(2**62, (), generator=self._generator())))
         return batch.copy().update(TensorDict(hindsight.draw(batch, goals, rng, len(batch)), batch.shape))

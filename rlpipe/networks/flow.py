@@ -1,7 +1,7 @@
 """A transformer that gives the velocity of a flow from noise to chunks of actions, and its sampling loop."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from rlpipe.networks.mlp import MLP, in_fp32
 from rlpipe.networks.planner import Planner
 from rlpipe.networks.registry import register, settings_from
 
-_PERIODS = (0.004, 4.0)
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 0.004, 4.0
 _TIME_FEATURES = 32
 _LARGEST_GUIDANCE = 5.0
 
@@ -56,7 +56,7 @@ class FlowNetwork(Planner):
         self.positions = nn.Parameter(0.2 * torch.randn(chunk // patch, width))
         self.blocks = nn.ModuleList(_Block(width, heads, feedforward) for _ in range(layers))
         self.head = _starting_at_zero(nn.Linear(width, patch * action_size))
-        periods = torch.logspace(*map(math.log10, _PERIODS), _TIME_FEATURES // 2)
+        periods = torch.logspace(math.log10(_SHORTEST_PERIOD), math.log10(_LONGEST_PERIOD), _TIME_FEATURES // 2)
         self.register_buffer("frequencies", 2 * math.pi / periods)
 
     def velocity(self, actions: Tensor, time: Tensor, condition: Tensor) -> Tensor:
@@ -114,8 +114,8 @@ class _Block(nn.Module):
         self.feedforward = nn.Sequential(nn.Linear(width, feedforward), nn.SiLU(), nn.Linear(feedforward, width))
 
     def forward(self, tokens: Tensor, context: Tensor) -> Tensor:
-        modulations = self.modulation(context).chunk(2, dim=-1)
-        for layer, modulation in zip((self._attend, self.feedforward), modulations, strict=True):
+        layers: list[Callable[[Tensor], Tensor]] = [self._attend, self.feedforward]
+        for layer, modulation in zip(layers, self.modulation(context).chunk(2, dim=-1), strict=True):
             shift, scale, gate = modulation.chunk(3, dim=-1)
             tokens = tokens + gate * layer(functional.layer_norm(tokens, tokens.shape[-1:]) * (1 + scale) + shift)
         return tokens

@@ -46,7 +46,7 @@ class FQL(Objective):
         super().__init__()
         losses.require_continuous_actions(profile, "fql")
         self.in_keys, self.out_keys = [*losses.MULTI_STEP_KEYS, (MASK, ACTION)], [PRIORITY]
-        self.windows = dict.fromkeys((ACTION, REWARD, TERMINAL, KNOWN), range(chunk)) | {NEXT_OBSERVATION: [chunk - 1]}
+        self.windows = {**dict.fromkeys((ACTION, REWARD, TERMINAL, KNOWN), range(chunk)), NEXT_OBSERVATION: [chunk - 1]}
         encoders, size = [ObservationEncoder(profile) for _ in range(3)], chunk * profile.action_size
         self.actor = OneStepActor(inputs=encoders[0], hidden=hidden, action_size=profile.action_size, chunk=chunk)
         self.flow = MLP(encoders[1], hidden, size, extra_inputs=size + 1, gelu=True)

@@ -1,7 +1,7 @@
 """A policy that plans several actions at once, and plays them out over the following calls."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ class ChunkPolicy(Policy):
     """
 
     reads_images = reads_instructions = True
-    acting_names = ("execute", "ensemble")
+    acting_names: ClassVar[tuple[str, ...]] = ("execute", "ensemble")
 
     def __init__(self, profile: Profile, actor: Planner, *, execute: int | None, ensemble: float | None) -> None:
         super().__init__(profile, actor)

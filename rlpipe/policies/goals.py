@@ -26,7 +26,7 @@ class GoalPolicy(Policy):
         if self.language:
             raise RlpipeError("a goal-conditioned policy reads no instructions, so encoder.language must be false")
         self.goal_keys = {key: _goal_key(key) for key in self.inputs}
-        self.in_keys = [*self.in_keys, *self.goal_keys.values()]
+        self.in_keys = [*self.inputs, *self.goal_keys.values()]
 
     def act(self, observation: Any, *, reward: Any = None, goal: Any = None) -> Any:
         """As `Policy.act`. The goal is an observation too, given as `goal` or under that key of a dict."""

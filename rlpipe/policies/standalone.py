@@ -48,7 +48,7 @@ class Standalone(nn.Module):
         action = self.expected(examples)
         if policy.memory is not None:
             raise RlpipeError(f"this policy cannot be exported: {REMEMBERS}")
-        facts = {
+        facts: dict[str, Any] = {
             "inputs": [_described(*pair) for pair in zip(self.names, examples, strict=True)],
             "outputs": [_described(schema.ACTION, action)],
             "fps": policy.fps,

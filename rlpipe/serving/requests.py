@@ -44,9 +44,9 @@ class RequestMapping:
                 if name not in self.told:
                     self.told.add(name)
                     log.info("The client's %s is taken for the camera %s. --rename changes that", keys[name], camera)
-        for name, camera in self.cameras.items():
+        for name, sizes in self.cameras.items():
             if name in keys:
-                observation[f"observation.images.{name}"] = _unpadded(observation.pop(keys[name]), camera, name)
+                observation[f"observation.images.{name}"] = _unpadded(observation.pop(keys[name]), sizes, name)
         joints, gripper = (observation.get(keys.get(f"{part}_position", "")) for part in ("joint", "gripper"))
         if "state" not in keys and isinstance(joints, np.ndarray) and gripper is not None:  # as DROID's client has it
             observation["state"] = np.append(joints, gripper) if joints.ndim == 1 else joints

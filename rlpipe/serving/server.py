@@ -39,7 +39,7 @@ class PolicyServer:
         # One thread runs the policy, so that sessions take turns and a slow plan delays no ping.
         self.worker = ThreadPoolExecutor(1)
 
-    def listen(self, host: str, port: int) -> serve:
+    def listen(self, host: str, port: int) -> Any:
         """Return the server, to use in `async with`."""
         return serve(
             self._talk,

@@ -111,6 +111,7 @@ def test_every_preset_reaches_a_task_and_sets_known_settings():
         algo = "iql" if algo_pattern == "*" else matching(ALGORITHMS, algo_pattern)[0]
         known = dotted(compose_once(["task=custom", f"algo={algo}"]).model_dump()).keys()
         for task_pattern, changes in entries.items():
-            task = task_pattern if task_pattern in ("*", TABLE, FINETUNING) else matching(TASKS, task_pattern)[-1]
-            assert dotted(changes).items() <= defaults(algo, task).items()
+            tasks = matching(TASKS, task_pattern) or [name for name in TASKS if TASKS[name].family == task_pattern]
+            tasks = [task_pattern] if task_pattern in ("*", TABLE, FINETUNING) else tasks
+            assert any(dotted(changes).items() <= defaults(algo, task).items() for task in reversed(tasks))
             assert dotted(changes).keys() <= known

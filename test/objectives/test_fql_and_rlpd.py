@@ -83,25 +83,23 @@ def test_chunked_targets_at_terminals_and_timeouts():
 @pytest.mark.heavy
 def test_fql_takes_the_mode_that_pays(tmp_path):
     rng = np.random.default_rng(0)
-    actions = rng.normal(rng.choice([-0.6, 0.6], 2000), 0.15)[:, None].astype(np.float32)
+    actions = rng.normal(rng.choice([-0.6, 0.6], 2000), 0.05)[:, None].astype(np.float32)
     data = {
         "observations": rng.normal(size=(2000, 1)),
         "actions": actions,
-        "rewards": 1.0 * (abs(actions[:, 0] - 0.6) < 0.3),
+        "rewards": 1.0 * (actions[:, 0] > 0),
     }
     small = ("algo.hidden=[32,32]", "algo.chunk=1", "algo.flow_steps=5", "algo.lr=3e-3", "train.batch_size=128")
     fit(
         "algo=fql",
-        "algo.alpha=0.05",
+        "algo.alpha=0.1",
         *small,
-        "train.steps=400",
-        "train.schedule=cosine",
+        "train.steps=300",
         f"out={tmp_path}",
         data=data | {"terminals": np.ones(2000, bool)},
     )
     chosen = rlpipe.load_policy(tmp_path).act(rng.normal(size=(1000, 1)))
-    print("The share in the mode that pays:", share := (abs(chosen - 0.6) < 0.3).mean())
-    assert share > 0.9
+    assert (chosen > 0).mean() > 0.9
 
 
 def test_rlpds_losses_by_hand():

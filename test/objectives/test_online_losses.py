@@ -113,13 +113,14 @@ class Critics(nn.Module):
         return torch.stack([action + 1, -action - 1]) * 0.4 / 2**0.5
 
 
-@pytest.mark.parametrize(("uncertainty", "best"), [(0, 0.5), (1, 0.3)])
-def test_planning_finds_the_best_action_less_the_penalty_in_the_environments_units(uncertainty, best):
+@pytest.mark.parametrize(("uncertainty", "prior", "best"), [(0, 0, 0.5), (1, 0, 0.3), (0, 1, 0.25)])
+def test_planning_finds_the_best_action_less_the_penalty_in_the_environments_units(uncertainty, prior, best):
     bounds = {"action_low": torch.tensor([0.0]), "action_high": torch.tensor([10.0])}
-    search = {"horizon": 1, "discount": 0, "temperature": 100, "uncertainty": uncertainty}
+    search = {"horizon": 1, "discount": 0, "temperature": 100, "uncertainty": uncertainty, "prior": prior}
     policy = build("tdmpc", bounds, width=8, **search).policy
     policy.module.actor.reward = lambda latent, action: -(action - 0.5).square()
     policy.module.actor.critic = Critics()
+    policy.module.actor.forward = lambda latent: torch.zeros(len(latent), 1)
     assert policy(torch.zeros(4, 1))[:, 0].tolist() == pytest.approx([5 + 5 * best] * 4, abs=0.2)
 
 

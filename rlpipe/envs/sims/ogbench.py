@@ -24,12 +24,13 @@ _VIDEO_SIZE = (240, 240)
 
 @contextmanager
 def _drawing_from(bits: np.random.BitGenerator) -> Iterator[None]:
-    before = np.random.get_bit_generator()
-    np.random.set_bit_generator(bits)
+    random: Any = np.random  # its stubs lack these two functions
+    before = random.get_bit_generator()
+    random.set_bit_generator(bits)
     try:
         yield
     finally:
-        np.random.set_bit_generator(before)
+        random.set_bit_generator(before)
 
 
 class Seeded(gymnasium.Wrapper):
