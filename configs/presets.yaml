@@ -230,6 +230,8 @@ tdmpc_small:
     log: {every: 50}
   metaworld-*:
     eval: {every: 10000}
+  metaworld-mt?0:  # each copy of each environment takes 30 MB
+    eval: {batch_size: 2}
   skills-demo:
     data: {window: 500, window_steps: 200}
     train: {steps: 2000, batch_size: 64, schedule: cosine}

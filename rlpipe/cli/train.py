@@ -107,7 +107,7 @@ def main() -> None:
         # Hydra reads its overrides only where they stand together.
         place = next((place for place, each in enumerate(words) if "=" in each and each[0] != "-"), 0)
         sys.argv[1:] = [*words[:place], *search_path, *compose.implied_task(arguments), *words[place:]]
-        compose.register()
+        compose.register(sys.argv)
         os.environ["HYDRA_FULL_ERROR"] = "1"  # have Hydra raise its errors, not print them
         swept = compose.swept(arguments) if sweep else set()
         try:

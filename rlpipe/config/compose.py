@@ -32,6 +32,7 @@ TABLE = "table"
 """Stands for the task in the presets of a run on a table."""
 FINETUNING = "finetuning"
 """Stands for the task in the preset that gives `online.ratio` for a trained policy."""
+_LARGE_FAMILIES = ("ogbench", "metaworld")
 _SEARCH_PATH = "hydra.searchpath="
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -48,21 +49,35 @@ _PATH_OVERRIDE = re.compile(
 _COLUMNS_OVERRIDE = re.compile(r"(\+*data\.columns\.\w+)=(?!null$)([^'\"]+)", re.DOTALL)
 
 
+def register(arguments: Sequence[str]) -> None:
+    """Offer the presets and the named tasks to Hydra.
+
+    Each task takes a millisecond, so those of a large family are offered only if the `arguments` may ask for them.
+    """
+    _register_presets()
+    words = set(re.findall(r"[\w-]+", " ".join(arguments)))
+    for task in TASKS.values():
+        if task.family not in _LARGE_FAMILIES or not words.isdisjoint({task.name, "glob", "--help", "-h"}):
+            _register_task(task.name)
+
+
 @functools.cache
-def register() -> None:
-    """Offer the named tasks and the presets to Hydra."""
-    store = ConfigStore.instance()
+def _register_presets() -> None:
     # Hydra would copy its whole store for each look into it, 65 times for --help. It copies what it hands out anyway.
     ConfigStore.__deepcopy__ = lambda itself, _: itself  # type: ignore[attr-defined]
-    store.store(CUSTOM, {"task": CUSTOM}, group="task", package="_global_")
-    for task in TASKS.values():
-        node: dict[str, Any] = {"defaults": ["_self_", {"override /algo": task.algo}], "task": task.name}
-        if task.env or task.envs:
-            env = {"id": [spec.id for spec in task.envs]} if task.envs else asdict(cast(Any, task.env))
-            env.pop("factory", None)
-            node |= {"env": env, **{use: {"max_steps": task.step_limit} for use in ("eval", "online")}}
-        store.store(task.name, node, group="task", package="_global_")
+    ConfigStore.instance().store(CUSTOM, {"task": CUSTOM}, group="task", package="_global_")
     OmegaConf.register_new_resolver("rlpipe_preset", _store_preset, replace=True)
+
+
+@functools.cache
+def _register_task(name: str) -> None:
+    task = TASKS[name]
+    node: dict[str, Any] = {"defaults": ["_self_", {"override /algo": task.algo}], "task": name}
+    if task.env or task.envs:
+        env = {"id": [spec.id for spec in task.envs]} if task.envs else asdict(cast(Any, task.env))
+        env.pop("factory", None)
+        node |= {"env": env, **{use: {"max_steps": task.step_limit} for use in ("eval", "online")}}
+    ConfigStore.instance().store(name, node, group="task", package="_global_")
 
 
 def _store_preset(algo: str, task: str) -> str:
@@ -191,7 +206,7 @@ def swept(arguments: Sequence[str]) -> set[str]:
 def compose(overrides: Sequence[str]) -> Settings:
     """Return the defaults of the task and the algorithm, with `overrides` applied."""
     with _COMPOSING:
-        register()
+        register(overrides)
         # The caller may be a Hydra application itself.
         outer, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
         try:

@@ -1,6 +1,7 @@
 """The policies that turn noise into chunks of actions, given an encoded observation."""
 
 from tensordict import TensorDictBase
+from tensordict.nn import dispatch
 from torch import Tensor
 
 from rlpipe import schema
@@ -38,6 +39,13 @@ class OneStepPolicy(ChunkPolicy):
     def __init__(self, profile: Profile, actor: OneStepActor) -> None:
         super().__init__(profile, actor, execute=None, ensemble=None)
         self.acting, self.relative_to = {}, None
+
+    @dispatch(auto_batch_size=False)
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        tensordict = super().forward(tensordict)
+        if self.chunk == 1:  # then it acts on the observation alone, so logs can score it
+            self.reset()
+        return tensordict
 
     def _unit_plan(self, inputs: TensorDictBase, previous: Tensor | None, delay: int) -> Tensor:
         return self.module.actor(self.preprocess(inputs[schema.OBSERVATION]), inputs.get(NOISE, None))

@@ -137,7 +137,6 @@ class Policy(TensorDictModule):
             action = action.where(mask.gather(-1, action[..., None])[..., 0], mask.float().argmax(-1))
         return tensordict.set(schema.ACTION, action)
 
-    @torch.no_grad()
     def act(self, observation: Any, *, reward: float | np.ndarray | None = None) -> Any:
         """Return the action for one step: a NumPy array, or a number if it is discrete. Batches work too.
 
@@ -154,6 +153,10 @@ class Policy(TensorDictModule):
         inputs = self._find(observation)
         if reward is not None:
             inputs |= find_inputs({schema.LAST_REWARD: reward}, {}, [schema.LAST_REWARD])
+        return self._action_for(inputs)
+
+    @torch.no_grad()
+    def _action_for(self, inputs: dict[Key, Tensor]) -> Any:
         single = all(inputs[key].ndim == len(shape) for key, shape in self.inputs.items() if key in inputs)
         batch = TensorDict({key: value[None] for key, value in inputs.items()}, [1]) if single else TensorDict(inputs)
         with greedy_mode(self):
@@ -178,8 +181,8 @@ class Policy(TensorDictModule):
         """
         if delay:
             raise RlpipeError("this policy must be asked at every step, so it cannot plan ahead for a delay")
-        self._require_one(self._find(observation))
-        return np.asarray(self.act(observation))[None]
+        self._require_one(inputs := self._find(observation))
+        return np.asarray(self._action_for(inputs))[None]
 
     @property
     def chunk_length(self) -> int:

@@ -91,6 +91,10 @@ def evaluate_run(overrides: Mapping[str, Any]) -> dict[str, Any]:
         settings = settings.replace({"eval.episodes": compose.compose([]).eval.episodes})
     settings = settings.replace({"env.function": None})  # only a program can give that again
     policy, step, precision = load_for_acting(folder, settings, which, overrides)
+    if settings.eval.delay and not settings.has_simulator:
+        raise RlpipeError("eval.delay needs a simulator. Add env.id=NAME")
+    if "env.instruction" in overrides and not getattr(policy, "language", None):
+        log.warning("env.instruction has no effect, because the policy reads no instruction")
     if not (writable := folder.is_writable()):
         log.warning("%s cannot be written to, so the result, pictures and videos are not saved", folder.path)
 

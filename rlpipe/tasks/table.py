@@ -144,7 +144,9 @@ def _robots() -> Iterator[Task]:
 
 def _metaworld() -> Iterator[Task]:
     specs = {name: EnvSpec(metaworld.id_of(name)) for name in metaworld.INSTRUCTIONS}
-    task = Task(name="", step_limit=metaworld.MetaWorld.time_limit, has_script=True, algo="flow_small")
+    task = Task(
+        name="", family="metaworld", step_limit=metaworld.MetaWorld.time_limit, has_script=True, algo="flow_small"
+    )
     yield from (replace(task, name=f"metaworld-{name}", env=spec) for name, spec in specs.items())
     yield replace(task, name="metaworld-mt10", envs=tuple(specs[name] for name in metaworld.MT10))
     yield replace(task, name="metaworld-mt50", envs=tuple(specs.values()))

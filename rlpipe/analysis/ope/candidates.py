@@ -16,6 +16,7 @@ from rlpipe.buffers.table import Table, nested
 from rlpipe.coding import Coding
 from rlpipe.config.settings import Settings
 from rlpipe.envs.evaluator import evaluating
+from rlpipe.envs.observing import needs_a_task
 from rlpipe.errors import DataError, RlpipeError
 from rlpipe.policies.stored import acting_names
 from rlpipe.runs.folder import RunFolder
@@ -102,4 +103,8 @@ def _open(run: str, checkpoint: str | int, overrides: Mapping[str, Any]) -> Cand
     policy, step, _ = open_policy(Path(run), checkpoint, overrides)
     if getattr(policy, "cameras", None):
         raise RlpipeError(f"{run} cannot be evaluated from logs: it reads cameras, and FQE here takes only states")
+    if needs_a_task(policy):
+        raise RlpipeError(
+            f"{run} cannot be evaluated from logs: it takes a goal or an instruction, and FQE here does not"
+        )
     return Candidate(run, settings, policy, step)
