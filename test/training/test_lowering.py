@@ -40,6 +40,17 @@ def exact_matmuls(tensors):
     return [product.float() for product in matmuls(*(tensor.long() for tensor in tensors))]
 
 
+def test_the_rewritten_gelu_and_its_slope_are_exact_within_rounding():
+    def with_slope(values):
+        return torch.nn.functional.gelu(values), torch.ops.aten.gelu_backward(torch.ones_like(values), values)
+
+    values = torch.cat([torch.linspace(-12, 12, 10_001), torch.tensor([-50, 1e6, torch.nan])])
+    graph = make_fx(with_slope, rewrites.FOR_CPU)(values)
+    assert "gelu" not in graph.code
+    for found, exact in zip(graph(values), with_slope(values.double()), strict=True):
+        torch.testing.assert_close(found, exact.float(), atol=1e-6, rtol=4e-7, equal_nan=True)
+
+
 def test_the_rewrites_give_the_same_numbers():
     rng = np.random.default_rng(0)
     tensors = [tensor for _ in range(40) for tensor in factors(rng)]
