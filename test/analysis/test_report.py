@@ -139,7 +139,7 @@ def test_a_released_run_shares_its_cell_with_one_that_has_the_newer_settings_at_
     old = yaml.safe_load(config.read_text())
     new = compose_once((f"algo={old['algo_name']}", "task=custom")).model_dump(exclude={"out", "resume", "seeds"})
     new |= {key: new[key] | value if isinstance(value, dict) else value for key, value in old.items()}
-    new["encoder"]["shift"] = 0  # as a run with cameras fills it in
+    new["encoder"] |= {"shift": 0, "language": False}  # as a run with cameras fills them in
     new["seed"] = new["eval"]["seed"] = 7
     edit(RunFolder(shutil.copytree(config.parent, tmp_path / "new")), lambda _: new)
     assert [(cell.column, len(cell.runs)) for cell in find_cells([tmp_path])] == [(old["algo_name"], 2)]

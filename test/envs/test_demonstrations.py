@@ -35,7 +35,7 @@ def record(monkeypatch, tmp_path):
 
     def record(name="out", **changes):
         record.tried.clear()
-        return demonstrate({"task": TASK, "out": str(tmp_path / name), "episodes": 3, "cameras": []} | changes)[1]
+        return demonstrate({"task": TASK, "out": str(tmp_path / name), "episodes": 3, "cameras": []} | changes)[2]
 
     record.tried = []
     monkeypatch.setattr(Aloha, "run_script", run_script)
@@ -97,7 +97,7 @@ def test_episodes_of_other_settings_or_tools_are_not_mixed_in(record, tmp_path):
     for changes, message in [
         ({"seed": 1}, "made with seed=0, not 1"),
         ({"cameras": ["top"]}, "made with cameras={}, not {'top'"),
-        ({"episodes": 1}, "beyond episodes=1, such as episode_1.hdf5"),
+        ({"episodes": 1}, "beyond the 1 that are wanted, such as episode_1.hdf5"),
         ({"name": "foreign"}, "episode_0.hdf5 is not from this command"),
     ]:
         with pytest.raises(rlpipe.RlpipeError, match=f"already holds episodes.*{message}"):

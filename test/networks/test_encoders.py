@@ -96,7 +96,7 @@ def test_a_checkpoint_can_name_only_a_built_in_encoder(name):
 @pytest.mark.parametrize(
     ("name", "kwargs", "message"),
     [
-        ("vit", {}, "encoder.name=vit must be conv, resnet18 or your own"),
+        ("vit", {}, "encoder.name=vit must be conv, resnet18, .* or your own"),
         (None, {"depth": 2}, "encoder.kwargs.depth: .*conv takes: channels, features"),
         ("conv", {"features": 0}, "encoder.kwargs.features: .*greater than 0"),
         (dict, {}, "dict is not a subclass of torch.nn.Module"),

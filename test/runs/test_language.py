@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rlpipe
-from helpers import At, Crash, Point, assert_identical, crash, fit, learned, need, point_data
+from helpers import ROOT, At, Crash, Point, assert_identical, crash, fit, learned, need, point_data
 from rlpipe.buffers.augmentation import InstructionNoise
 from rlpipe.buffers.device_storage import DeviceStorage
 from rlpipe.buffers.instructions import with_instructions
@@ -160,3 +160,10 @@ def test_an_embedding_is_the_mean_of_its_own_tokens(tmp_path):
         text.embed(str(tmp_path), ["go " * 5])
     with pytest.raises(rlpipe.RlpipeError, match="cannot be loaded"):
         text.embed(os.devnull, ["go"])
+
+
+def test_a_stored_policy_keeps_its_instructions_and_its_relative_actions():
+    policy = rlpipe.load_policy(folder := ROOT / "test/fixtures/instructions-format-1", "best")
+    for task, expected in json.loads((folder / "expected.json").read_text()).items():
+        assert policy.act({"state": [0.7], "task": task}).tolist() == pytest.approx(expected, abs=1e-4)
+        policy.reset()

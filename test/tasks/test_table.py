@@ -9,7 +9,7 @@ from rlpipe.tasks.checksums import CHECKSUMS
 
 pytestmark = pytest.mark.d4rl
 
-PUBLISHED = {name: task for name, task in TASKS.items() if task.urls}
+PUBLISHED = {name: task for name, task in TASKS.items() if task.urls and not task.is_ogbench}
 
 
 def test_names_addresses_and_scores_are_d4rls(d4rl):
@@ -22,7 +22,7 @@ def test_names_addresses_and_scores_are_d4rls(d4rl):
 
 
 def test_file_names_are_unique_and_every_checksum_has_a_task():
-    names = Counter(task.file_name for task in TASKS.values())
+    names = Counter(task.file_name for task in TASKS.values() if not task.relabel)
     assert set(names.values()) == {1}
     assert len(CHECKSUMS) == 18
     assert set(CHECKSUMS) <= set(names)
