@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from update_speed import LIMIT
 
-TITLES = {"iql": "IQL", "td3_bc": "TD3+BC"}
+TITLES = {"iql": "IQL", "td3_bc": "TD3+BC", "fql": "FQL"}
 
 
 def main() -> None:

@@ -20,9 +20,9 @@ class Noiseless(rlpipe.Hook):
 
     def on_start(self, trainer):
         constants = {
-            "randn": lambda shape, **options: torch.full(shape, 0.3, **options),
+            "randn": lambda *shape, **options: torch.ones(*shape, **options) * 0.3,
             "randn_like": lambda like: torch.full_like(like, 0.3),
-            "rand": lambda shape, **options: torch.ones(shape, **options) * 0.6,
+            "rand": lambda *shape, **options: torch.ones(*shape, **options) * 0.6,
             "randint": lambda high, shape, **options: torch.full(shape, high // 2, **options),
         }
         self.patches = ExitStack()

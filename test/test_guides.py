@@ -176,7 +176,7 @@ def test_the_serving_page_leads_from_a_recording_to_a_control_loop(tmp_path, wor
     need("openpi_client")
     write_lerobot(tmp_path / "my_recording", "v3.0")
     audit, train, serve, (_, client, _, _, *prompt) = [words for words in commands("serving") if words[0] != "pip"][:4]
-    assert "3 episodes" in command(*audit, cwd=tmp_path).stdout
+    assert "0 errors, 0 warnings" in command(*audit, cwd=tmp_path).stdout
     fit(*train[2:], "train.steps=2", "train.batch_size=4")
     start = [sys.executable, "-m", *serve[:-1], "0"]
     with subprocess.Popen(

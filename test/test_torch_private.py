@@ -26,7 +26,7 @@ def foreign_names(trees):
     nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
     defined = set(NAMED_TUPLES)
     for _, node in nodes:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             defined.add(node.name)
         elif isinstance(getattr(node, "ctx", None), ast.Store):
             defined.add(ast.unparse(node).removeprefix("self."))

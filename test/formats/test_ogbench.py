@@ -73,12 +73,12 @@ def test_every_name_has_the_packages_simulator_and_limit_and_no_preset_of_d4rls(
 )
 def test_a_seed_repeats_the_start_and_the_goal(name):
     need("ogbench")
-    before = np.random.get_state()[1].copy()  # noqa: NPY002
+    before = np.random.get_state()  # noqa: NPY002
     with rlpipe.make_env(name) as env:
         first, other, again = ((each[0], each[1]["goal"]) for each in (env.reset(seed=seed) for seed in (1, 2, 1)))
     np.testing.assert_array_equal(again, first)
     assert not np.array_equal(other, first)
-    np.testing.assert_array_equal(np.random.get_state()[1], before)  # noqa: NPY002
+    np.testing.assert_equal(np.random.get_state(), before)  # noqa: NPY002
 
 
 @pytest.mark.heavy

@@ -81,7 +81,8 @@ def test_an_env_function_scores_and_collects_as_its_id_does(small):
 
 
 def random_state():
-    return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()  # noqa: NPY002
+    _, key, *place = np.random.get_state()  # noqa: NPY002
+    return random.getstate(), key.tolist(), place, torch.get_rng_state().tolist()
 
 
 def test_the_callers_random_state_stays_also_after_an_error(small):

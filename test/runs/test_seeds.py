@@ -29,7 +29,8 @@ from rlpipe.runs.evaluate import evaluate_run
 from rlpipe.runs.folder import RunFolder
 from rlpipe.training.checkpoints import Checkpoints
 
-STACKED = ["awac", "bc", "bc_best", "cql", "discrete_cql", "discrete_iql", "dt", "iql", "rebrac", "td3_bc"]
+STACKED = ["awac", "bc", "bc_best", "cql", "discrete_cql", "discrete_iql", "dt", "flow", "flow_small", "fql"]
+STACKED += ["gcbc", "gciql", "hiql", "iql", "rebrac", "rlpd", "td3_bc"]
 # It draws noise and has two kinds of update, and is the quickest such to trace.
 NOISY = ("algo=td3_bc", "algo.hidden=[]", "checkpoint.every=5", "checkpoint.keep=9")
 
@@ -64,7 +65,7 @@ def test_these_algorithms_stack():
 @pytest.mark.parametrize(
     ("algo", "backend"),
     [
-        *((algo, "traced") for algo in STACKED if algo != "bc"),
+        *((algo, "traced") for algo in STACKED if algo not in ("bc", "flow", "gcbc", "gciql")),
         *(pytest.param(algo, "inductor", marks=pytest.mark.slow) for algo in STACKED if algo != "bc_best"),
     ],
     indirect=["backend"],

@@ -42,6 +42,7 @@ def test_two_ranks_make_the_updates_of_one_process_on_the_joined_batch(tmp_path)
     folder, runs = tmp_path, {}
     for algo in ONE_PER_CLASS:
         runs[algo] = options(folder, algo, "train.steps=4", "train.clip=1", *case(algo).SAME_NOISE)
+    runs["rlpd"].append("algo.critic_updates=1")  # ranks group the rows into several critic updates in another way
     on_ranks({folder / algo: run for algo, run in runs.items()}, Noiseless())
     for algo, overrides in runs.items():
         helpers.fit(*overrides, f"out={folder / 'alone' / algo}", hooks=[Noiseless()])

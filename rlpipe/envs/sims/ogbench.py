@@ -39,6 +39,7 @@ class Seeded(gymnasium.Wrapper):
     def __init__(self, env: gymnasium.Env, goal: int | None) -> None:
         super().__init__(env)
         self.simulator: Any = env.unwrapped
+        self.observation_space = env.observation_space  # read once, since an arm's draws a random number each time
         if isinstance(getattr(kind := type(self.simulator), "action_space", None), property):  # a new one at each use
             self.simulator.__class__ = type(
                 kind.__name__, (kind,), {"action_space": env.action_space, "__module__": kind.__module__}
