@@ -56,6 +56,11 @@ def release(renderer: Any) -> None:
         renderer.viewer = None
 
 
+def turn_off_effects(model: Any) -> None:
+    """Draw no shadows or reflections, and do not smooth edges. Without a GPU, they take most of a frame's time."""
+    model.light_castshadow[:] = model.mat_reflectance[:] = model.vis.quality.offsamples = 0
+
+
 class Cameras:
     """Renders a MuJoCo simulation's cameras, in any size. `free_camera` has the settings of the one with no name."""
 

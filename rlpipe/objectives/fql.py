@@ -102,5 +102,5 @@ class FQL(Objective):
         return {
             "loss_flow": (error.view_as(actions).square().mean(-1) * batch[MASK, ACTION]).mean(),
             "loss_distillation": self.alpha * (chosen - imitated.clamp(-1, 1)).square().mean(),
-            "loss_q": -q.mean() / (losses.divisor(q.abs().mean()) + 1e-6 if self.normalize_q else 1),
+            "loss_q": -q.mean() / (losses.value_scale(q) if self.normalize_q else 1),
         }

@@ -81,4 +81,4 @@ class GCIQL(Objective):
         mean = self.actor.net(*map(self.actor.encode, seen))
         q = self.critic["q"](*map(self.critic["encode"], seen), mean.clamp(-1, 1)).amin(0)
         imitation = self.actor.surprise(mean, self.policy.to_unit(batch[ACTION])).mean()
-        return self.alpha * imitation - q.mean() / (losses.divisor(q.abs().mean()) + 1e-6)
+        return self.alpha * imitation - q.mean() / losses.value_scale(q)

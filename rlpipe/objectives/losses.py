@@ -40,6 +40,11 @@ def divisor(statistic: Tensor) -> Tensor:
     return _average.get()([statistic.detach()])[0]
 
 
+def value_scale(q: Tensor) -> Tensor:
+    """Return the mean size of Q, by which an actor's loss is made independent of the rewards' scale."""
+    return divisor(q.abs().mean()) + 1e-6
+
+
 def masked_mean(errors: Tensor, mask: Tensor) -> Tensor:
     return (errors * mask).sum() / divisor(mask.sum())
 

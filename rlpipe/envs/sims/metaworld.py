@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rlpipe.envs.renderer import Cameras, choose_renderer
+from rlpipe.envs.renderer import Cameras, choose_renderer, turn_off_effects
 from rlpipe.envs.robot import Robot
 from rlpipe.errors import RlpipeError, import_extra, unknown_name
 from rlpipe.schema import Size
@@ -90,8 +90,7 @@ class MetaWorld(Robot):
         env.max_path_length = 2**62  # the time limit is a wrapper's
         self.task, self.task_description = task, INSTRUCTIONS[task]
         self.latest = np.zeros(39)
-        # Without a GPU, these effects take most of a frame's time.
-        env.model.light_castshadow[:] = env.model.mat_reflectance[:] = env.model.vis.quality.offsamples = 0
+        turn_off_effects(env.model)
         self.views = Cameras(env.model, env.data)
         super().__init__(env)
 

@@ -13,7 +13,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rlpipe.envs.renderer import Cameras, choose_renderer
+from rlpipe.envs.renderer import Cameras, choose_renderer, turn_off_effects
 from rlpipe.errors import import_extra
 
 IDS = ("ogbench/",)
@@ -66,7 +66,7 @@ class Seeded(gymnasium.Wrapper):
         if self.views is None or self.views.model is not self.simulator.model:  # a reset may build a new one
             self.close_views()
             model, above = self.simulator.model, getattr(self.simulator, "custom_camera", None)
-            model.light_castshadow[:] = model.mat_reflectance[:] = model.vis.quality.offsamples = 0  # they are slow
+            turn_off_effects(model)
             view = {name: getattr(above, name) for name in ("lookat", "distance", "elevation") if hasattr(above, name)}
             self.views = Cameras(model, self.simulator.data, view)
         return self.views.render(None if self.views.free_camera else "front", _VIDEO_SIZE)
