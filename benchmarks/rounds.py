@@ -24,21 +24,32 @@ def race(loops: Mapping[str, Loop], *, rounds: int, count: int) -> Rates:
     return rates
 
 
+def ratio(rates: list[float], baseline: list[float]) -> float:
+    """Return the median of the rounds' own ratios, which a change in the machine's speed disturbs least."""
+    return statistics.median(own / other for own, other in zip(rates, baseline, strict=True))
+
+
 def show(unit: str, rates: Rates, columns: Mapping[str, Mapping[str, str]] | None = None) -> None:
     """Print each loop's median rate, its range, its ratio to the first loop's, and any other `columns`."""
-    columns = columns or {}
-    baseline = statistics.median(next(iter(rates.values())))
-    rows = [["", unit, "Range", "Ratio", *columns], ["---"] * (4 + len(columns))]
+    columns, baseline, rows = columns or {}, next(iter(rates.values())), []
     for name, values in rates.items():
-        median = statistics.median(values)
-        figures = [_rounded(median), f"{_rounded(min(values))}-{_rounded(max(values))}", f"{median / baseline:.2f}"]
-        rows.append([name, *figures, *(column.get(name, "") for column in columns.values())])
-    print(f"{torch.get_num_threads()} threads\n", *(f"| {' | '.join(row)} |" for row in rows), "", sep="\n", flush=True)
+        figures = [rounded(statistics.median(values)), f"{rounded(min(values))}-{rounded(max(values))}"]
+        rows.append([name, *figures, f"{ratio(values, baseline):.2f}", *(each.get(name, "") for each in columns.values())])
+    print(f"{machine()}\n", table(["", unit, "Range", "Ratio", *columns], rows), "", sep="\n", flush=True)
 
 
 def compare(unit: str, loops: Mapping[str, Loop], *, rounds: int, count: int) -> None:
     show(unit, race(loops, rounds=rounds, count=count))
 
 
-def _rounded(rate: float) -> str:
-    return f"{rate:,.{0 if rate >= 10 else 1}f}"
+def machine() -> str:
+    processor = torch.cpu.get_capabilities()["cpu_name"]
+    return f"{torch.get_num_threads()} threads of {processor} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def rounded(rate: float) -> str:
+    return f"{rate:,.{0 if rate >= 10 else 1 if rate >= 1 else 3}f}"

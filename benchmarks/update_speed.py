@@ -1,6 +1,6 @@
-"""Updates per second on a CPU: rlpipe against TorchRL, d3rlpy and JAX, in interleaved rounds.
+"""Updates per second on a CPU: rlpipe against JAX, TorchRL and d3rlpy, in interleaved rounds.
 
-Each is a process of its own, with batches of 256, two hidden layers of 256 and every core. Sampling is included.
+Each is a process of its own, with every core and the sizes in `peers/contender.py`. Sampling is included.
 """
 
 import argparse
@@ -14,11 +14,12 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 import torch
 from made_data import made_data, write_made_data
-from peers.contender import BATCH_SIZE, DONE, HIDDEN
-from rounds import Loop, race, show
+from peers.contender import DONE, WORK
+from rounds import Loop, machine, race, ratio, rounded, show, table
 from torch.utils.flop_counter import FlopCounterMode
 
 import rlpipe
@@ -26,14 +27,15 @@ from rlpipe.training.precision import Precision
 from rlpipe.training.updater import Updater
 
 PEERS = Path(__file__).parent / "peers"
-LIMIT = "Matmul limit"
-ALGORITHMS = ["iql", "td3_bc", "fql"]
+OURS, LIMIT = "rlpipe", "Matmul limit"
+ROUND_OPERATIONS = 5e10
 
 
 class Contender:
-    def __init__(self, command: list[str], caches: Path) -> None:
-        names = ("TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR", "RLPIPE_HOME")
-        variables = os.environ | {name: str(caches / name) for name in names} | {"JAX_PLATFORMS": "cpu"}
+    def __init__(self, command: list[str], caches: Path, **variables: str) -> None:
+        names = ("TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR", "RLPIPE_HOME", "TMPDIR")
+        variables = os.environ | dict.fromkeys(names, str(caches)) | {"JAX_PLATFORMS": "cpu"} | variables
+        caches.mkdir(exist_ok=True)
         self.log = caches.with_suffix(".log")
         started = time.perf_counter()
         with self.log.open("w") as log:
@@ -60,34 +62,33 @@ def commands(algo: str, data: Path, peers_python: str) -> dict[str, list[str]]:
         python = sys.executable if tool == "rlpipe" else peers_python
         return [python, str(PEERS / f"with_{tool}.py"), algo, str(data), *flags]
 
-    if algo == "fql":
-        return {"JAX": command("jax_fql"), "rlpipe, compiled": command("rlpipe", "--compiled")}
-    found = {
-        "TorchRL, eager": command("torchrl"),
-        "TorchRL, compiled": command("torchrl", "--compiled"),
-        "d3rlpy": command("d3rlpy"),
-        **({"JAX": command("jax")} if algo == "iql" else {}),
-        "rlpipe, eager": command("rlpipe"),
-        "rlpipe, compiled": command("rlpipe", "--compiled"),
-    }
+    found = {"JAX": command("jax"), OURS: command("rlpipe", "--compiled")}
+    if algo in ("iql", "td3_bc"):
+        found |= {
+            "TorchRL, eager": command("torchrl"),
+            "TorchRL, compiled": command("torchrl", "--compiled"),
+            "d3rlpy": command("d3rlpy"),
+            f"{OURS}, eager": command("rlpipe"),
+        }
     if algo == "iql" and (torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()):
-        found["rlpipe, compiled, bf16"] = command("rlpipe", "--compiled", "--amp=bf16")
+        found[f"{OURS}, bf16"] = command("rlpipe", "--compiled", "--amp=bf16")
     return found
 
 
 def operations(algo: str) -> float:
     """Count the floating-point operations in the matrix products of an average update."""
-    objective = rlpipe.make_objective(algo, rlpipe.load(data := made_data(1000)), hidden=HIDDEN)
-    buffer = rlpipe.load(data, BATCH_SIZE, windows=objective.windows)
+    work, data = WORK[algo], made_data(1000)
+    objective = rlpipe.make_objective(algo, rlpipe.load(data), hidden=work.hidden, **work.changes)
+    buffer = rlpipe.load(data, work.batch_size, windows=objective.windows)
     updater = Updater(objective, Precision(torch.device("cpu")), steps=2)
-    batch = dict(buffer.sample().select(*objective.in_keys).items(include_nested=True, leaves_only=True))
+    batch = dict(buffer.with_goals(buffer.sample(), objective.goals).items(include_nested=True, leaves_only=True))
     with FlopCounterMode(display=False) as counter:
         for step in range(2):
             updater.update(batch, step)
     return counter.get_total_flops() / 2
 
 
-def matmul_limit(operations: float) -> Loop:
+def matmul_limit(operations: float, count: int) -> Loop:
     """Return a loop that makes as many operations in large square products, with the faster of PyTorch's libraries."""
     square = torch.randn(size := 1024, size)
 
@@ -97,13 +98,14 @@ def matmul_limit(operations: float) -> Loop:
     loops = {"BLAS": repeating(lambda: square @ square)}
     if torch.backends.mkldnn.is_available():
         loops["oneDNN"] = repeating(lambda: torch.ops.mkldnn._linear_pointwise(square, square, None, "none", [], ""))
-    rates = race(loops, rounds=5, count=50)
+    rates = race(loops, rounds=3, count=count)
     return loops[max(loops, key=lambda name: statistics.median(rates[name]))]
 
 
-def measure(algo: str, data: Path, args: argparse.Namespace) -> dict[str, list[float]]:
+def measure(algo: str, data: Path, args: argparse.Namespace) -> dict[str, Any]:
     start_ups: dict[str, str] = {}
     loops: dict[str, Loop] = {}
+    count = 2 * round(ROUND_OPERATIONS / (each := operations(algo)) / 2)  # even, since some actors skip every other
     with ExitStack() as exits:
         for number, (name, command) in enumerate(commands(algo, data, args.peers).items()):
             caches = data.with_name(f"{algo}-{number}")
@@ -111,27 +113,39 @@ def measure(algo: str, data: Path, args: argparse.Namespace) -> dict[str, list[f
                 pass
             loops[name] = warm = exits.enter_context(closing(Contender(command, caches)))
             start_ups[name] = f"{cold.start_up:.0f}, {warm.start_up:.0f}"
-        rates = race(loops | {LIMIT: matmul_limit(count := operations(algo))}, rounds=args.rounds, count=args.updates)
-    limit = statistics.median(rates[LIMIT])
-    shares = {name: f"{statistics.median(values) / limit:.0%}" for name, values in rates.items()}
-    print(f"{algo}: {count / 1e9:.2f} GFLOP an update, ", end="")
-    show("Updates/s", rates, {"Of the limit": shares, "Start-up, s: cold, warm": start_ups})
-    return rates
+        rates = race(loops | {LIMIT: matmul_limit(each, count)}, rounds=args.rounds, count=count)
+    print(f"{WORK[algo].title}, ", end="")
+    show("Updates/s", rates, {"Start-up, s: cold, warm": start_ups})
+    return {"operations": each, "rates": rates, "start_ups": start_ups}
+
+
+def summarise(measured: dict[str, Any]) -> None:
+    """Print one row for each algorithm, with its fastest peer."""
+    header = ["", "GFLOP", OURS, "Fastest peer", "Speed-up", "Share of the limit", "Start-up, s", "The peer's start-up"]
+    rows = []
+    for algo, found in measured.items():
+        rates, starts = found["rates"], found["start_ups"]
+        medians = {name: statistics.median(values) for name, values in rates.items()}
+        peer = max((name for name in rates if not name.startswith((OURS, LIMIT))), key=medians.__getitem__)
+        speeds = [rounded(medians[OURS]), f"{peer}, {rounded(medians[peer])}"]
+        ratios = [f"{ratio(rates[OURS], rates[peer]):.2f}", f"{ratio(rates[OURS], rates[LIMIT]):.0%}"]
+        rows.append([WORK[algo].title, f"{found['operations'] / 1e9:.2f}", *speeds, *ratios, starts[OURS], starts[peer]])
+    print(f"Updates per second on {machine()}\n", table(header, rows), sep="\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", default=".peers/bin/python", help="the Python that has peers/requirements.txt")
-    parser.add_argument("--algos", nargs="+", choices=ALGORITHMS, default=ALGORITHMS)
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--updates", type=int, default=200, help="per round")
+    parser.add_argument("--algos", nargs="+", choices=WORK, default=list(WORK))
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--json", type=Path, help="a file for every round's rates")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         data = write_made_data(Path(folder, "made.hdf5"), 1_000_000)
-        rates = {algo: measure(algo, data, args) for algo in args.algos}
+        measured = {algo: measure(algo, data, args) for algo in args.algos}
+    summarise(measured)
     if args.json:
-        args.json.write_text(json.dumps(rates))
+        args.json.write_text(json.dumps({"machine": machine(), "algorithms": measured}))
 
 
 if __name__ == "__main__":

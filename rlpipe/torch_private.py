@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from tensordict import TensorDict
@@ -32,6 +31,10 @@ foreach_norm = torch._foreach_norm
 foreach_sqrt = torch._foreach_sqrt
 foreach_sub_ = torch._foreach_sub_
 FOREACH_NORM_OPERATOR = torch.ops.aten._foreach_norm.Scalar
+FOREACH_LERP_OPERATOR = torch.ops.aten._foreach_lerp_.Scalar
+FOREACH_SUB_OPERATOR = torch.ops.aten._foreach_sub.List
+FOREACH_MUL_OPERATOR = torch.ops.aten._foreach_mul.Scalar
+FOREACH_ADD_OPERATOR = torch.ops.aten._foreach_add_.List
 FOREACH_PREFIX = "_foreach_"
 
 
@@ -92,20 +95,6 @@ def build_library(graph: GraphModule, inputs: list[Tensor], options: dict[str, A
 
 def load_library(path: str) -> Callable[[list[Tensor]], Any]:
     return torch._C._aoti.AOTIModelContainerRunnerCpu(path, 1).run
-
-
-@contextmanager
-def editing_library_source(edit: Callable[[str, str], tuple[str, str]]) -> Iterator[None]:
-    """Pass a library's two C++ files, its calls and its kernels, through `edit` before they are compiled."""
-    from torch._inductor.codecache import AotCodeCompiler
-
-    build = AotCodeCompiler.compile
-
-    def edited(graph: Any, calls: str, kernels: str, *args: Any, **options: Any) -> Any:
-        return build(graph, *edit(calls, kernels), *args, **options)
-
-    with mock.patch.object(AotCodeCompiler, "compile", edited):
-        yield
 
 
 # TorchRL and TensorDict

@@ -1,107 +1,99 @@
-"""IQL in JAX, with rlpipe's networks and order of updates: many updates in one `lax.scan`, on one packed table."""
+"""Train one of `jax_algorithms`: many updates in one `lax.scan`, on one packed table."""
 
 import os
-from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import contender
 import jax
 import jax.numpy as jnp
+import jax_algorithms
 import numpy as np
 import optax
-from contender import BATCH_SIZE, BETA, DISCOUNT, EXPECTILE, HIDDEN, LR, MAX_WEIGHT, TAU
+from contender import DISCOUNT, LR, TAU
+from jax_algorithms import Algorithm, Batch
 
-Layers = list[tuple[jax.Array, jax.Array]]
-State = tuple[Any, ...]
+State = tuple[Any, Any, list[Any]]
+"""The weights, the target networks, and each stage's moments."""
 
-# The fastest of the variants tried. Critics under vmap, a flat optimiser, oneDNN and fast math gained nothing.
+# The fastest of the variants tried. A flat optimiser, oneDNN and fast math gained nothing.
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_experimental_ynn_fusion_type=")
 
 OPTIMIZER = optax.adam(LR)
+SUBGOAL_STEPS = 25
 
 
-def network(rng: np.random.Generator, inputs: int, outputs: int) -> Layers:
-    def uniform(fan_in: int, *shape: int) -> jax.Array:
-        return jnp.asarray(rng.uniform(-(fan_in**-0.5), fan_in**-0.5, shape), jnp.float32)
+class Table:
+    def __init__(self, data: dict[str, np.ndarray]) -> None:
+        columns = {
+            "state": data["observations"],
+            "action": data["actions"],
+            "next": data["next_observations"],
+            "next_action": np.roll(data["actions"], -1, 0),
+            "reward": data["rewards"][:, None],
+            "terminal": data["terminals"][:, None],
+        }
+        self.widths = {name: column.shape[1] for name, column in columns.items()}
+        lasts = np.flatnonzero(data["terminals"] | data["timeouts"])
+        ends = lasts[lasts.searchsorted(np.arange(len(data["rewards"])))]
+        self.arrays = jnp.asarray(np.hstack(list(columns.values())), jnp.float32), jnp.asarray(ends, jnp.int32)
 
-    return [(uniform(a, a, b), uniform(a, b)) for a, b in pairwise([inputs, *HIDDEN, outputs])]
-
-
-def forward(layers: Layers, values: jax.Array) -> jax.Array:
-    for weight, bias in layers[:-1]:
-        values = jax.nn.relu(values @ weight + bias)
-    return values @ layers[-1][0] + layers[-1][1]
-
-
-def twins(critics: list[Layers], values: jax.Array) -> jax.Array:
-    return jnp.stack([forward(layers, values) for layers in critics])
-
-
-def loss(weights: dict[str, Any], targets: list[Layers], rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-    observed, acted = len(weights["value"][0][0]), len(weights["log_std"])
-    both, successor, reward, terminal = jnp.split(rows, np.cumsum([observed + acted, observed, 1]), axis=1)
-    state, action = both[:, :observed], both[:, observed:]
-    target = jax.lax.stop_gradient(reward + DISCOUNT * (1 - terminal) * forward(weights["value"], successor))
-    advantage = twins(targets, both).min(0) - forward(weights["value"], state)
-    log_std = weights["log_std"].clip(-20, 2)
-    deviation = (action - jnp.tanh(forward(weights["actor"], state))) * jnp.exp(-log_std)
-    surprise = (deviation**2 / 2 + log_std).sum(-1, keepdims=True)
-    losses = jnp.stack(
-        [
-            (jnp.where(advantage < 0, 1 - EXPECTILE, EXPECTILE) * advantage**2).mean(),
-            ((twins(weights["critics"], both) - target) ** 2).mean(),
-            (jnp.exp(BETA * jax.lax.stop_gradient(advantage)).clip(max=MAX_WEIGHT) * surprise).mean(),
-        ]
-    )
-    return losses.sum(), losses
+    def sample(self, arrays: tuple[jax.Array, jax.Array], key: jax.Array, size: int, *, goals: bool) -> Batch:
+        (rows, ends), keys = arrays, jax.random.split(key)
+        index = jax.random.randint(keys[0], (size,), 0, len(rows))
+        batch = dict(zip(self.widths, jnp.split(rows[index], np.cumsum([*self.widths.values()])[:-1], 1), strict=True))
+        if not goals:
+            return batch
+        end, (kind, geometric, other, ahead) = ends[index], jax.random.uniform(keys[1], (4, size))
+        later = jnp.minimum(index + 1 + (jnp.log1p(-geometric) / np.log(DISCOUNT)).astype(int), end)
+        goal = jnp.where(kind < 0.2, index, jnp.where(kind < 0.7, later, (other * len(rows)).astype(int)))
+        near, far = jnp.minimum(index + SUBGOAL_STEPS, end), index + jnp.ceil(ahead * (end - index)).astype(int)
+        places = {"goal": goal, "near": near, "far": far, "subgoal": jnp.minimum(near, far)}
+        found = {name: rows[place, : self.widths["state"]] for name, place in places.items()}
+        return batch | found | {"reached": (goal == index)[:, None]}
 
 
-@partial(jax.jit, static_argnames="updates", donate_argnames="state")
-def train(state: State, table: jax.Array, updates: int) -> tuple[State, jax.Array]:
-    def update(state: State, index: jax.Array) -> tuple[State, jax.Array]:
-        weights, targets, moments = state
-        gradients, losses = jax.grad(loss, has_aux=True)(weights, targets, table[index])
-        changes, moments = OPTIMIZER.update(gradients, moments)
-        weights = optax.apply_updates(weights, changes)
-        return (weights, optax.incremental_update(weights["critics"], targets, TAU), moments), losses
-
-    key, draw = jax.random.split(state[0])
-    learned, losses = jax.lax.scan(
-        update, state[1:], jax.random.randint(draw, (updates, BATCH_SIZE), 0, len(table)), unroll=2
-    )
-    return (key, *learned), losses
-
-
-def packed() -> tuple[jax.Array, int, int]:
-    """Return the table, and the sizes of an observation and an action."""
-    data = contender.read(contender.arguments().data)
-    columns = ("observations", "actions", "next_observations", "rewards", "terminals")
-    table = jnp.asarray(np.column_stack([data[name] for name in columns]), jnp.float32)
-    return table, data["observations"].shape[1], data["actions"].shape[1]
-
-
-def serve(train: Callable[..., tuple[State, jax.Array]], weights: dict[str, Any], table: jax.Array) -> None:
-    state = (jax.random.key(0), weights, jax.tree.map(jnp.copy, weights["critics"]), OPTIMIZER.init(weights))
-
-    def loop(updates: int) -> None:
-        nonlocal state
-        state, losses = train(state, table, updates)
-        assert np.isfinite(losses).all()
-
-    contender.serve(loop)
+def update(algorithm: Algorithm, state: State, batch: Batch, key: jax.Array, *, whole: bool) -> tuple[State, Any]:
+    """Take the first stage's step. With `whole`, also take the others' and move the targets."""
+    (weights, targets, moments), total = state, 0.0
+    moments = list(moments)
+    for number, (loss, names) in enumerate(algorithm.stages if whole else algorithm.stages[:1]):
+        own, others = {name: weights[name] for name in names}, (targets, batch, jax.random.fold_in(key, number))
+        value, gradients = jax.value_and_grad(lambda own: loss(weights | own, *others))(own)  # noqa: B023
+        changes, moments[number] = OPTIMIZER.update(gradients, moments[number])
+        weights, total = weights | optax.apply_updates(own, changes), total + value
+    if whole:
+        targets = optax.incremental_update({name: weights[name] for name in targets}, targets, TAU)
+    return (weights, targets, moments), total
 
 
 def main() -> None:
-    (table, observed, acted), rng = packed(), np.random.default_rng(0)
-    weights = {
-        "value": network(rng, observed, 1),
-        "critics": [network(rng, observed + acted, 1) for _ in range(2)],
-        "actor": network(rng, observed, acted),
-        "log_std": jnp.zeros(acted),
-    }
-    serve(train, weights, table)
+    args = contender.arguments()
+    work, table = contender.WORK[args.algo], Table(contender.read(args.data))
+    algorithm = getattr(jax_algorithms, args.algo)(table.widths["state"], table.widths["action"], work.hidden)
+
+    @partial(jax.jit, static_argnames="periods", donate_argnames="state")
+    def train(state: State, arrays: Any, seed: int, periods: int) -> tuple[State, jax.Array]:
+        def period(state: State, keys: jax.Array) -> tuple[State, jax.Array]:
+            for place, (draw, noise) in enumerate(keys, start=1):
+                batch = table.sample(arrays, draw, work.batch_size, goals=algorithm.goals)
+                state, loss = update(algorithm, state, batch, noise, whole=place == algorithm.delay)
+            return state, loss
+
+        keys = jax.random.split(jax.random.key(seed), (periods, algorithm.delay, 2))
+        return jax.lax.scan(period, state, keys, unroll=int(os.environ.get("U", 1)))
+
+    weights = jax.tree.map(jnp.asarray, algorithm.weights)
+    targets = {name: jax.tree.map(jnp.copy, weights[name]) for name in algorithm.tracked}
+    moments = [OPTIMIZER.init({name: weights[name] for name in names}) for _, names in algorithm.stages]
+    state, seeds = (weights, targets, moments), iter(range(10**9))
+
+    def loop(updates: int) -> None:
+        nonlocal state
+        state, losses = train(state, table.arrays, next(seeds), max(1, updates // algorithm.delay))
+        assert np.isfinite(losses).all()
+
+    contender.serve(loop)
 
 
 if __name__ == "__main__":

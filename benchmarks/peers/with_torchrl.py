@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import contender
 import torch
-from contender import BATCH_SIZE, BETA, EXPECTILE, HIDDEN, LR, TAU
+from contender import BETA, EXPECTILE, LR, TAU
 from tensordict import TensorDict
 from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
 from torch import nn
@@ -12,12 +12,14 @@ from torchrl.data import TensorDictReplayBuffer, TensorStorage
 from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor, ValueOperator
 from torchrl.objectives import IQLLoss, SoftUpdate, TD3BCLoss
 
+WORK = contender.WORK[contender.arguments().algo]
+
 Update = Callable[[TensorDict, bool], None]
 """Takes a batch, and whether the update is an even one."""
 
 
 def network(inputs: int, outputs: int) -> MLP:
-    return MLP(inputs, outputs, num_cells=list(HIDDEN), activation_class=nn.ReLU)
+    return MLP(inputs, outputs, num_cells=list(WORK.hidden), activation_class=nn.ReLU)
 
 
 def descend(loss: torch.Tensor, optimizer: torch.optim.Optimizer) -> None:
@@ -79,7 +81,7 @@ def main() -> None:
     }
     rows = {"observation": data["observations"], "action": data["actions"], "next": following}
     storage = TensorStorage(TensorDict(rows, [len(data["rewards"])]))
-    buffer = TensorDictReplayBuffer(storage=storage, batch_size=BATCH_SIZE)
+    buffer = TensorDictReplayBuffer(storage=storage, batch_size=WORK.batch_size)
     update = {"iql": iql, "td3_bc": td3_bc}[args.algo](data["observations"].shape[1], data["actions"].shape[1])
     update = torch.compile(update) if args.compiled else update
 

@@ -6,7 +6,8 @@ from typing import Any
 from rlpipe.config.compose import FINETUNING, preset
 from rlpipe.config.settings import Settings
 from rlpipe.errors import RlpipeError
-from rlpipe.training.compile.tracing import WORTH_COMPILING, has_compiler
+from rlpipe.training.compile.cxx import has_compiler
+from rlpipe.training.compile.tracing import WORTH_COMPILING
 from rlpipe.training.online import UpdateSchedule
 
 log = logging.getLogger(__name__)

@@ -12,6 +12,7 @@ from rlpipe.networks.encoders import Observation, ObservationEncoder, encoder_an
 
 LayerNorm = bool | Literal["after"]
 """True normalises before each activation."""
+Members = Tensor | slice | None
 
 
 class MLP(nn.Module):
@@ -46,7 +47,7 @@ class MLP(nn.Module):
         self.dropout = 0.0
         """The share of hidden units that is dropped in training mode."""
 
-    def forward(self, observation: Observation, *extra: Tensor, members: Tensor | None = None) -> Tensor:
+    def forward(self, observation: Observation, *extra: Tensor, members: Members = None) -> Tensor:
         """Of several `copies`, only those that `members` numbers are run."""
         values, which = self.observation_encoder(observation), () if members is None else (members,)
         values = torch.cat([values, *extra], dim=-1) if extra else values
@@ -74,6 +75,10 @@ class TwinCritic(nn.Module):
     def forward(self, observation: Observation, action: Tensor) -> Tensor:
         return self.net(observation, action)
 
+    def first(self, observation: Observation, action: Tensor) -> Tensor:
+        """Return the first function's (B, 1) values, without running the second."""
+        return self.net(observation, action, members=slice(1))[0]
+
     def of_candidates(self, observation: Observation, actions: Tensor) -> Tensor:
         """Return the (2, N, B, 1) values of (N, B, A) actions. Each observation is encoded once."""
         features = self.encode(observation).expand(len(actions), -1, -1)
@@ -87,7 +92,7 @@ class StackedLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(copies, inputs, outputs).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(copies, 1, outputs).uniform_(-bound, bound))
 
-    def forward(self, values: Tensor, members: Tensor | None = None) -> Tensor:
+    def forward(self, values: Tensor, members: Members = None) -> Tensor:
         weight, bias = _of_members(self, members)
         # Not baddbmm: a compiler fuses the separate bias into the activation.
         product = torch.bmm(values.expand(len(weight), -1, -1), weight)
@@ -100,16 +105,18 @@ class StackedLayerNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(copies, 1, width))
         self.bias = nn.Parameter(torch.zeros(copies, 1, width))
 
-    def forward(self, values: Tensor, members: Tensor | None = None) -> Tensor:
+    def forward(self, values: Tensor, members: Members = None) -> Tensor:
         weight, bias = _of_members(self, members)
         return nn.functional.layer_norm(values.float(), values.shape[-1:]) * weight + bias
 
 
-def _of_members(layer: StackedLinear | StackedLayerNorm, members: Tensor | None) -> list[Tensor]:
-    return [each if members is None else each.index_select(0, members) for each in (layer.weight, layer.bias)]
+def _of_members(layer: StackedLinear | StackedLayerNorm, members: Members) -> list[Tensor]:
+    if isinstance(members, Tensor):
+        return [layer.weight.index_select(0, members), layer.bias.index_select(0, members)]
+    return [each[members] if members else each for each in (layer.weight, layer.bias)]
 
 
-def in_fp32(layer: nn.Module, values: Tensor, *others: Tensor) -> Tensor:
+def in_fp32(layer: nn.Module, values: Tensor, *others: Members) -> Tensor:
     """Run a last layer outside autocast. In bf16, 300 + 0.9 is 300: too coarse for a value or an action."""
     with torch.autocast(values.device.type, enabled=False):
         return layer(values.float(), *others)

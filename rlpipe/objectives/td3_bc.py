@@ -79,5 +79,5 @@ class TD3BC(Objective):
     def actor_loss(self, batch: TensorDictBase) -> Tensor:
         state, action = self.policy.preprocess(batch[OBSERVATION]), self.policy.to_unit(batch[ACTION])
         chosen = self.actor(state)
-        q = self.critic(state, chosen)[0]
+        q = self.critic.first(state, chosen)
         return -self.alpha * q.mean() / losses.divisor(q.abs().mean()) + (chosen - action).square().mean()

@@ -14,7 +14,7 @@ from rlpipe.networks.mlp import MLP, StackedLinear
 from rlpipe.objectives.base import Objective, frozen_copy
 from rlpipe.objectives.stages import Adam, Descend, Stage, Track
 from rlpipe.schema import Key
-from rlpipe.training.compile.tracing import has_compiler
+from rlpipe.training.compile.cxx import has_compiler
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ import copy
 import hashlib
 import inspect
 import logging
+import os
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rlpipe import torch_private
-from rlpipe.training.compile import cache, matmul, rewrites
+from rlpipe.training.compile import cache, cxx, matmul, rewrites, scalars
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,10 @@ _OPTIONS = {
 _CPU_OPTIONS = _OPTIONS | {
     "pattern_matcher": False,  # it would undo the rewrites
     "cpp.min_chunk_size": 4096,  # smaller loops do not repay waking another thread
-    "aot_inductor.compile_wrapper_opt_level": "Og",  # runs as fast as O1, and builds sooner
+    "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-adds
+    "cpp.vec_isa_ok": True,  # Inductor would spend five seconds on trying the compiler with each instruction set
+    "aot_inductor.precompile_headers": False,  # that takes as long as it saves in four compilations
+    "aot_inductor.compile_wrapper_opt_level": os.environ.get("OPT", "O0"),
     "aot_inductor.enable_line_tables": False,
 }
 _LIBRARY = "update.so"
@@ -41,10 +45,12 @@ _LIBRARY = "update.so"
 
 def lower(graph: GraphModule, inputs: list[Tensor]) -> Compiled:
     """Compile the graph into a function of a list like `inputs`, which it changes in place as the graph would."""
-    graph, constants = _without_constants(graph)
+    graph, constants = _without_constants(graph, inputs[0].device)
     inputs = [*inputs, *constants]
     if inputs[0].is_cpu:
         with cache.entry(_cache_key(graph, inputs), partial(_build, graph, inputs)) as folder:
+            if matmul.is_faster():
+                matmul.load()
             run = torch_private.load_library(str(folder / _LIBRARY))
         return lambda tensors: run(tensors + constants)
     compiled = torch_private.inductor_compile(_without_meta(graph), inputs, _OPTIONS)
@@ -53,7 +59,7 @@ def lower(graph: GraphModule, inputs: list[Tensor]) -> Compiled:
 
 def lower_with_torch_compile(graph: GraphModule, inputs: list[Tensor]) -> Compiled:
     """Do as `lower` does, through PyTorch's public interface. This runs the graph once."""
-    graph, constants = _without_constants(graph)
+    graph, constants = _without_constants(graph, inputs[0].device)
     compiled = torch.compile(graph.forward, fullgraph=True, dynamic=False, options={"fallback_random": True})
     compiled(*inputs, *constants)
     return lambda tensors: compiled(*tensors, *constants)
@@ -63,9 +69,12 @@ def _build(graph: GraphModule, inputs: list[Tensor], folder: Path) -> None:
     log.info("Compiling the update. Later runs with the same sizes and settings will reuse it")
     graph = make_fx(graph, rewrites.FOR_CPU, tracing_mode="fake")(*inputs)
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it misses CUDA, which is not needed
-    with tempfile.TemporaryDirectory() as scratch, matmul.using_own_kernel():
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
         library = Path(scratch, "build", _LIBRARY)
-        options = _CPU_OPTIONS | {"aot_inductor.output_path": str(library)}
+        options = _CPU_OPTIONS | {"aot_inductor.output_path": str(library), "cpp.cxx": (cxx.with_two_jobs(Path(scratch)),)}
+        if matmul.is_faster():
+            matmul.substitute(graph)
+            options |= matmul.OPTIONS
         torch_private.build_library(_without_meta(graph), inputs, options)
         shutil.copy(library, folder)
         for operators in library.parent.glob("*.wrapper.json"):  # those that it calls by name, if any
@@ -76,13 +85,13 @@ def _cache_key(graph: GraphModule, inputs: list[Tensor]) -> str:
     """Return the cache key. Every run traces again, so no change to Python code can leave a stale library in use."""
     layouts = [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in inputs]
     machine = (sorted(torch.cpu.get_capabilities().items()), torch.get_num_threads())
-    kernels = matmul.is_faster() and matmul.SOURCE.read_text()
+    kernels = matmul.is_faster() and inspect.getsource(matmul)
     compiler = (torch.__version__, torch.version.git_version, _CPU_OPTIONS, inspect.getsource(rewrites))
     modes = (torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype())
     return hashlib.sha256(repr((graph.code, layouts, machine, kernels, compiler, modes)).encode()).hexdigest()[:32]
 
 
-def _without_constants(original: GraphModule) -> tuple[GraphModule, list[Tensor]]:
+def _without_constants(original: GraphModule, device: torch.device) -> tuple[GraphModule, list[Tensor]]:
     """Turn the graph's constant tensors into inputs, so that its code alone says what is compiled."""
     graph = GraphModule(original, copy.deepcopy(original.graph))
     constants: list[Tensor] = []
@@ -94,6 +103,9 @@ def _without_constants(original: GraphModule) -> tuple[GraphModule, list[Tensor]
             node.replace_all_uses_with(last)
             graph.graph.erase_node(node)
             constants.append(constant.detach())
+    with graph.graph.inserting_after(last):
+        source = graph.graph.placeholder("scalars")
+    constants.append(scalars.lift(graph.graph, source, device))
     graph.recompile()
     return graph, constants
 

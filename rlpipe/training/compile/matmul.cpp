@@ -1,113 +1,180 @@
-// A float32 matmul for small matrices. matmul.py says when it is used.
+// A float32 matrix product with a fused bias and ReLU, for the small matrices of an update. See matmul.py.
 
-#include <atomic>
-#include <utility>
-#include <vector>
-
+#include <omp.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#include <xmmintrin.h>
 
-namespace rlpipe {
+#ifndef LANES
+#ifdef __AVX512F__
+#define LANES 16
+#else
+#define LANES 8
+#endif
+#endif
 
-using Vector = at::vec::Vectorized<float>;
-constexpr int64_t LANES = Vector::size();
-constexpr int64_t MAX_DEPTH = 512;  // a panel of more rows would outgrow the cache
-constexpr int64_t ROWS = 6, TASK_ROWS = 2 * ROWS;
+// The loops over a tile are unrolled, so that its sums stay in registers.
+#define EACH(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < count; index++)
+
+namespace {
+
+using Vector = float __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+// A tile has ROWS by WIDTH sums. A block of the right factor has at most DEPTH by COLUMNS, and fits in the L2 cache.
+constexpr int64_t ROWS = 6, VECTORS = LANES / 4, WIDTH = VECTORS * LANES, DEPTH = 256, COLUMNS = 256;
 
 int64_t parts(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
+int64_t least(int64_t one, int64_t other) { return one < other ? one : other; }
+Vector* vectors(const float* values) { return reinterpret_cast<Vector*>(const_cast<float*>(values)); }
 
-// One matrix, or a batch of them.
+// A matrix, or a batch of them.
 struct Matrices {
-  float* data;
-  int32_t dtype;
-  int64_t count, rows, columns, step, row_step, column_step;
+  float* data = nullptr;
+  int64_t axes = 0, count = 0, rows = 0, columns = 0, step = 0, row_step = 0, column_step = 0;
 
-  explicit Matrices(AtenTensorHandle tensor) {
-    int64_t axes, *sizes, *steps;
-    aoti_torch_get_data_ptr(tensor, reinterpret_cast<void**>(&data));
-    aoti_torch_get_dtype(tensor, &dtype);
-    aoti_torch_get_dim(tensor, &axes);
-    aoti_torch_get_sizes(tensor, &sizes);
-    aoti_torch_get_strides(tensor, &steps);
+  explicit Matrices(const AtenTensorHandle* tensor) {
+    if (!tensor) return;
+    int64_t *sizes, *steps;
+    aoti_torch_get_data_ptr(*tensor, reinterpret_cast<void**>(&data));
+    aoti_torch_get_dim(*tensor, &axes);
+    aoti_torch_get_sizes(*tensor, &sizes);
+    aoti_torch_get_strides(*tensor, &steps);
     count = axes == 3 ? sizes[0] : 1, rows = sizes[axes - 2], columns = sizes[axes - 1];
     step = steps[0], row_step = steps[axes - 2], column_step = steps[axes - 1];
   }
 
+  bool is_dense() const { return !data || column_step == 1; }
   float* at(int64_t matrix, int64_t row, int64_t column) const {
     return data + matrix * step + row * row_step + column * column_step;
   }
 };
 
-// Copy `width` columns into a panel with rows of WIDTH, padded with zeros.
-template <int64_t WIDTH>
-void fill(float* panel, const Matrices& from, int64_t matrix, int64_t column, int64_t width) {
-  if (width < WIDTH) std::fill_n(panel, from.rows * WIDTH, 0.f);
-  if (from.column_step == 1) {
-    for (int64_t k = 0; k < from.rows; k++)
-      for (int64_t j = 0; j < width; j += LANES)
-        Vector::loadu(from.at(matrix, k, column + j), std::min(LANES, width - j)).store(panel + k * WIDTH + j);
-    return;
-  }
-  for (int64_t j = 0; j < width; j += LANES)
-    for (int64_t k = 0; k < from.rows; k += LANES)
-      at::vec::transpose_mxn<float>(from.at(matrix, k, column + j), from.column_step, panel + k * WIDTH + j, WIDTH,
-                                    std::min(LANES, width - j), std::min(LANES, from.rows - k));
-}
-
-// The loops over a tile are unrolled, so that its ROWS by VECTORS sums stay in registers.
-#define EACH(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < count; index++)
-
-template <int VECTORS>
-void tile(const Matrices& out, const Matrices& left, const float* panel, int64_t panel_step, int64_t matrix,
-          int64_t row, int64_t column) {
-  Vector sums[ROWS][VECTORS];
-  const float* factors[ROWS];
-  EACH(i, ROWS) factors[i] = left.at(matrix, std::min(row + i, out.rows - 1), 0);
-  EACH(i, ROWS) EACH(j, VECTORS) sums[i][j] = Vector(0.f);
-  for (int64_t k = 0; k < left.columns; k++, panel += panel_step)
-    EACH(i, ROWS) EACH(j, VECTORS) sums[i][j] =
-        at::vec::fmadd(Vector(factors[i][k * left.column_step]), Vector::loadu(panel + j * LANES), sums[i][j]);
-  EACH(i, ROWS) EACH(j, VECTORS) if (const int64_t at = column + j * LANES; row + i < out.rows && at < out.columns)
-    sums[i][j].store(out.at(matrix, row + i, at), std::min(LANES, out.columns - at));
-}
-
-// A task is a few rows of one panel. Each thread starts on its own share of them and, since cores run at unequal
-// speeds, then helps the others. Whoever does a task adds in the same order, and so gets the same bits.
-template <int VECTORS>
-void multiply(const Matrices& out, const Matrices& left, const Matrices& right) {
-  constexpr int64_t WIDTH = VECTORS * LANES;
-  const int64_t threads = omp_get_max_threads(), panels = parts(out.columns, WIDTH);
-  const int64_t per_panel = parts(out.rows, TASK_ROWS), tasks = out.count * panels * per_panel;
-  const int64_t share = parts(tasks, threads);
-  struct alignas(64) Counter : std::atomic<int64_t> {};
-  std::vector<Counter> taken(threads);
-#pragma omp parallel
-  {
-    alignas(64) float copy[MAX_DEPTH * WIDTH];
-    const float* copied = nullptr;
-    for (int64_t offset = 0; offset < threads; offset++) {
-      const int64_t owner = (omp_get_thread_num() + offset) % threads, end = std::min(tasks, (owner + 1) * share);
-      for (int64_t task; (task = owner * share + taken[owner]++) < end;) {
-        const int64_t matrix = task / per_panel / panels, first = task % per_panel * TASK_ROWS;
-        const int64_t column = task / per_panel % panels * WIDTH, width = std::min(WIDTH, out.columns - column);
-        const float* panel = right.at(matrix, 0, column);
-        const bool in_place = right.column_step == 1 && width == WIDTH;
-        if (!in_place && std::exchange(copied, panel) != panel) fill<WIDTH>(copy, right, matrix, column, width);
-        for (int64_t row = first; row < std::min(first + TASK_ROWS, out.rows); row += ROWS)
-          tile<VECTORS>(out, left, in_place ? panel : copy, in_place ? right.row_step : WIDTH, matrix, row, column);
+// Copy `depth` rows of `width` columns into panels of WIDTH columns each, padded with zeros.
+void pack(float* panels, const float* from, int64_t row_step, int64_t column_step, int64_t depth, int64_t width) {
+  const int64_t plain = column_step == 1 ? width / WIDTH : 0;
+  for (int64_t k = 0; k < depth; k++)
+    for (int64_t panel = 0; panel < plain; panel++)
+      EACH(j, VECTORS) vectors(panels + (panel * depth + k) * WIDTH)[j] = vectors(from + k * row_step + panel * WIDTH)[j];
+  width -= plain * WIDTH, from += plain * WIDTH, panels += plain * depth * WIDTH;
+  for (; width > 0; width -= WIDTH, from += WIDTH * column_step, panels += depth * WIDTH) {
+    int64_t k = 0;
+    for (; width >= WIDTH && row_step == 1 && k + 4 <= depth; k += 4)
+      for (int64_t j = 0; j < WIDTH; j += 4) {
+        __m128 square[4];
+        EACH(i, 4) square[i] = _mm_loadu_ps(from + (j + i) * column_step + k);
+        _MM_TRANSPOSE4_PS(square[0], square[1], square[2], square[3]);
+        EACH(i, 4) _mm_storeu_ps(panels + (k + i) * WIDTH + j, square[i]);
       }
+    for (; k < depth; k++) {
+      EACH(j, VECTORS) vectors(panels + k * WIDTH)[j] = Vector{};
+      for (int64_t j = 0; j < least(width, WIDTH); j++) panels[k * WIDTH + j] = from[k * row_step + j * column_step];
     }
   }
 }
 
-using Blas = int32_t(AtenTensorHandle, AtenTensorHandle, AtenTensorHandle);
+struct Product {
+  Matrices out, left, right, bias, gate;
+  bool relu;
 
-int32_t matmul(Blas blas, AtenTensorHandle result, AtenTensorHandle first_factor, AtenTensorHandle second_factor) {
-  const Matrices out(result), left(first_factor), right(second_factor);
-  const bool dense = out.column_step == 1 && (right.column_step == 1 || right.row_step == 1);
-  if (left.dtype != aoti_torch_dtype_float32() || left.columns > MAX_DEPTH || !dense)
-    return blas(result, first_factor, second_factor);
-  (out.columns <= LANES ? multiply<1> : out.columns <= 2 * LANES ? multiply<2> : multiply<4>)(out, left, right);
-  return 0;
+  // Add to a tile of `out` what the `depth` terms from `first` on contribute. After the last, apply the rest.
+  template <int STEP, int USED, bool WHOLE>
+  __attribute__((noinline)) void tile(const float* const* factors, const float* panel, int64_t first, int64_t depth,
+                                      int64_t matrix, int64_t row, int64_t column) const {
+    float* const corner = out.at(matrix, row, column);
+    const float *const biases = bias.at(matrix, row, column), *const gates = gate.at(matrix, row, column);
+    Vector sums[ROWS][USED] = {};
+#pragma GCC unroll 4
+    for (int64_t k = 0; k < depth; k++, panel += WIDTH)
+      EACH(i, ROWS) EACH(j, USED) sums[i][j] += (STEP == 1 ? factors[i][k] : factors[0][STEP * k + i]) * vectors(panel)[j];
+
+    const int64_t rows = WHOLE ? ROWS : out.rows - row, columns = WHOLE ? WIDTH : out.columns - column;
+    const auto load = [&](const float* from, const Matrices& layout, int i, int j) {
+      if (WHOLE) return Vector(vectors(from + i * layout.row_step)[j]);
+      Vector some = {};
+      for (int64_t lane = 0; i < rows && lane < least(LANES, columns - j * LANES); lane++)
+        some[lane] = from[i * layout.row_step + (j * LANES + lane) * layout.column_step];
+      return some;
+    };
+    if (first) EACH(i, ROWS) EACH(j, USED) sums[i][j] += load(corner, out, i, j);
+    if (first + depth == left.columns) {
+      if (bias.data) EACH(i, ROWS) EACH(j, USED) sums[i][j] += load(biases, bias, i, j);
+      if (relu) EACH(i, ROWS) EACH(j, USED) sums[i][j] = sums[i][j] < 0 ? 0 : sums[i][j];  // which keeps a NaN
+      if (gate.data) EACH(i, ROWS) EACH(j, USED) sums[i][j] = load(gates, gate, i, j) <= 0 ? 0 : sums[i][j];
+    }
+    const int64_t step = out.row_step;
+    EACH(i, ROWS) EACH(j, USED) if (i < rows) {
+      const Vector sum = sums[i][j];
+      if (columns >= (j + 1) * LANES) vectors(corner + i * step)[j] = sum;
+      else for (int64_t at = j * LANES; at < columns; at++) corner[i * step + at] = sum[at % LANES];
+    }
+  }
+
+  // Multiply ROWS rows of the left factor by a packed block. Their values lie STEP apart.
+  template <int STEP>
+  void strip(const float* panels, int64_t first, int64_t depth, int64_t matrix, int64_t row, int64_t column,
+             int64_t end) const {
+    float copy[DEPTH * STEP];
+    const float* factors[ROWS];
+    EACH(i, ROWS) factors[i] = left.at(matrix, least(row + i, out.rows - 1), first);
+    if (STEP > 1) {  // in a transposed factor, they would evict each other from the cache
+      const int64_t step = left.column_step;
+      if (left.row_step == 1 && row + STEP <= out.rows)
+        for (int64_t k = 0; k < depth; k++) {
+          __builtin_memcpy(copy + STEP * k, factors[0] + k * step, 4 * STEP);
+          __builtin_prefetch(factors[0] + k * step + 24, 0, 2);
+        }
+      else
+        for (int64_t k = 0; k < depth; k++) EACH(i, ROWS) copy[STEP * k + i] = factors[i][k * step];
+      factors[0] = copy;
+    }
+    const bool whole = row + ROWS <= out.rows && bias.is_dense() && gate.is_dense();
+    for (; column < end; column += WIDTH, panels += depth * WIDTH) {
+      const auto fitting = whole && end - column >= WIDTH ? &Product::tile<STEP, VECTORS, true>
+                           : end - column > LANES         ? &Product::tile<STEP, VECTORS, false>
+                                                          : &Product::tile<STEP, 1, false>;
+      (this->*fitting)(factors, panels, first, depth, matrix, row, column);
+    }
+  }
+
+  // Each thread starts on its own share of the strips and, since cores run at unequal speeds, then helps the others.
+  // Whoever does a strip adds in the same order, and so gets the same bits.
+  void run() const {
+    const int64_t threads = least(omp_get_max_threads(), 1 + out.count * out.rows * out.columns * left.columns / 100000);
+    int64_t width = COLUMNS;  // narrower blocks keep many threads from all packing the same one
+    while (width > WIDTH && threads * 128 > out.count * parts(out.columns, width) * (out.rows + 64)) width /= 2;
+    const int64_t blocks = parts(out.columns, width), strips = parts(out.rows, ROWS);
+    const int64_t tasks = out.count * blocks * strips, share = parts(tasks, threads);
+    struct alignas(64) { int64_t count; } taken[threads];
+    for (int64_t first = 0; first < left.columns; first += DEPTH) {
+      for (auto& each : taken) each.count = 0;
+#pragma omp parallel if (threads > 1)
+      if (omp_get_thread_num() < threads) {
+        alignas(64) float panels[DEPTH * COLUMNS];
+        const int64_t depth = least(DEPTH, left.columns - first);
+        for (int64_t offset = 0, packed = -1; offset < threads; offset++) {
+          const int64_t owner = (omp_get_thread_num() + offset) % threads, end = least(tasks, (owner + 1) * share);
+          for (int64_t task; (task = owner * share + __atomic_fetch_add(&taken[owner].count, 1, __ATOMIC_RELAXED)) < end;) {
+            const int64_t block = task / strips, matrix = block / blocks, column = block % blocks * width;
+            const int64_t wide = least(width, out.columns - column);
+            if (packed != block) pack(panels, right.at(matrix, first, column), right.row_step, right.column_step, depth, wide);
+            packed = block;
+            const auto fitting = left.column_step == 1 ? &Product::strip<1> : &Product::strip<8>;
+            (this->*fitting)(panels, first, depth, matrix, task % strips * ROWS, column, column + wide);
+          }
+        }
+      }
+    }
+  }
+};
+
+}  // namespace
+
+extern "C" AOTITorchError aoti_torch_cpu_fused_matmul(AtenTensorHandle left, AtenTensorHandle right,
+    AtenTensorHandle* bias, int32_t relu, AtenTensorHandle* gate, AtenTensorHandle* result) {
+  const Matrices first(&left), second(&right);
+  const int64_t sizes[] = {first.count, first.rows, second.columns}, steps[] = {sizes[1] * sizes[2], sizes[2], 1};
+  const int64_t skipped = 3 - first.axes;
+  if (const AOTITorchError error = aoti_torch_empty_strided(first.axes, sizes + skipped, steps + skipped,
+          aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, result))
+    return error;
+  Product{Matrices(result), first, second, Matrices(bias), Matrices(gate), relu != 0}.run();
+  return AOTI_TORCH_SUCCESS;
 }
-
-}  // namespace rlpipe

@@ -1,8 +1,5 @@
 """Trace a whole update, with its backward passes and optimiser steps, into one graph, and compile that."""
 
-import os
-import shutil
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -34,11 +31,6 @@ class UpdateMetrics(NamedTuple):
 
 class Untraceable(Exception):
     """The update must run eagerly. The message says why."""
-
-
-def has_compiler() -> bool:
-    default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")  # as Inductor chooses
-    return shutil.which(os.environ.get("CXX", default)) is not None
 
 
 def trace_update(
