@@ -5,12 +5,9 @@ Each is a process of its own, with every core and the sizes in `peers/contender.
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -18,7 +15,8 @@ from typing import Any
 
 import torch
 from made_data import made_data, write_made_data
-from peers.contender import DONE, WORK
+from peers.contender import WORK
+from processes import PEERS, Contender
 from rounds import Loop, machine, race, ratio, rounded, show, table
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -26,35 +24,8 @@ import rlpipe
 from rlpipe.training.precision import Precision
 from rlpipe.training.updater import Updater
 
-PEERS = Path(__file__).parent / "peers"
 OURS, LIMIT = "rlpipe", "Matmul limit"
 ROUND_OPERATIONS = 5e10
-
-
-class Contender:
-    def __init__(self, command: list[str], caches: Path, **variables: str) -> None:
-        names = ("TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR", "RLPIPE_HOME", "TMPDIR")
-        variables = os.environ | dict.fromkeys(names, str(caches)) | {"JAX_PLATFORMS": "cpu"} | variables
-        caches.mkdir(exist_ok=True)
-        self.log = caches.with_suffix(".log")
-        started = time.perf_counter()
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, env=variables
-            )
-        self._wait()
-        self.start_up = time.perf_counter() - started
-
-    def __call__(self, updates: int) -> None:
-        print(updates, file=self.process.stdin, flush=True)
-        self._wait()
-
-    def close(self) -> None:
-        self.process.communicate("0\n")
-
-    def _wait(self) -> None:
-        if f"{DONE}\n" not in self.process.stdout:
-            sys.exit(f"{self.process.args} failed:\n{self.log.read_text()[-3000:]}")
 
 
 def commands(algo: str, data: Path, peers_python: str) -> dict[str, list[str]]:

@@ -1,6 +1,7 @@
 """Import TorchRL without its side effects, and keep other libraries' notices from the user."""
 
 import contextlib
+import gc
 import importlib
 import multiprocessing
 import os
@@ -22,10 +23,22 @@ def import_torchrl() -> None:
     method = multiprocessing.get_start_method(allow_none=True)
     multiprocessing.set_start_method(None, force=True)  # it warns about any other than its own
     try:
-        with without_notices():
+        with without_notices(), without_collecting_garbage():
             importlib.import_module("torchrl")
     finally:
         multiprocessing.set_start_method(method, force=True)
+
+
+@contextlib.contextmanager
+def without_collecting_garbage() -> Iterator[None]:
+    """Pause the cycle collector. While PyTorch is imported or compiles, it would go over the same objects many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -40,9 +40,17 @@ FOREACH_PREFIX = "_foreach_"
 
 # Modules, operators and tensors
 
+UNSAFE_VIEW_OPERATOR = torch.ops.aten._unsafe_view.default
+
 
 def has_python_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def mutates(operator: Any) -> bool:
+    """Tell whether an operator, or one of its overloads, changes an argument."""
+    schema = getattr(operator, "_schema", None)
+    return schema.is_mutable if schema else getattr(operator, "__name__", "").endswith("_")
 
 
 def is_mapped(tensor: Tensor) -> bool:

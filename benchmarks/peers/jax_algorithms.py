@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from contender import BETA, DISCOUNT, EXPECTILE, MAX_WEIGHT
 from jax.lax import stop_gradient
-from jax_networks import ensemble, forward, forward_all, network, squashed
+from jax_networks import ensemble, forward, forward_all, member, network, squashed
 
 Weights = dict[str, Any]
 Batch = dict[str, jax.Array]
@@ -139,7 +139,7 @@ def rlpd(observed: int, acted: int, hidden: Sequence[int], count: int = 10) -> A
         noise, choice = jax.random.split(key)
         next_action, log_density = squashed(weights["actor"], batch["next"], noise)
         chosen = jax.random.choice(choice, count, (2,), replace=False)
-        members = [jax.tree.map(lambda each, place=place: each[place], targets["critics"]) for place in chosen]
+        members = [member(targets["critics"], place) for place in chosen]
         next_q = values(members, batch["next"], next_action).min(0)
         target = td_target(batch, next_q - jnp.exp(weights["log_temperature"]) * log_density)
         return ((values(weights["critics"], batch["state"], batch["action"]) - target) ** 2).mean()
@@ -185,16 +185,20 @@ def hiql(observed: int, acted: int, hidden: Sequence[int], goal_size: int = 10) 
         return gelu_all(net["twins"], state, represent(net, state, goal))
 
     def losses(weights: Weights, targets: Weights, batch: Batch, _: jax.Array) -> jax.Array:
-        state, successor, goal, far = (batch[name] for name in ("state", "next", "goal", "far"))
-        fixed = stop_gradient(weights["value"])
-        wanted = (DISCOUNT * value(targets["value"], successor, goal) - 1) * ~batch["reached"]
-        is_better = wanted.min(0) >= value(targets["value"], state, goal).mean(0)
-        near = represent(fixed, state, batch["near"])
-        low_gain = (value(fixed, successor, batch["near"]) - gelu_all(fixed["twins"], state, near)).mean(0)
-        high_gain = (value(fixed, batch["subgoal"], far) - value(fixed, state, far)).mean(0)
+        state, successor, goal, near, far, subgoal = (
+            batch[name] for name in ("state", "next", "goal", "near", "far", "subgoal")
+        )
+        old = value(targets["value"], jnp.vstack([successor, state]), jnp.vstack([goal, goal]))
+        next_values, old_values = jnp.split(old, 2, 1)
+        wanted = (DISCOUNT * next_values - 1) * ~batch["reached"]
+        is_better = wanted.min(0) >= old_values.mean(0)
+        fixed, starts = stop_gradient(weights["value"]), jnp.vstack([state, successor, state, subgoal, state])
+        ends = represent(fixed, starts, jnp.vstack([near, near, far, far, subgoal]))
+        compared = jnp.split(gelu_all(fixed["twins"], starts[: -len(state)], ends[: -len(state)]).mean(0), 4)
+        low_gain, high_gain = compared[1] - compared[0], compared[3] - compared[2]
         errors = ((wanted - value(weights["value"], state, goal)) ** 2).sum(0)
-        low = gelu(weights["low"], state, near) - batch["action"]
-        high = gelu(weights["high"], state, far) - represent(fixed, state, batch["subgoal"])
+        low = gelu(weights["low"], state, ends[: len(state)]) - batch["action"]
+        high = gelu(weights["high"], state, far) - ends[-len(state) :]
         return (
             (jnp.where(is_better, EXPECTILE, 1 - EXPECTILE) * errors).mean()
             + (advantage_weights(low_gain) * (low**2).sum(-1, keepdims=True) / 2).mean()

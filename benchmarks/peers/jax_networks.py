@@ -1,6 +1,5 @@
 """Multilayer perceptrons and the other parts that the JAX peers share."""
 
-import os
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -13,7 +12,6 @@ Network = dict[str, list[tuple[jax.Array, jax.Array]]]
 Activation = Callable[[jax.Array], jax.Array]
 
 _rng = np.random.default_rng(0)
-VMAP = os.environ.get("VMAP")
 
 
 def network(inputs: int, hidden: Sequence[int], outputs: int, *, layer_norm: bool = False) -> Network:
@@ -27,8 +25,13 @@ def network(inputs: int, hidden: Sequence[int], outputs: int, *, layer_norm: boo
 
 
 def ensemble(count: int, *sizes: Any, **options: Any) -> Any:
+    """Return a list of twins, or more networks with stacked weights, from which some can be drawn."""
     members = [network(*sizes, **options) for _ in range(count)]
-    return jax.tree.map(lambda *each: np.stack(each), *members) if VMAP or count > 2 else members
+    return members if count == 2 else jax.tree.map(lambda *each: np.stack(each), *members)
+
+
+def member(stacked: Network, place: int | jax.Array) -> Network:
+    return jax.tree.map(lambda each: each[place], stacked)
 
 
 def forward(net: Network, *inputs: jax.Array, activation: Activation = jax.nn.relu, norm_first: bool = False) -> Any:
@@ -43,13 +46,10 @@ def forward(net: Network, *inputs: jax.Array, activation: Activation = jax.nn.re
 
 
 def forward_all(members: Any, *inputs: jax.Array, **options: Any) -> jax.Array:
-    if isinstance(members, list):
-        return jnp.stack([forward(net, *inputs, **options) for net in members])
-    if os.environ.get("MAP"):
-        return jax.lax.map(lambda net: forward(net, *inputs, **options), members)
-    if os.environ.get("UNROLL"):
-        return jnp.stack([forward(jax.tree.map(lambda x: x[i], members), *inputs, **options) for i in range(len(members["layers"][0][0]))])
-    return jax.vmap(lambda net: forward(net, *inputs, **options))(members)
+    """Run the networks one by one, which is faster on a CPU than `vmap` or `lax.map`."""
+    if not isinstance(members, list):
+        members = [member(members, place) for place in range(len(members["layers"][0][0]))]
+    return jnp.stack([forward(net, *inputs, **options) for net in members])
 
 
 def squashed(actor: Network, state: jax.Array, key: jax.Array, *count: int) -> tuple[jax.Array, jax.Array]:

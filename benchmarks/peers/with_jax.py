@@ -81,7 +81,7 @@ def main() -> None:
             return state, loss
 
         keys = jax.random.split(jax.random.key(seed), (periods, algorithm.delay, 2))
-        return jax.lax.scan(period, state, keys, unroll=int(os.environ.get("U", 1)))
+        return jax.lax.scan(period, state, keys, unroll=2 if args.algo == "iql" else 1)  # only IQL gains
 
     weights = jax.tree.map(jnp.asarray, algorithm.weights)
     targets = {name: jax.tree.map(jnp.copy, weights[name]) for name in algorithm.tracked}

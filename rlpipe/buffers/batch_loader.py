@@ -114,9 +114,7 @@ class BatchLoader:
         if len(rngs) == 1:
             with seeded_torch(self.seed, first) if self.uses_torch_rng else nullcontext():
                 return [sampler.draw(size, rngs[0], first, self.share) for sampler, size in self.sizes.items()]
-        (sampler,) = self.sizes
-        positions = np.concatenate([sampler.positions(self.size, rng)[self.share] for rng in rngs])
-        return [sampler.read(torch.from_numpy(positions))]
+        return [sampler.draw_block(self.size, rngs, self.share) for sampler in self.sizes]
 
     def _prefetch(self, first: int) -> list[Batch]:
         if self.device.type != "cuda":

@@ -93,7 +93,7 @@ class OfflineBuffer(DrawingBuffer):
             return batch
         hindsight = Hindsight(self._table, observed_keys(self._table.keys), self._drawable)
         rng = np.random.default_rng(int(torch.randint(2**62, (), generator=self._generator())))
-        return batch.copy().update(TensorDict(hindsight.draw(batch, goals, rng, len(batch)), batch.shape))
+        return batch.copy().update(TensorDict(hindsight.draw(batch, goals, [rng], len(batch)), batch.shape))
 
     def update_priority(self, index: Any, priority: Any) -> None:
         index = torch.as_tensor(index).reshape(-1).contiguous()

@@ -29,13 +29,16 @@ class Hindsight:
         self.ends = self.lasts + storage.columns[schema.KNOWN].numpy()[self.lasts, 0]
 
     def draw(
-        self, batch: Any, wanted: Mapping[str, Goals], rng: np.random.Generator, size: int, share: slice = slice(None)
+        self, batch: Any, wanted: Mapping[str, Goals], rngs: Sequence[np.random.Generator], size: int, share: slice = slice(None)
     ) -> Batch:
-        """Return the goals of a batch, which is the `share` of `size` rows. It must have `episode` and `step`."""
+        """Return the goals of a batch, which is the `share` of `size` rows for each generator.
+
+        It must have `episode` and `step`.
+        """
         episode, step = (batch[key].cpu().numpy() for key in (schema.EPISODE, schema.STEP))
         rows, end, found = self.starts[episode] + step, self.ends[episode], Batch()
         for name, goals in wanted.items():
-            kind, ahead, other = rng.random((3, size))[:, share]
+            kind, ahead, other = np.hstack([rng.random((3, size))[:, share] for rng in rngs])
             if goals.steps is not None:
                 offset: Any = goals.steps
             elif goals.discount is None:
@@ -70,17 +73,21 @@ class HindsightSampler(Sampler):
     def __init__(self, inner: Sampler, wanted: Mapping[str, Goals]) -> None:
         super().__init__(inner.windows, inner.rows)
         self.inner, self.wanted = inner, wanted
-        self.stateless, self.uniform = inner.stateless, False
+        self.stateless, self.uniform = inner.stateless, inner.uniform
         self.uses_torch_rng, self.prioritized = inner.uses_torch_rng, inner.prioritized
         self.hindsight: Hindsight | None = None
 
     def draw(self, size: int, rng: np.random.Generator, update: int, share: slice = slice(None)) -> Batch:
         batch = self.inner.draw(size, rng, update, share)
-        return batch | self._hindsight().draw(batch, self.wanted, rng, size, share)
+        return batch | self._hindsight().draw(batch, self.wanted, [rng], size, share)
+
+    def draw_block(self, size: int, rngs: Sequence[np.random.Generator], share: slice) -> Batch:
+        batch = self.inner.draw_block(size, rngs, share)
+        return batch | self._hindsight().draw(batch, self.wanted, rngs, size, share)
 
     def example(self, size: int) -> Batch:
         batch = self.inner.example(size)
-        return batch | self._hindsight().draw(batch, self.wanted, np.random.default_rng(0), size)
+        return batch | self._hindsight().draw(batch, self.wanted, [np.random.default_rng(0)], size)
 
     def update_priorities(self, priorities: Tensor) -> None:
         self.inner.update_priorities(priorities)

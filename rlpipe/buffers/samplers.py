@@ -1,6 +1,6 @@
 """Samplers choose the rows of each training batch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,7 +32,7 @@ class Sampler:
         self.stateless = rows is not None
         """A draw depends on no earlier update. So it can be prefetched, and seeds can share the sampler."""
         self.uniform = rows is not None
-        """Every draw is `read(positions(...))` over the same rows, so several can be read at once."""
+        """Every draw is from the same rows, so `draw_block` can read several at once."""
         self.uses_torch_rng = False
         """A draw runs the user's code, which may take random numbers from PyTorch."""
         self.prioritized = False
@@ -45,6 +45,10 @@ class Sampler:
     def draw(self, size: int, rng: np.random.Generator, update: int, share: slice = slice(None)) -> Batch:
         """Draw `size` rows, and read this rank's `share` of them."""
         return self.read(torch.from_numpy(self.positions(size, rng)[share]))
+
+    def draw_block(self, size: int, rngs: Sequence[np.random.Generator], share: slice) -> Batch:
+        """Return what `draw` gives for each generator, joined. Only for a `uniform` sampler."""
+        return self.read(torch.from_numpy(np.concatenate([self.positions(size, rng)[share] for rng in rngs])))
 
     def positions(self, size: int, rng: np.random.Generator) -> np.ndarray:
         return rng.integers(len(self.windows.storage if self.rows is None else self.rows), size=size)

@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 
 from rlpipe.envs.make import EnvSpec, make_env
-from rlpipe.envs.renderer import make_current, release, require_renderer
+from rlpipe.envs.renderer import make_current, release, require_renderer, turn_off_effects
 from rlpipe.envs.spaces import is_frame
 from rlpipe.errors import RlpipeError
 from rlpipe.files import atomic
@@ -52,8 +52,7 @@ def make_video_env(spec: EnvSpec, *, max_steps: int | None = None) -> gymnasium.
             model.geom_size[planes, :2] *= _FLOOR_GROWTH
             for material in set(model.geom_matid[planes]) - {-1}:
                 model.mat_texrepeat[material] *= 1 if model.mat_texuniform[material] else _FLOOR_GROWTH
-        # Without a GPU, these effects take most of a frame's time.
-        model.light_castshadow[:] = model.mat_reflectance[:] = model.vis.quality.offsamples = 0
+        turn_off_effects(model)
         env = _OwnContext(env)
     require_frames(env, spec.id)
     return env

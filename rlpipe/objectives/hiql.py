@@ -90,13 +90,18 @@ class HIQL(Objective):
         with torch.no_grad():
             old_state, old_successor, old_goal = map(self.value_target.encode, seen[:3])
             reached = batch[GOALS, "value", "reached"]
-            targets = losses.goal_target(reached, self.value_target(old_successor, old_goal), self.discount)
+            # Each network takes all of its inputs in one pass, which is faster than several.
+            old = self.value_target(torch.cat([old_successor, old_state]), torch.cat([old_goal, old_goal]))
+            next_values, old_values = old.chunk(2, dim=1)
+            targets = losses.goal_target(reached, next_values, self.discount)
             # The sign comes from the target networks, and not from the error itself, which would bias it upwards.
-            is_better = targets.amin(0) >= self.value_target(old_state, old_goal).mean(0)
-            near = self.value.represent(state, near_goal)
-            low_gain = (self.value(successor, near_goal) - self.value.twins(state, near)).mean(0)
-            high_gain = (self.value(subgoal, far_goal) - self.value(state, far_goal)).mean(0)
-            wanted = self.value.represent(state, subgoal)
+            is_better = targets.amin(0) >= old_values.mean(0)
+            starts = torch.cat([state, successor, state, subgoal, state])
+            ends = self.value.represent(starts, torch.cat([near_goal, near_goal, far_goal, far_goal, subgoal]))
+            near, *_, wanted = ends.chunk(5)
+            compared = self.value.twins(starts[: -len(state)], ends[: -len(state)]).mean(0)
+            low_before, low_after, high_before, high_after = compared.chunk(4)
+            low_gain, high_gain = low_after - low_before, high_after - high_before
 
         values, features = self.value(state, goal), self.actor.encode(seen[0])
         errors = torch.where(is_better, self.expectile, 1 - self.expectile) * (targets - values).square().sum(0)

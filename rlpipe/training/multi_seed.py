@@ -9,9 +9,10 @@ from tqdm import tqdm
 
 from rlpipe.errors import RlpipeError
 from rlpipe.progress import progress_bar
+from rlpipe.training.compile.compiler import Compiler
 from rlpipe.training.compile.tracing import Untraceable, UpdateMetrics
 from rlpipe.training.meter import Diverged
-from rlpipe.training.stacked_update import StackedUpdate
+from rlpipe.training.stacked_update import MappedGraphs, StackedUpdate
 from rlpipe.training.trainer import Trainer, try_compiling
 
 
@@ -54,7 +55,7 @@ def train_multi_seed(seeds: Sequence[SeedTrainer]) -> Generator[SeedTrainer, Non
             with seed.isolated():
                 seed.trainer.start(exits.enter_context(seed.hooks))
         places = [seed for seed in seeds if not seed.ending]
-        stack = _stack(places) if places else None
+        stacks = _stacks(places) if places else []
         exits.enter_context(first_trainer.signals)
         first = min(seed.trainer.step for seed in seeds)
         progress = exits.enter_context(
@@ -66,22 +67,25 @@ def train_multi_seed(seeds: Sequence[SeedTrainer]) -> Generator[SeedTrainer, Non
                 waiting.remove(seed)
                 seed.end()
                 yield seed
-            if stack:
-                _advance(stack, places, progress)
+            for stack, group in stacks:
+                _advance(stack, group, progress)
 
 
-def _stack(seeds: Sequence[SeedTrainer]) -> StackedUpdate:
-    trainers, generators = [seed.trainer for seed in seeds], [seed.generator for seed in seeds]
+def _stacks(seeds: Sequence[SeedTrainer]) -> list[tuple[StackedUpdate, Sequence[SeedTrainer]]]:
+    first = seeds[0].trainer
+    import os
+    size = int(os.environ["G"])
     try:
-        stack = StackedUpdate(
-            [trainer.updater for trainer in trainers], generators, trainers[0].phase.batches.example()
-        )
+        mapped = MappedGraphs(first.updater, first.phase.batches.example(), size)
     except Untraceable as reason:
         raise RlpipeError(f"these seeds cannot be stacked: {reason}. Train them one at a time") from reason
-    compiled = trainers[0].compile and try_compiling(lambda: stack.compile(capture=trainers[0].capture))
-    for trainer in trainers:
-        trainer.compiled = compiled
-    return stack
+    groups = [seeds[start : start + size] for start in range(0, len(seeds), size)]
+    stacks = [StackedUpdate(mapped, [s.trainer.updater for s in group], [s.generator for s in group]) for group in groups]
+    compiler = Compiler(capture=first.capture)
+    compiled = first.compile and try_compiling(lambda: [stack.compile(compiler) for stack in stacks])
+    for seed in seeds:
+        seed.trainer.compiled = compiled
+    return list(zip(stacks, groups, strict=True))
 
 
 def _advance(stack: StackedUpdate, seeds: Sequence[SeedTrainer], progress: tqdm) -> None:

@@ -26,15 +26,37 @@ _DRAWS = {
 }
 
 
+class MappedGraphs:
+    """An updater's traced graphs, mapped over a group of agents. Every group of that size can use them.
+
+    Args:
+        batch: An example for one agent.
+    """
+
+    def __init__(self, updater: Updater, batch: Batch, agents: int) -> None:
+        self.keys = list(batch)
+        self.names: dict[Due, tuple[str, ...]] = {}
+        self.draws: dict[Due, list[Callable[..., Any]]] = {}
+        self.examples: dict[Due, list[Tensor]] = {}
+        """The stacked batch, and then the stacked random numbers."""
+        self.graphs: dict[Due, fx.GraphModule] = {}
+        state, rows = ([torch.stack([each.detach()] * agents) for each in own] for own in (updater.tensors(), batch.values()))
+        for due, (graph, self.names[due]) in updater.traces(batch).items():
+            self.draws[due] = [_DRAWS[node.target.overloadpacket] for node in _random_nodes(graph)]
+            noises = [node.meta["val"] for node in _random_nodes(graph)]
+            self.examples[due] = rows + [state[0].new_zeros(agents, *each.shape, dtype=each.dtype) for each in noises]
+            self.graphs[due] = traced(_mapped(graph), state, self.examples[due])
+
+
 class StackedUpdate:
     """Updates stacked copies of the agents' tensors. `load` an agent before its updates, and `store` it afterwards.
 
     Args:
         generators: One per agent, so that each gets the noise that it would get if it trained alone.
-        batch: An example for one agent.
     """
 
-    def __init__(self, updaters: Sequence[Updater], generators: Sequence[torch.Generator], batch: Batch) -> None:
+    def __init__(self, mapped: MappedGraphs, updaters: Sequence[Updater], generators: Sequence[torch.Generator]) -> None:
+        self.mapped = mapped
         self.first = updaters[0]
         self.generators = generators
         self.own = [[tensor.detach() for tensor in updater.tensors()] for updater in updaters]
@@ -42,25 +64,12 @@ class StackedUpdate:
         self.done = self.state[0]
         stacked = dict(zip(map(id, self.first.tensors()), self.state, strict=True))
         self.moments = [stacked[id(moment)] for moment in self.first.moments]
-        self.keys = list(batch)
-        self.example = self._stacked([batch] * len(updaters))
-        self.names: dict[Due, tuple[str, ...]] = {}
-        self.noises: dict[Due, list[tuple[Callable[..., Any], Tensor]]] = {}
-        self.graphs: dict[Due, fx.GraphModule] = {}
         self.compiled: dict[Due, Update] = {}
-        for due, (graph, names) in self.first.traces(batch).items():
-            self.names[due] = names
-            self.noises[due] = [
-                (_DRAWS[node.target.overloadpacket], self._blank(node.meta["val"])) for node in _random_nodes(graph)
-            ]
-            self.graphs[due] = traced(_mapped(graph), self.state, self._inputs(due, self.example))
 
-    def compile(self, *, capture: bool = False) -> None:
+    def compile(self, compiler: Compiler) -> None:
         """Compile the update. If Inductor fails, raise `Untraceable` and stay uncompiled."""
-        compiler = Compiler(capture=capture)
-        self.compiled = {
-            due: compiler(graph, self.state, self._inputs(due, self.example)) for due, graph in self.graphs.items()
-        }
+        graphs, examples = self.mapped.graphs, self.mapped.examples
+        self.compiled = {due: compiler(graph, self.state, examples[due]) for due, graph in graphs.items()}
 
     def load(self, agent: int) -> None:
         foreach_copy_([tensor[agent] for tensor in self.state], self.own[agent])
@@ -71,25 +80,17 @@ class StackedUpdate:
     @torch.no_grad()
     def update(self, batches: Sequence[Batch], step: int, agents: Iterable[int]) -> dict[int, UpdateMetrics]:
         """Make the update that follows `step` earlier ones. Results other than those of `agents` are discarded."""
-        due, agents = self.first.due(step), list(agents)
+        due, agents, mapped = self.first.due(step), list(agents), self.mapped
         self.done.fill_(step)
         flush(self.moments, step)
-        for draw, noise in self.noises[due]:
+        noises = mapped.examples[due][len(mapped.keys) :]
+        for draw, noise in zip(mapped.draws[due], noises, strict=True):
             for agent in agents:
                 draw(noise[agent], generator=self.generators[agent])
-        inputs = self._inputs(due, self._stacked(batches))
-        results = self.compiled[due](inputs) if self.compiled else self.graphs[due](*self.state, *inputs)
+        inputs = [*(torch.stack([batch[key] for batch in batches]) for key in mapped.keys), *noises]
+        results = self.compiled[due](inputs) if self.compiled else mapped.graphs[due](*self.state, *inputs)
         values, priorities = (stacked.unbind() for stacked in results)
-        return {agent: UpdateMetrics(self.names[due], values[agent], priorities[agent]) for agent in agents}
-
-    def _blank(self, like: Tensor) -> Tensor:
-        return torch.zeros(len(self.own), *like.shape, dtype=like.dtype, device=self.done.device)
-
-    def _stacked(self, batches: Sequence[Batch]) -> list[Tensor]:
-        return [torch.stack([batch[key] for batch in batches]) for key in self.keys]
-
-    def _inputs(self, due: Due, batch: list[Tensor]) -> list[Tensor]:
-        return [*batch, *(noise for _, noise in self.noises[due])]
+        return {agent: UpdateMetrics(mapped.names[due], values[agent], priorities[agent]) for agent in agents}
 
 
 def _random_nodes(graph: fx.GraphModule) -> list[Any]:

@@ -7,10 +7,10 @@ import copy
 import hashlib
 import inspect
 import logging
-import os
 import shutil
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,8 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rlpipe import torch_private
-from rlpipe.training.compile import cache, cxx, matmul, rewrites, scalars
+from rlpipe.imports import without_collecting_garbage
+from rlpipe.training.compile import cache, cxx, fusion, matmul, rewrites, scalars
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ _CPU_OPTIONS = _OPTIONS | {
     "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-adds
     "cpp.vec_isa_ok": True,  # Inductor would spend five seconds on trying the compiler with each instruction set
     "aot_inductor.precompile_headers": False,  # that takes as long as it saves in four compilations
-    "aot_inductor.compile_wrapper_opt_level": os.environ.get("OPT", "O0"),
+    "aot_inductor.compile_wrapper_opt_level": "O0",  # it only makes calls, and optimising it takes as long as all else
     "aot_inductor.enable_line_tables": False,
 }
 _LIBRARY = "update.so"
@@ -48,10 +49,7 @@ def lower(graph: GraphModule, inputs: list[Tensor]) -> Compiled:
     graph, constants = _without_constants(graph, inputs[0].device)
     inputs = [*inputs, *constants]
     if inputs[0].is_cpu:
-        with cache.entry(_cache_key(graph, inputs), partial(_build, graph, inputs)) as folder:
-            if matmul.is_faster():
-                matmul.load()
-            run = torch_private.load_library(str(folder / _LIBRARY))
+        run = _library(graph, inputs)
         return lambda tensors: run(tensors + constants)
     compiled = torch_private.inductor_compile(_without_meta(graph), inputs, _OPTIONS)
     return lambda tensors: compiled(*tensors, *constants)
@@ -65,16 +63,27 @@ def lower_with_torch_compile(graph: GraphModule, inputs: list[Tensor]) -> Compil
     return lambda tensors: compiled(*tensors, *constants)
 
 
+def _library(graph: GraphModule, inputs: list[Tensor]) -> Compiled:
+    with ThreadPoolExecutor(1) as beside:  # Inductor leaves all but one core idle at first
+        kernel = beside.submit(matmul.load) if matmul.is_faster() else None
+        with cache.entry(_cache_key(graph, inputs), partial(_build, graph, inputs)) as folder:
+            if kernel:
+                kernel.result()
+            return torch_private.load_library(str(folder / _LIBRARY))
+
+
+@without_collecting_garbage()
 def _build(graph: GraphModule, inputs: list[Tensor], folder: Path) -> None:
-    log.info("Compiling the update. Later runs with the same sizes and settings will reuse it")
+    log.info("Compiling the update. Later runs with the same sizes will reuse it")
+    options: dict[str, Any] = dict(_CPU_OPTIONS)
+    if matmul.is_faster():
+        fusion.fuse_matmuls(graph)
+        options |= matmul.INDUCTOR_OPTIONS
     graph = make_fx(graph, rewrites.FOR_CPU, tracing_mode="fake")(*inputs)
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it misses CUDA, which is not needed
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         library = Path(scratch, "build", _LIBRARY)
-        options = _CPU_OPTIONS | {"aot_inductor.output_path": str(library), "cpp.cxx": (cxx.with_two_jobs(Path(scratch)),)}
-        if matmul.is_faster():
-            matmul.substitute(graph)
-            options |= matmul.OPTIONS
+        options |= {"aot_inductor.output_path": str(library), "cpp.cxx": (cxx.with_two_jobs(Path(scratch)),)}
         torch_private.build_library(_without_meta(graph), inputs, options)
         shutil.copy(library, folder)
         for operators in library.parent.glob("*.wrapper.json"):  # those that it calls by name, if any
@@ -85,7 +94,7 @@ def _cache_key(graph: GraphModule, inputs: list[Tensor]) -> str:
     """Return the cache key. Every run traces again, so no change to Python code can leave a stale library in use."""
     layouts = [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in inputs]
     machine = (sorted(torch.cpu.get_capabilities().items()), torch.get_num_threads())
-    kernels = matmul.is_faster() and inspect.getsource(matmul)
+    kernels = matmul.is_faster() and (inspect.getsource(fusion), inspect.getsource(matmul))
     compiler = (torch.__version__, torch.version.git_version, _CPU_OPTIONS, inspect.getsource(rewrites))
     modes = (torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype())
     return hashlib.sha256(repr((graph.code, layouts, machine, kernels, compiler, modes)).encode()).hexdigest()[:32]

@@ -1,4 +1,4 @@
-// A float32 matrix product with a fused bias and ReLU, for the small matrices of an update. See matmul.py.
+// A float32 matrix product with a fused bias and activation, for the small matrices of an update. See matmul.py.
 
 #include <omp.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
@@ -24,6 +24,18 @@ constexpr int64_t ROWS = 6, VECTORS = LANES / 4, WIDTH = VECTORS * LANES, DEPTH 
 int64_t parts(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
 int64_t least(int64_t one, int64_t other) { return one < other ? one : other; }
 Vector* vectors(const float* values) { return reinterpret_cast<Vector*>(const_cast<float*>(values)); }
+
+enum Activation { NONE, RELU, GELU };
+
+// As in rewrites.py, which supplies the fit.
+inline Vector gelu(Vector values) {
+  constexpr float end = CDF_END, above[] = {CDF_ABOVE}, below[] = {CDF_BELOW};
+  const Vector limit = Vector{} + end, capped = values < limit ? values : limit;
+  const Vector clamped = capped > -limit ? capped : -limit, squares = clamped * clamped;
+  Vector top = Vector{} + above[0], bottom = Vector{} + below[0];
+  EACH(power, 5) top = top * squares + above[power + 1], bottom = bottom * squares + below[power + 1];
+  return values * (0.5f + clamped * top / bottom);
+}
 
 // A matrix, or a batch of them.
 struct Matrices {
@@ -72,7 +84,7 @@ void pack(float* panels, const float* from, int64_t row_step, int64_t column_ste
 
 struct Product {
   Matrices out, left, right, bias, gate;
-  bool relu;
+  int64_t activation;
 
   // Add to a tile of `out` what the `depth` terms from `first` on contribute. After the last, apply the rest.
   template <int STEP, int USED, bool WHOLE>
@@ -96,7 +108,8 @@ struct Product {
     if (first) EACH(i, ROWS) EACH(j, USED) sums[i][j] += load(corner, out, i, j);
     if (first + depth == left.columns) {
       if (bias.data) EACH(i, ROWS) EACH(j, USED) sums[i][j] += load(biases, bias, i, j);
-      if (relu) EACH(i, ROWS) EACH(j, USED) sums[i][j] = sums[i][j] < 0 ? 0 : sums[i][j];  // which keeps a NaN
+      if (activation == GELU) EACH(i, ROWS) EACH(j, USED) sums[i][j] = gelu(sums[i][j]);
+      if (activation == RELU) EACH(i, ROWS) EACH(j, USED) sums[i][j] = sums[i][j] < 0 ? 0 : sums[i][j];  // which keeps a NaN
       if (gate.data) EACH(i, ROWS) EACH(j, USED) sums[i][j] = load(gates, gate, i, j) <= 0 ? 0 : sums[i][j];
     }
     const int64_t step = out.row_step;
@@ -168,13 +181,13 @@ struct Product {
 }  // namespace
 
 extern "C" AOTITorchError aoti_torch_cpu_fused_matmul(AtenTensorHandle left, AtenTensorHandle right,
-    AtenTensorHandle* bias, int32_t relu, AtenTensorHandle* gate, AtenTensorHandle* result) {
+    AtenTensorHandle* bias, int64_t activation, AtenTensorHandle* gate, AtenTensorHandle* result) {
   const Matrices first(&left), second(&right);
   const int64_t sizes[] = {first.count, first.rows, second.columns}, steps[] = {sizes[1] * sizes[2], sizes[2], 1};
   const int64_t skipped = 3 - first.axes;
   if (const AOTITorchError error = aoti_torch_empty_strided(first.axes, sizes + skipped, steps + skipped,
           aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, result))
     return error;
-  Product{Matrices(result), first, second, Matrices(bias), Matrices(gate), relu != 0}.run();
+  Product{Matrices(result), first, second, Matrices(bias), Matrices(gate), activation}.run();
   return AOTI_TORCH_SUCCESS;
 }

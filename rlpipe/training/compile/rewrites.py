@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 # Minimax fits of x P(x²) / Q(x²), within 4e-7 in fp32: the end of the range, and then P and Q from the highest power.
 _Rational = tuple[float, tuple[float, ...], tuple[float, ...]]
-_NORMAL_CDF: _Rational = (
+NORMAL_CDF: _Rational = (
     5.5,
     (2.274883788e-08, 6.352126989e-06, 0.0001688306447, 0.00467729022, 0.03385315904, 0.3989422346),
     (1.197489263e-06, 7.364896895e-05, 0.001884472949, 0.02864616022, 0.2515232038, 1.0),
@@ -48,7 +48,7 @@ def _gelu(values: Tensor, approximate: str = "none") -> Any:
     """Use no exponential. Inductor's `erf` calls one that takes as long as the layer's matrix product."""
     if approximate != "none" or values.dtype != torch.float32:
         return NotImplemented
-    return values * _half_plus(_NORMAL_CDF, values)
+    return values * _half_plus(NORMAL_CDF, values)
 
 
 def _gelu_backward(gradient: Tensor, values: Tensor, approximate: str = "none") -> Any:

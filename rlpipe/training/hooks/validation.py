@@ -164,7 +164,7 @@ class Validate(Hook):
                 batch = self.windows.take(part)
                 if goals := trainer.objective.goals:
                     hindsight = Hindsight(self.windows.storage, observed_keys(self.windows.keys), self.rows)
-                    batch.update(hindsight.draw(batch, goals, rng, len(part)))
+                    batch.update(hindsight.draw(batch, goals, [rng], len(part)))
                 with torch.enable_grad():  # a loss may take gradients itself, as a gradient penalty does
                     outputs = trainer.objective(batch := batch.to(device)).detach()
                 loss += weight * sum(float(value) for name, value in outputs.items() if name.startswith("loss"))
