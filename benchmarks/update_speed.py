@@ -29,20 +29,19 @@ ROUND_OPERATIONS = 5e10
 
 
 def commands(algo: str, data: Path, peers_python: str) -> dict[str, list[str]]:
-    def command(tool: str, *flags: str) -> list[str]:
-        python = sys.executable if tool == "rlpipe" else peers_python
-        return [python, str(PEERS / f"with_{tool}.py"), algo, str(data), *flags]
+    def peer(tool: str, *flags: str) -> list[str]:
+        return [peers_python, str(PEERS / f"with_{tool}.py"), algo, str(data), *flags]
 
-    found = {"JAX": command("jax"), OURS: command("rlpipe", "--compiled")}
+    work = WORK[algo]
+    ours = [sys.executable, str(PEERS / "with_rlpipe.py"), f"algo={algo}", f"data.path={data}"]
+    ours += [f"algo.hidden={list(work.hidden)}", f"train.batch_size={work.batch_size}"]
+    ours += [f"algo.{name}={value}" for name, value in work.changes.items()]
+    found = {"JAX": peer("jax"), OURS: [*ours, "compile=true"], f"{OURS}, eager": [*ours, "compile=false"]}
     if algo in ("iql", "td3_bc"):
-        found |= {
-            "TorchRL, eager": command("torchrl"),
-            "TorchRL, compiled": command("torchrl", "--compiled"),
-            "d3rlpy": command("d3rlpy"),
-            f"{OURS}, eager": command("rlpipe"),
-        }
+        found |= {"TorchRL, eager": peer("torchrl"), "TorchRL, compiled": peer("torchrl", "--compiled")}
+        found["d3rlpy"] = peer("d3rlpy")
     if algo == "iql" and (torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()):
-        found[f"{OURS}, bf16"] = command("rlpipe", "--compiled", "--amp=bf16")
+        found[f"{OURS}, bf16"] = [*ours, "compile=true", "amp=bf16"]
     return found
 
 

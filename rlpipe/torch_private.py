@@ -105,6 +105,15 @@ def load_library(path: str) -> Callable[[list[Tensor]], Any]:
     return torch._C._aoti.AOTIModelContainerRunnerCpu(path, 1).run
 
 
+def handles_of(tensors: list[Tensor]) -> list[Any]:
+    """Return capsules with new handles of the tensors, for AOTInductor's C interface."""
+    return torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(tensors)
+
+
+def tensors_from(handles: list[Any]) -> list[Tensor]:
+    return torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs(handles)
+
+
 # TorchRL and TensorDict
 
 unchecked_tensordict = TensorDict._new_unsafe

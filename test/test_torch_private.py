@@ -76,7 +76,7 @@ def test_no_other_module_overrides_a_private_method():
 
 
 def test_the_compilers_names_exist_in_this_version():
-    with torch_private.sharing_one_fake_mode(), torch_private.editing_library_source(lambda *files: files):
+    with torch_private.sharing_one_fake_mode():
         assert callable(torch._inductor.aot_compile) and callable(torch._inductor.compile)
     with pytest.raises(RuntimeError, match=r"absent\.so"):
         torch_private.load_library("absent.so")

@@ -42,7 +42,6 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("algo", choices=WORK)
     parser.add_argument("data")
     parser.add_argument("--compiled", action="store_true")
-    parser.add_argument("--amp", default="false")
     return parser.parse_args()
 
 

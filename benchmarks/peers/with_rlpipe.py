@@ -1,5 +1,6 @@
-"""rlpipe's whole training loop, as the command runs it. A hook waits for the orders."""
+"""rlpipe's whole training loop, as the command runs it with these arguments. A hook waits for the orders."""
 
+import sys
 import tempfile
 from typing import Any
 
@@ -12,23 +13,17 @@ class Obey(rlpipe.Hook):
     every = 1
 
     def after_updates(self, trainer: Any) -> None:
-        if not trainer.stopped and (updates := contender.orders()):
-            self.every = trainer.step + updates
-        else:
-            trainer.stop()
+        if not (updates := contender.orders()):
+            sys.exit()
+        self.every = trainer.step + updates
 
 
-def main() -> None:
-    args = contender.arguments()
+def main(*settings: str) -> None:
     # Drawing the curves and saving come once in 10,000 updates, and no peer does either.
     quiet = ("train.steps=1000000", "online.steps=0", "eval.every=1000000", "checkpoint.every=1000000")
     with tempfile.TemporaryDirectory() as out:
-        settings = (f"algo={args.algo}", f"data.path={args.data}", f"compile={args.compiled}", f"amp={args.amp}")
-        work = contender.WORK[args.algo]
-        sizes = [f"algo.hidden={list(work.hidden)}", f"train.batch_size={work.batch_size}"]
-        sizes += [f"algo.{name}={value}" for name, value in work.changes.items()]
-        rlpipe.fit("task=custom", "device=cpu", f"out={out}", *sizes, *settings, *quiet, hooks=[Obey()])
+        rlpipe.fit("task=custom", "device=cpu", f"out={out}", *settings, *quiet, hooks=[Obey()])
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

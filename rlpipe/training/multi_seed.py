@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from itertools import count
 
 import torch
 from tqdm import tqdm
 
+from rlpipe.buffers.storage import Batch
 from rlpipe.errors import RlpipeError
 from rlpipe.progress import progress_bar
-from rlpipe.training.compile.compiler import Compiler
-from rlpipe.training.compile.tracing import Untraceable, UpdateMetrics
+from rlpipe.training.compile.tracing import Untraceable
 from rlpipe.training.meter import Diverged
-from rlpipe.training.stacked_update import MappedGraphs, StackedUpdate
+from rlpipe.training.parallel_stacks import ParallelStacks, division
 from rlpipe.training.trainer import Trainer, try_compiling
 
 
@@ -55,7 +56,7 @@ def train_multi_seed(seeds: Sequence[SeedTrainer]) -> Generator[SeedTrainer, Non
             with seed.isolated():
                 seed.trainer.start(exits.enter_context(seed.hooks))
         places = [seed for seed in seeds if not seed.ending]
-        stacks = _stacks(places) if places else []
+        stacks = exits.enter_context(closing(_stacks(places))) if places else None
         exits.enter_context(first_trainer.signals)
         first = min(seed.trainer.step for seed in seeds)
         progress = exits.enter_context(
@@ -67,48 +68,51 @@ def train_multi_seed(seeds: Sequence[SeedTrainer]) -> Generator[SeedTrainer, Non
                 waiting.remove(seed)
                 seed.end()
                 yield seed
-            for stack, group in stacks:
-                _advance(stack, group, progress)
+            if stacks:
+                _advance(stacks, places, progress)
 
 
-def _stacks(seeds: Sequence[SeedTrainer]) -> list[tuple[StackedUpdate, Sequence[SeedTrainer]]]:
+def _stacks(seeds: Sequence[SeedTrainer]) -> ParallelStacks:
     first = seeds[0].trainer
-    import os
-    size = int(os.environ["G"])
+    updaters, generators = [seed.trainer.updater for seed in seeds], [seed.generator for seed in seeds]
+    workers, size = 1, len(seeds)
+    # An eager update spends much of its time in Python, and a sampler with state may be shared between the seeds.
+    independent = first.phase.sampler.stateless and not first.phase.batches.uses_torch_rng
+    if first.compile and first.updater.done.is_cpu and independent:
+        workers, size = division(size, torch.get_num_threads(), sum(each.nbytes for each in first.updater.tensors()))
     try:
-        mapped = MappedGraphs(first.updater, first.phase.batches.example(), size)
+        stacks = ParallelStacks(updaters, generators, first.phase.batches.example(), workers, size)
     except Untraceable as reason:
         raise RlpipeError(f"these seeds cannot be stacked: {reason}. Train them one at a time") from reason
-    groups = [seeds[start : start + size] for start in range(0, len(seeds), size)]
-    stacks = [StackedUpdate(mapped, [s.trainer.updater for s in group], [s.generator for s in group]) for group in groups]
-    compiler = Compiler(capture=first.capture)
-    compiled = first.compile and try_compiling(lambda: [stack.compile(compiler) for stack in stacks])
+    compiled = first.compile and try_compiling(lambda: stacks.compile(capture=first.capture))
     for seed in seeds:
         seed.trainer.compiled = compiled
-    return list(zip(stacks, groups, strict=True))
+    return stacks
 
 
-def _advance(stack: StackedUpdate, seeds: Sequence[SeedTrainer], progress: tqdm) -> None:
+def _advance(stacks: ParallelStacks, seeds: Sequence[SeedTrainer], progress: tqdm) -> None:
     """Update until a hook is due. Seeds that resumed from an earlier step than others catch up first."""
     live = {place: seed for place, seed in enumerate(seeds) if not seed.ending}
     if not (steps := sorted({seed.trainer.step for seed in live.values()})):
         return
     moving = {place: seed for place, seed in live.items() if seed.trainer.step == steps[0]}
-    first_trainer = next(iter(moving.values())).trainer
-    metrics, started = list[dict[int, UpdateMetrics]](), time.perf_counter()
-    for place, seed in moving.items():
+    first_trainer, started = next(iter(moving.values())).trainer, time.perf_counter()
+    stretch, made = range(steps[0], min([first_trainer.next_pause, *steps[1:]])), count(1)
+
+    def batch(place: int, step: int) -> Batch:
+        return seeds[place].trainer.phase.batch(step)
+
+    def goes_on() -> bool:
+        progress.update(max(0, stretch.start + next(made) * stacks.size // len(seeds) - progress.n))
+        return not first_trainer.signals.requested
+
+    for seed in moving.values():
         seed.trainer.updater.use_average(False)
-        stack.load(place)
-    for step in range(steps[0], min([first_trainer.next_pause, *steps[1:]])):
-        metrics.append(stack.update([seed.trainer.phase.batch(step) for seed in seeds], step, moving))
-        progress.update(max(0, step + 1 - progress.n))
-        if first_trainer.signals.requested:
-            break
-    for place, seed in moving.items():
-        stack.store(place)
-        seed.trainer.step += len(metrics)
-        with seed.isolated():
-            seed.trainer.meter.add([each[place] for each in metrics], steps[0] + 1)
+    for place, metrics in stacks.update(moving, stretch, batch, goes_on).items():
+        progress.update(max(0, stretch.start + len(metrics) - progress.n))
+        seeds[place].trainer.step += len(metrics)
+        with seeds[place].isolated():
+            seeds[place].trainer.meter.add(metrics, steps[0] + 1)
     seconds = time.perf_counter() - started
     for seed in moving.values():
         seed.trainer.count_time(phase := seed.trainer.phase, seconds)

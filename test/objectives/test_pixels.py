@@ -21,7 +21,7 @@ from rlpipe.policies.stored import describe, rebuild
 from rlpipe.runs.objective import build_objective, objective_class
 from rlpipe.runs.profile import profile_of
 from rlpipe.training.precision import Precision
-from rlpipe.training.stacked_update import StackedUpdate
+from rlpipe.training.stacked_update import MappedGraphs, StackedUpdate
 from rlpipe.training.updater import Updater
 
 slow = pytest.mark.slow
@@ -141,9 +141,8 @@ def test_a_traced_update_is_the_eager_one(algo, backend):
 def test_stacked_seeds_learn_as_they_would_alone(algo):
     (first, batch), (second, _) = build(algo), build(algo)
     alone = updater_of(copy.deepcopy(second))
-    stack = StackedUpdate(
-        [updater_of(first), updater_of(second)], [torch.Generator().manual_seed(n) for n in (0, 1)], batch
-    )
+    updaters, generators = [updater_of(first), updater_of(second)], [torch.Generator().manual_seed(n) for n in (0, 1)]
+    stack = StackedUpdate(MappedGraphs(updaters[0], batch, 2), updaters, generators)
     torch.manual_seed(1)
     for step in range(2):
         found = stack.update([batch, batch], step, [0, 1])[1].values

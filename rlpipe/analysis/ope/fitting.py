@@ -1,7 +1,7 @@
 """Fit an estimator's networks with the updater that trains policies."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from rlpipe.analysis.ope.logs import FOLDS
 from rlpipe.objectives import Objective
 from rlpipe.progress import progress_bar
 from rlpipe.schema import Key
+from rlpipe.threads import using_threads
 from rlpipe.training.precision import Precision
 from rlpipe.training.trainer import try_compiling
 from rlpipe.training.updater import Updater
@@ -39,23 +40,13 @@ def fit(
     if compile:
         try_compiling(lambda: updater.compile(example))
     progress = progress_bar(f"Fitting {type(objective).__name__}", total=steps, unit="update", delay=2, leave=False)
-    with nullcontext() if compile else _one_thread(), progress as bar:
+    # An eager update is many small operations. On a busy machine, threads wait for each other in every one.
+    with nullcontext() if compile else using_threads(1), progress as bar:
         for stretch in np.array_split(np.arange(steps), pauses):
             for step in stretch.tolist():
                 updater.update(batch(), step)
                 bar.update()
             yield
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """An eager update is many small operations. On a busy machine, threads wait for each other in every one."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def chunks(rows: list[np.ndarray], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 from torch.fx import GraphModule
@@ -19,6 +20,8 @@ class Compiler:
     """Record each compiled graph as a CUDA graph."""
     fall_back: bool = True
     """Use plain `torch.compile` if calling Inductor directly fails."""
+    threaded: bool = False
+    """Several Python threads will each run an update at the same time."""
     plain: bool = False
 
     def __call__(self, graph: GraphModule, state: list[Tensor], inputs: list[Tensor]) -> Update:
@@ -29,7 +32,7 @@ class Compiler:
     def _lowered(self, graph: GraphModule, state: list[Tensor], inputs: list[Tensor]) -> Update:
         if not self.plain:
             try:
-                return lowered(graph, state, inputs)
+                return lowered(graph, state, inputs, partial(lowering.lower, threaded=self.threaded))
             except Untraceable as reason:
                 if not self.fall_back:
                     raise

@@ -22,7 +22,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from rlpipe import torch_private
 from rlpipe.imports import without_collecting_garbage
-from rlpipe.training.compile import cache, cxx, fusion, matmul, rewrites, scalars
+from rlpipe.training.compile import cache, cxx, fusion, matmul, rewrites, scalars, without_gil
 
 log = logging.getLogger(__name__)
 
@@ -41,15 +41,18 @@ _CPU_OPTIONS = _OPTIONS | {
     "aot_inductor.compile_wrapper_opt_level": "O0",  # it only makes calls, and optimising it takes as long as all else
     "aot_inductor.enable_line_tables": False,
 }
-_LIBRARY = "update.so"
+_LIBRARY, _OPERATORS = "update.so", "update.json"
 
 
-def lower(graph: GraphModule, inputs: list[Tensor]) -> Compiled:
-    """Compile the graph into a function of a list like `inputs`, which it changes in place as the graph would."""
+def lower(graph: GraphModule, inputs: list[Tensor], *, threaded: bool = False) -> Compiled:
+    """Compile the graph into a function of a list like `inputs`, which it changes in place as the graph would.
+
+    A `threaded` one lets other Python threads run meanwhile.
+    """
     graph, constants = _without_constants(graph, inputs[0].device)
     inputs = [*inputs, *constants]
     if inputs[0].is_cpu:
-        run = _library(graph, inputs)
+        run = _library(graph, inputs, threaded=threaded)
         return lambda tensors: run(tensors + constants)
     compiled = torch_private.inductor_compile(_without_meta(graph), inputs, _OPTIONS)
     return lambda tensors: compiled(*tensors, *constants)
@@ -63,12 +66,14 @@ def lower_with_torch_compile(graph: GraphModule, inputs: list[Tensor]) -> Compil
     return lambda tensors: compiled(*tensors, *constants)
 
 
-def _library(graph: GraphModule, inputs: list[Tensor]) -> Compiled:
+def _library(graph: GraphModule, inputs: list[Tensor], *, threaded: bool) -> Compiled:
     with ThreadPoolExecutor(1) as beside:  # Inductor leaves all but one core idle at first
         kernel = beside.submit(matmul.load) if matmul.is_faster() else None
         with cache.entry(_cache_key(graph, inputs), partial(_build, graph, inputs)) as folder:
             if kernel:
                 kernel.result()
+            if threaded and not (folder / _OPERATORS).exists():
+                return without_gil.load(folder / _LIBRARY)
             return torch_private.load_library(str(folder / _LIBRARY))
 
 
@@ -87,7 +92,7 @@ def _build(graph: GraphModule, inputs: list[Tensor], folder: Path) -> None:
         torch_private.build_library(_without_meta(graph), inputs, options)
         shutil.copy(library, folder)
         for operators in library.parent.glob("*.wrapper.json"):  # those that it calls by name, if any
-            shutil.copy(operators, (folder / _LIBRARY).with_suffix(".json"))
+            shutil.copy(operators, folder / _OPERATORS)
 
 
 def _cache_key(graph: GraphModule, inputs: list[Tensor]) -> str:

@@ -2,7 +2,6 @@
 
 #include <omp.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
-#include <xmmintrin.h>
 
 #ifndef LANES
 #ifdef __AVX512F__
@@ -13,7 +12,7 @@
 #endif
 
 // The loops over a tile are unrolled, so that its sums stay in registers.
-#define EACH(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < count; index++)
+#define EACH(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < count; index++)
 
 namespace {
 
@@ -59,6 +58,20 @@ struct Matrices {
   }
 };
 
+// Transpose a square of LANES by LANES values into a panel. Each round interleaves the upper half with the lower.
+inline void transpose(float* panel, const float* from, int64_t step) {
+  using Places = int __attribute__((vector_size(4 * LANES)));
+  Places low;
+  EACH(lane, LANES) low[lane] = lane / 2 + lane % 2 * LANES;
+  Vector square[LANES], next[LANES];
+  EACH(i, LANES) square[i] = *vectors(from + i * step);
+  EACH(round, __builtin_ctz(LANES)) {
+    EACH(i, LANES) next[i] = __builtin_shuffle(square[i / 2], square[(i + LANES) / 2], low + i % 2 * LANES / 2);
+    EACH(i, LANES) square[i] = next[i];
+  }
+  EACH(i, LANES) *vectors(panel + i * WIDTH) = square[i];
+}
+
 // Copy `depth` rows of `width` columns into panels of WIDTH columns each, padded with zeros.
 void pack(float* panels, const float* from, int64_t row_step, int64_t column_step, int64_t depth, int64_t width) {
   const int64_t plain = column_step == 1 ? width / WIDTH : 0;
@@ -68,13 +81,8 @@ void pack(float* panels, const float* from, int64_t row_step, int64_t column_ste
   width -= plain * WIDTH, from += plain * WIDTH, panels += plain * depth * WIDTH;
   for (; width > 0; width -= WIDTH, from += WIDTH * column_step, panels += depth * WIDTH) {
     int64_t k = 0;
-    for (; width >= WIDTH && row_step == 1 && k + 4 <= depth; k += 4)
-      for (int64_t j = 0; j < WIDTH; j += 4) {
-        __m128 square[4];
-        EACH(i, 4) square[i] = _mm_loadu_ps(from + (j + i) * column_step + k);
-        _MM_TRANSPOSE4_PS(square[0], square[1], square[2], square[3]);
-        EACH(i, 4) _mm_storeu_ps(panels + (k + i) * WIDTH + j, square[i]);
-      }
+    for (; width >= WIDTH && row_step == 1 && k + LANES <= depth; k += LANES)
+      for (int64_t j = 0; j < WIDTH; j += LANES) transpose(panels + k * WIDTH + j, from + j * column_step + k, column_step);
     for (; k < depth; k++) {
       EACH(j, VECTORS) vectors(panels + k * WIDTH)[j] = Vector{};
       for (int64_t j = 0; j < least(width, WIDTH); j++) panels[k * WIDTH + j] = from[k * row_step + j * column_step];

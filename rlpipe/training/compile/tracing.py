@@ -11,7 +11,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from rlpipe.schema import Key
 from rlpipe.torch_private import sharing_one_fake_mode
-from rlpipe.training.compile import lowering
 
 # A cold compilation costs about what it saves over this many updates of the default networks.
 WORTH_COMPILING = 10_000
@@ -59,11 +58,11 @@ def traced(function: Callable[..., Any], state: list[Tensor], inputs: list[Tenso
 
 
 def lowered(
-    graph: GraphModule, state: list[Tensor], inputs: list[Tensor], lower: Callable[..., Any] | None = None
+    graph: GraphModule, state: list[Tensor], inputs: list[Tensor], lower: Callable[..., Any]
 ) -> Update:
     """Compile a traced graph, for the detached tensors in `state`."""
     with restoring(state), _as_untraceable("Inductor failed"), torch.no_grad():
-        compiled = (lower or lowering.lower)(graph, [*state, *inputs])
+        compiled = lower(graph, [*state, *inputs])
     return torch.no_grad()(lambda batch: compiled(state + batch))
 
 
