@@ -65,6 +65,9 @@ def write_lerobot(root: Path, episodes: int, video: Path) -> Path:
     feature = {"dtype": "video", "shape": [*FRAME_SIZE, 3], "names": ["height", "width", "channels"]}
     info |= {"video_path": _VIDEO_PATH, "features": info["features"] | dict.fromkeys(CAMERAS, feature)}
     (root / "meta/info.json").write_text(json.dumps(info))
+    stats = json.loads((root / "meta/stats.json").read_text())
+    pixels = {name: [[[value]]] * 3 for name, value in {"min": 0, "max": 1, "mean": 0.5, "std": 0.25}.items()}
+    (root / "meta/stats.json").write_text(json.dumps(stats | dict.fromkeys(CAMERAS, pixels)))
     (listing,) = (root / "meta/episodes").rglob("*.parquet")
     table = pq.read_table(listing)
     files, places = np.divmod(np.arange(episodes), EPISODES_PER_FILE)

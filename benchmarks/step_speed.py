@@ -16,15 +16,15 @@ from safetensors.torch import save_file
 from torchvision.models import resnet18
 
 EPISODES, BATCH = 50, 8
-STEPS_IN_A_ROUND = {"act": 2, "flow": 10}
+STEPS_IN_A_ROUND = {"act": 1, "flow": 6}
+PRETRAINED = {"act": "algo.pretrained", "flow": "+encoder.kwargs.pretrained"}
 
 
 def commands(algo: str, data: Path, lerobot: str) -> dict[str, list[str]]:
     ours = [sys.executable, str(PEERS / "with_rlpipe.py"), f"algo={algo}", f"data.path={data}", "data.frames=video"]
-    ours += [f"train.batch_size={BATCH}", "data.image_size=null"]
-    if algo == "act":  # random weights take as long as ImageNet's, and need no download
-        save_file(resnet18().state_dict(), weights := data.with_name("resnet.safetensors"))
-        ours.append(f"algo.pretrained={weights}")
+    # Random weights take as long as ImageNet's, and need no download. LeRobot keeps no average of the weights.
+    save_file(resnet18().state_dict(), weights := data.with_name("resnet.safetensors"))
+    ours += [f"train.batch_size={BATCH}", "train.ema=null", f"{PRETRAINED[algo]}={weights}"]
     return {"LeRobot": [lerobot, str(PEERS / "with_lerobot_trainer.py"), algo, str(data), str(BATCH)], "rlpipe": ours}
 
 

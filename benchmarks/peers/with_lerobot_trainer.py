@@ -5,6 +5,7 @@ ACT is LeRobot's. It has no policy like `flow`, so there it trains rlpipe's netw
 
 import sys
 import tempfile
+from dataclasses import replace
 from typing import Any
 
 import contender
@@ -12,7 +13,7 @@ import torch
 from lerobot.policies.act import modeling_act
 from lerobot.scripts import lerobot_train
 
-FLOW_CHUNK = 32
+FLOW_CHUNK, FLOW_SIZE = 32, (224, 299)
 
 
 def use_flow(root: str) -> None:
@@ -20,13 +21,22 @@ def use_flow(root: str) -> None:
     from tensordict import TensorDict
 
     import rlpipe
+    from rlpipe.config.compose import compose
+    from rlpipe.networks.encoders import EncoderSettings
+    from rlpipe.policies.inputs import Camera
+    from rlpipe.runs.objective import build_objective
+    from rlpipe.runs.profile import profile_of
 
-    buffer = rlpipe.load(root, frames="video")
-    modeling_act.ACT = lambda _: rlpipe.make_objective("flow", buffer)
+    profile = profile_of(rlpipe.load(root, frames="video", image_size=FLOW_SIZE).storage, images=True)
+    profile = replace(profile, encoder=EncoderSettings("resnet18_imagenet"))
+    modeling_act.ACT = lambda _: build_objective(compose(["task=custom", "algo=flow"]).algo, profile)
+    Camera.preprocess = lambda _, frames: frames  # LeRobot has already scaled them
 
     def forward(policy: Any, batch: dict[str, Any]) -> tuple[torch.Tensor, dict[str, float]]:
-        seen = {tuple(name.split(".")): batch[name][:, None] for name in policy.config.input_features}
-        rows = TensorDict(seen | {"action": batch["action"], ("mask", "action"): ~batch["action_is_pad"]})
+        rows = TensorDict({"action": batch["action"], ("mask", "action"): ~batch["action_is_pad"]})
+        for name in policy.config.image_features:  # LeRobot's policies resize their frames in this way
+            batch[name] = torch.nn.functional.interpolate(batch[name], FLOW_SIZE, mode="bilinear")
+        rows.update({tuple(name.split(".")): batch[name][:, None] for name in policy.config.input_features})
         return policy.model.flow_loss(rows), {}
 
     modeling_act.ACTPolicy.forward = forward
@@ -53,6 +63,7 @@ def main() -> None:
         if algo == "flow":
             use_flow(root)
             sys.argv += [f"--policy.chunk_size={FLOW_CHUNK}", f"--policy.n_action_steps={FLOW_CHUNK}"]
+            sys.argv.append('--policy.normalization_mapping={"VISUAL": "IDENTITY"}')  # the network does that
         lerobot_train.main()
 
 

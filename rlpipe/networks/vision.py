@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +41,14 @@ class Backbone(nn.Module):
             self.register_buffer(name, torch.tensor(values)[:, None, None], persistent=False)
 
     def forward(self, frames: Tensor) -> Tensor:
-        return self.resnet((frames - self.mean) / self.std)
+        # With the channels last in memory, convolutions need no reordering, and pooling is vectorised.
+        maps = ((frames - self.mean) / self.std).movedim(1, -1).contiguous().movedim(-1, 1)
+        convolution, norm, _, pool, *stages = self.resnet
+        maps = pool(_normed(convolution, norm, maps)).relu_()  # the two commute, and this order has less to do
+        for block in (block for stage in stages for block in stage):
+            inner = _normed(block.conv2, block.bn2, _normed(block.conv1, block.bn1, maps).relu_())
+            maps = (inner + (_normed(*block.downsample, maps) if block.downsample else maps)).relu_()
+        return maps
 
     def load_pretrained(self, source: str, *, setting: str = "algo.pretrained") -> None:
         """Load ResNet-18's weights from a model on the hub, a `.safetensors` file or a `.pth` file."""
@@ -60,6 +68,15 @@ class Backbone(nn.Module):
             raise RlpipeError(f"cannot get the pretrained weights: {error}. {advice}") from error
         except (SafetensorError, pickle.UnpicklingError, RuntimeError, LookupError, EOFError, TypeError) as error:
             raise RlpipeError(f"{source} does not hold the weights of torchvision's ResNet-18. {advice}") from error
+
+
+def _normed(convolution: Any, norm: Any, maps: Tensor) -> Tensor:
+    """Return `norm(convolution(maps))`. A frozen batch norm is folded into the weights, which saves two passes."""
+    if isinstance(norm, nn.GroupNorm):
+        return norm(convolution(maps))
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    weight, bias = convolution.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
+    return nn.functional.conv2d(maps, weight, bias, convolution.stride, convolution.padding)
 
 
 class KeypointEncoder(nn.Module):

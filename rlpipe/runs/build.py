@@ -26,6 +26,7 @@ from rlpipe.runs.inputs import make_objective_for, open_data
 from rlpipe.runs.objective import seeded_objective
 from rlpipe.runs.phases import make_phases, offline_sampler
 from rlpipe.runs.run import Run
+from rlpipe.training.allocator import keeping_freed_memory
 from rlpipe.training.checkpoints import Fingerprints
 from rlpipe.training.devices import choose_device, cuda_backends
 from rlpipe.training.distributed import Ranks
@@ -104,6 +105,8 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
             else:
                 resume.initialise(objective, settings, dataset)
             use_cached_features(settings, objective, context, sampler)
+            if device.type == "cpu" and pixels:
+                exits.enter_context(keeping_freed_memory())
             _require_agreement(ranks, settings, fingerprints, trainer.step)
             run = Run(settings, folder, dataset, trainer, exits.pop_all())
         yield run
