@@ -22,7 +22,7 @@ ALGOS := bc bc_best td3_bc awac cql iql rebrac dt
 SEEDS := 0 1 2 3
 OUT := runs/reproduce
 
-.PHONY: setup demo test test-quick test-d4rl test-amp test-end-to-end test-gpu test-slow test-install test-oldest test-slurm lint bench bench-gpu reproduce
+.PHONY: setup demo test test-quick test-d4rl test-amp test-end-to-end test-gpu test-compiled test-slow test-install test-oldest test-slurm lint bench bench-all bench-gpu reproduce
 
 setup: .venv/installed
 
@@ -79,6 +79,9 @@ test-end-to-end: setup
 test-gpu: setup
 	RLPIPE_TEST_GPU=1 $(PYTEST) -n 2 --dist worksteal -m 'gpu and not slow' $(ARGS)
 
+test-compiled: setup
+	$(PYTEST) -n 2 --dist worksteal -m 'not gpu' -k 'test_compiled_matches_eager and inductor' $(ARGS)
+
 test-slow: setup
 	$(PYTEST) -m slow $(ARGS)
 
@@ -92,7 +95,12 @@ lint: setup
 	$(BIN)/lint-imports
 
 bench: setup .peers/installed
-	$(BIN)/python benchmarks/update_speed.py $(ARGS)
+	mkdir -p runs
+	$(BIN)/python benchmarks/update_speed.py --json runs/update_speed.json $(ARGS)
+	$(BIN)/python benchmarks/draw_update_speed.py runs/update_speed.json runs/update_speed.png
+
+bench-all: bench
+	$(BIN)/python benchmarks/eval_speed.py
 	$(BIN)/python benchmarks/sample_speed.py
 	$(BIN)/python benchmarks/start_speed.py
 	$(BIN)/python benchmarks/load_speed.py

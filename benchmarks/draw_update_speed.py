@@ -6,9 +6,11 @@ import statistics
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from update_speed import LIMIT
+from peers.contender import WORK
+from rounds import rounded
+from update_speed import LIMIT, OURS
 
-TITLES = {"iql": "IQL", "td3_bc": "TD3+BC", "fql": "FQL"}
+COLOURS = {OURS: "#1f6feb", "JAX": "#8c959f", "TorchRL, eager": "#d0d7de"}
 
 
 def main() -> None:
@@ -17,17 +19,24 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
     measured = json.loads(args.rates.read_text())
-    shown = {algo: {name: each for name, each in rates.items() if name != LIMIT} for algo, rates in measured.items()}
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
-    panels = figure.subplots(len(shown), sharex=True, height_ratios=list(map(len, shown.values())), squeeze=False)
-    for axes, (algo, rates) in zip(panels[:, 0], shown.items(), strict=True):
-        medians = {name: statistics.median(each) for name, each in rates.items()}
-        names = sorted(medians, key=medians.get)
-        colours = ["#1f6feb" if name.startswith("rlpipe") else "#a8b1bb" for name in names]
-        axes.bar_label(axes.barh(names, [medians[name] for name in names], color=colours), fmt="%.0f", padding=3)
-        axes.set_title(TITLES[algo], loc="left", fontweight="bold")
-        axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("Updates per second on two CPU cores (median; fp32 unless marked)")
+    figure = Figure(figsize=(7.5, 5), layout="constrained")
+    axes, place, ticks, bars = figure.subplots(), 0.0, {}, {}
+    for algo, found in measured["algorithms"].items():
+        medians = {name: statistics.median(rates) for name, rates in found["rates"].items()}
+        shown = [name for name in COLOURS if name in medians]
+        ticks[place + (len(shown) - 1) / 2] = WORK[algo].title
+        for name in shown:
+            bars[name] = axes.barh(place, 100 * medians[name] / medians[LIMIT], 0.9, color=COLOURS[name])
+            axes.bar_label(bars[name], [f"{rounded(medians[name])}/s"], padding=3, fontsize=9)
+            place += 1
+        place += 0.7
+    axes.set_yticks(list(ticks), list(ticks.values()))
+    axes.set(
+        xlim=(0, 100), ylim=(place - 1, -0.8), xlabel="Speed, in percent of the limit that the matrix products set"
+    )
+    axes.set_title(f"Updates per second in fp32, on {measured['machine']}", loc="left", fontsize=11)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(bars.values(), bars.keys(), loc="outside lower center", ncols=len(bars), frameon=False)
     figure.savefig(args.picture, dpi=110)
 
 

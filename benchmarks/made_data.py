@@ -12,13 +12,15 @@ OBSERVATION_SIZE, ACTION_SIZE, EPISODE_LENGTH = 17, 6, 1000
 ALOHA_STEPS, FRAME_SIZE, CAMERAS = 400, (480, 640), ("cam_high", "cam_left_wrist", "cam_right_wrist")
 
 
-def made_data(rows: int, *, successors: bool = True) -> dict[str, np.ndarray]:
+def made_data(
+    rows: int, *, successors: bool = True, sizes: tuple[int, int] = (OBSERVATION_SIZE, ACTION_SIZE)
+) -> dict[str, np.ndarray]:
     rng = np.random.default_rng(0)
-    observations = rng.standard_normal((rows, OBSERVATION_SIZE), np.float32)
+    observations = rng.standard_normal((rows, sizes[0]), np.float32)
     timeouts = np.arange(1, rows + 1) % EPISODE_LENGTH == 0
     data = {
         "observations": observations,
-        "actions": 2 * rng.random((rows, ACTION_SIZE), np.float32) - 1,
+        "actions": 2 * rng.random((rows, sizes[1]), np.float32) - 1,
         "rewards": rng.random(rows, np.float32),
         "terminals": np.zeros(rows, bool),
         "timeouts": timeouts,

@@ -34,7 +34,9 @@ def show(unit: str, rates: Rates, columns: Mapping[str, Mapping[str, str]] | Non
     columns, baseline, rows = columns or {}, next(iter(rates.values())), []
     for name, values in rates.items():
         figures = [rounded(statistics.median(values)), f"{rounded(min(values))}-{rounded(max(values))}"]
-        rows.append([name, *figures, f"{ratio(values, baseline):.2f}", *(each.get(name, "") for each in columns.values())])
+        rows.append(
+            [name, *figures, f"{ratio(values, baseline):.2f}", *(each.get(name, "") for each in columns.values())]
+        )
     print(f"{machine()}\n", table(["", unit, "Range", "Ratio", *columns], rows), "", sep="\n", flush=True)
 
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from made_data import write_made_data
+from rounds import machine, table
 
 SEEDS, AT_A_TIME, ROWS, TURN_SECONDS = 8, 2, 1_000_000, 3
 
@@ -87,10 +88,19 @@ def main() -> None:
         data = write_made_data(Path(folder, "made.hdf5"), ROWS)
         compare(data, Path(folder, "fill-the-cache"), 1, given.width, singles=1)
         ways = compare(data, Path(folder, "timed"), given.steps, given.width)
-    print("| | Seconds | Memory of all processes, GB | At any one time, GB |\n|---|---|---|---|")
+    rows = []
     for name, way in zip(("Single runs, two at a time", "Stacked"), ways, strict=True):
-        at_once = sum(sorted(way.peaks)[-way.at_a_time :])
-        print(f"| {name} | {way.seconds:.0f} | {sum(way.peaks) / 1e9:.2f} | {at_once / 1e9:.2f} |")
+        memory = [sum(way.peaks), sum(sorted(way.peaks)[-way.at_a_time :])]
+        rows.append(
+            [
+                name,
+                f"{way.seconds:.0f}",
+                f"{ways[0].seconds / way.seconds:.2f}",
+                *(f"{each / 1e9:.2f}" for each in memory),
+            ]
+        )
+    header = ["", "Seconds", "Speed-up", "Memory of all processes, GB", "At any one time, GB"]
+    print(f"{machine()}\n", table(header, rows), sep="\n")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,11 @@ import time
 from pathlib import Path
 
 from made_data import write_made_data
+from processes import with_caches_in
+from rounds import machine, ratio, table
+
+WARM = "The same command again"
+HYPERPARAMETERS = ("algo.actor_lr=1e-4", "algo.discount=0.995", "algo.expectile=0.8")
 
 
 def importing() -> float:
@@ -30,27 +35,31 @@ def starting(*overrides: str) -> float:
             return time.perf_counter() - started
 
 
+def one_round(folder: Path, run: tuple[str, ...]) -> dict[str, float]:
+    with tempfile.TemporaryDirectory(dir=folder) as caches:
+        os.environ.update(with_caches_in(Path(caches)))
+        return {
+            "`import torchrl` alone": importing(),
+            "With empty caches": starting(*run),
+            WARM: starting(*run),
+            "With a new seed and length": starting(*run, "seed=1", "train.steps=500000"),
+            "With a new learning rate, discount and expectile": starting(*run, *HYPERPARAMETERS),
+        }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as os.environ["RLPIPE_HOME"]:
-        data = write_made_data(Path(os.environ["RLPIPE_HOME"], "made.hdf5"), 1_000_000)
-        run = ("task=halfcheetah-medium-v2", f"data.path={data}")
-        cold = starting(*run)
-        rounds = [
-            {
-                "`import torchrl`": importing(),
-                "The same command again": starting(*run),
-                "With a new `seed`": starting(*run, f"seed={number + 1}"),
-                "With a new `train.steps`": starting(*run, f"train.steps={500_000 + number}"),
-            }
-            for number in range(args.rounds)
-        ]
-    print(f"| | Seconds | Range |\n|---|---|---|\n| The first command, which compiles | {cold:.0f} | |")
-    for name in rounds[0]:
-        seconds = [each[name] for each in rounds]
-        print(f"| {name} | {statistics.median(seconds):.1f} | {min(seconds):.1f}-{max(seconds):.1f} |")
+    with tempfile.TemporaryDirectory() as folder:
+        run = ("task=halfcheetah-medium-v2", f"data.path={write_made_data(Path(folder, 'made.hdf5'), 1_000_000)}")
+        rounds = [one_round(Path(folder), run) for _ in range(args.rounds)]
+    seconds = {name: [each[name] for each in rounds] for name in rounds[0]}
+    rows = [
+        [name, f"{statistics.median(own):.1f}", f"{min(own):.1f}-{max(own):.1f}", f"{ratio(own, seconds[WARM]):.1f}"]
+        for name, own in seconds.items()
+    ]
+    print(f"{machine()}\n", table(["", "Seconds", "Range", "Ratio"], rows), sep="\n")
 
 
 if __name__ == "__main__":

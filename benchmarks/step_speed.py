@@ -30,7 +30,9 @@ def commands(algo: str, data: Path, lerobot: str) -> dict[str, list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("lerobot", metavar="PYTHON", help="an interpreter that has lerobot[dataset,training] and rlpipe")
+    parser.add_argument(
+        "lerobot", metavar="PYTHON", help="an interpreter that has lerobot[dataset,training] and rlpipe"
+    )
     parser.add_argument("--algos", nargs="+", choices=STEPS_IN_A_ROUND, default=list(STEPS_IN_A_ROUND))
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()

@@ -18,11 +18,9 @@ from made_data import made_data, write_made_data
 from peers.contender import WORK
 from processes import PEERS, Contender
 from rounds import Loop, machine, race, ratio, rounded, show, table
-from torch.utils.flop_counter import FlopCounterMode
 
 import rlpipe
-from rlpipe.training.precision import Precision
-from rlpipe.training.updater import Updater
+from rlpipe.training.compile.cost import matmul_operations
 
 OURS, LIMIT = "rlpipe", "Matmul limit"
 ROUND_OPERATIONS = 5e10
@@ -50,12 +48,8 @@ def operations(algo: str) -> float:
     work, data = WORK[algo], made_data(1000)
     objective = rlpipe.make_objective(algo, rlpipe.load(data), hidden=work.hidden, **work.changes)
     buffer = rlpipe.load(data, work.batch_size, windows=objective.windows)
-    updater = Updater(objective, Precision(torch.device("cpu")), steps=2)
-    batch = dict(buffer.with_goals(buffer.sample(), objective.goals).items(include_nested=True, leaves_only=True))
-    with FlopCounterMode(display=False) as counter:
-        for step in range(2):
-            updater.update(batch, step)
-    return counter.get_total_flops() / 2
+    batch = buffer.with_goals(buffer.sample(), objective.goals)
+    return matmul_operations(objective, dict(batch.items(include_nested=True, leaves_only=True)))
 
 
 def matmul_limit(operations: float, count: int) -> Loop:
@@ -99,7 +93,9 @@ def summarise(measured: dict[str, Any]) -> None:
         peer = max((name for name in rates if not name.startswith((OURS, LIMIT))), key=medians.__getitem__)
         speeds = [rounded(medians[OURS]), f"{peer}, {rounded(medians[peer])}"]
         ratios = [f"{ratio(rates[OURS], rates[peer]):.2f}", f"{ratio(rates[OURS], rates[LIMIT]):.0%}"]
-        rows.append([WORK[algo].title, f"{found['operations'] / 1e9:.2f}", *speeds, *ratios, starts[OURS], starts[peer]])
+        rows.append(
+            [WORK[algo].title, f"{found['operations'] / 1e9:.2f}", *speeds, *ratios, starts[OURS], starts[peer]]
+        )
     print(f"Updates per second on {machine()}\n", table(header, rows), sep="\n")
 
 

@@ -106,7 +106,9 @@ def device(request):
 @pytest.fixture
 def traced_only(monkeypatch):
     """Run a traced graph as it is. Inductor takes up to minutes over each."""
-    monkeypatch.setattr("rlpipe.training.compile.lowering.lower", lambda graph, _, **__: lambda tensors: graph(*tensors))
+    monkeypatch.setattr(
+        "rlpipe.training.compile.lowering.lower", lambda graph, _, **__: lambda tensors: graph(*tensors)
+    )
 
 
 @pytest.fixture(params=["traced", pytest.param("inductor", marks=pytest.mark.slow)])

@@ -29,7 +29,12 @@ class Hindsight:
         self.ends = self.lasts + storage.columns[schema.KNOWN].numpy()[self.lasts, 0]
 
     def draw(
-        self, batch: Any, wanted: Mapping[str, Goals], rngs: Sequence[np.random.Generator], size: int, share: slice = slice(None)
+        self,
+        batch: Any,
+        wanted: Mapping[str, Goals],
+        rngs: Sequence[np.random.Generator],
+        size: int,
+        share: slice = slice(None),
     ) -> Batch:
         """Return the goals of a batch, which is the `share` of `size` rows for each generator.
 

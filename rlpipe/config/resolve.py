@@ -1,20 +1,23 @@
 """Fill in the settings that depend on other settings. A run records the result, and never changes it."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from rlpipe.config.compose import FINETUNING, preset
 from rlpipe.config.settings import Settings
 from rlpipe.errors import RlpipeError
 from rlpipe.training.compile.cxx import has_compiler
-from rlpipe.training.compile.tracing import WORTH_COMPILING
 from rlpipe.training.online import UpdateSchedule
 
 log = logging.getLogger(__name__)
 
 _LONGEST_WARMUP = 5000
-_MANY_PIXELS = 500_000
-"""With this many in a batch, a CPU spends its time in convolutions, which compiling does not speed up."""
+# A run repays its compilation a few times over if it has this many updates, or this many operations in its matmuls.
+WORTH_COMPILING, _MANY_OPERATIONS = 10_000, 2e13
+_FEWEST_UPDATES = 100
+# With this many pixels in a batch, a CPU is busy with convolutions. Compiling then takes minutes, and gains far less.
+_MANY_PIXELS, _MANY_OPERATIONS_BESIDE_PIXELS = 500_000, 1e15
 
 
 def resolve(settings: Settings, *, data_given: bool, own_objective: bool) -> Settings:
@@ -33,14 +36,24 @@ def resolve(settings: Settings, *, data_given: bool, own_objective: bool) -> Set
     return settings
 
 
-def with_compile_decided(settings: Settings, *, device: str, pixels: int = 0) -> Settings:
-    """Decide `compile=auto`, from the run's length, which a table may set, and the `pixels` in one observation."""
+def with_compile_decided(
+    settings: Settings, *, device: str, pixels: int = 0, operations: Callable[[], float] = lambda: 0
+) -> Settings:
+    """Decide `compile=auto`, from the run's length, the `pixels` in one observation and an update's `operations`."""
     if device == "mps":
         log.log(logging.WARNING if settings.compile is True else logging.INFO, "Running eager (mps is never compiled)")
         return settings.replace({"compile": False})
+    updates = total_updates(settings)
+
+    def repays() -> bool:
+        if device == "cpu" and pixels * settings.train.batch_size >= _MANY_PIXELS:
+            return updates >= _FEWEST_UPDATES and updates * operations() >= _MANY_OPERATIONS_BESIDE_PIXELS
+        if updates >= WORTH_COMPILING:
+            return True
+        return device == "cpu" and updates >= _FEWEST_UPDATES and updates * operations() >= _MANY_OPERATIONS
+
     capture = settings.cuda.graph and device == "cuda"
-    large_frames = device == "cpu" and pixels * settings.train.batch_size >= _MANY_PIXELS
-    return settings.replace({"compile": _should_compile(settings, capture=capture, large_frames=large_frames)})
+    return settings.replace({"compile": _should_compile(settings, repays, capture=capture)})
 
 
 def update_schedule(settings: Settings) -> UpdateSchedule:
@@ -71,7 +84,7 @@ def _online_defaults(settings: Settings, has_data: bool, own_objective: bool) ->
     return changes
 
 
-def _should_compile(settings: Settings, *, capture: bool, large_frames: bool) -> bool:
+def _should_compile(settings: Settings, repays: Callable[[], bool], *, capture: bool) -> bool:
     if capture and not settings.compile:
         raise RlpipeError("cuda.graph=true captures the compiled update. Add compile=true")
     if settings.compile is True and not has_compiler():
@@ -80,10 +93,8 @@ def _should_compile(settings: Settings, *, capture: bool, large_frames: bool) ->
         choice, reason = settings.compile, "as recorded" if settings.resume else "as asked"
     elif capture:
         choice, reason = True, "cuda.graph=true"
-    elif total_updates(settings) < WORTH_COMPILING:
-        choice, reason = False, f"compile=auto; fewer than {WORTH_COMPILING:,} updates would not repay compiling"
-    elif large_frames:
-        choice, reason = False, "compile=auto; on a CPU, compiling gains little with this many pixels in a batch"
+    elif not repays():
+        choice, reason = False, "compile=auto; so little work would not repay compiling"
     else:
         choice = has_compiler()
         reason = "compile=auto; the run is long enough" if choice else "compile=auto; no C++ compiler, such as g++"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from rlpipe.runs.phases import make_phases, offline_sampler
 from rlpipe.runs.run import Run
 from rlpipe.training.allocator import keeping_freed_memory
 from rlpipe.training.checkpoints import Fingerprints
+from rlpipe.training.compile.cost import matmul_operations
 from rlpipe.training.devices import choose_device, cuda_backends
 from rlpipe.training.distributed import Ranks
 from rlpipe.training.distributed_trainer import DistributedTrainer
@@ -37,6 +39,7 @@ from rlpipe.training.hooks.curves import CollectGarbage, DrawCurves
 from rlpipe.training.hooks.evaluation import Evaluate
 from rlpipe.training.hooks.logs import ForwardMetrics, LogMetrics
 from rlpipe.training.hooks.stopping import StopAt
+from rlpipe.training.phases import Phase
 from rlpipe.training.precision import Precision
 from rlpipe.training.trainer import Trainer
 from rlpipe.training.updater import OptimizerOverrides
@@ -61,7 +64,6 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
         # The objective
         settings, objective, profile, held_out, untrained = make_objective_for(settings, given, dataset, envs)
     pixels = sum(math.prod(camera.size) for camera in profile.cameras.values())
-    settings = with_compile_decided(settings, device=device.type, pixels=pixels)
     context = RunContext(precision, ranks, given, profile, dataset, held_out, untrained)
     sampler = offline_sampler(settings, objective, context)
     if isinstance(sampler, ShardSampler):
@@ -79,6 +81,11 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
             sampler = sampler if sampler and sampler.stateless else offline_sampler(settings, objective, context)
         folder = RunFolder(settings.out or new_folder(settings))
         with ExitStack() as exits:
+            phases = make_phases(settings, objective, context, sampler, exits)
+            if not number:
+                operations = partial(_operations, objective, phases[0])
+                settings = with_compile_decided(settings, device=device.type, pixels=pixels, operations=operations)
+
             # The hooks
             hooks = list(given.hooks)
             if ranks.is_main:
@@ -89,7 +96,7 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
                 exits.enter_context(cuda_backends(**settings.cuda.model_dump(include={"tf32", "cudnn_benchmark"})))
             trainer = (Trainer if ranks.world_size == 1 else DistributedTrainer)(
                 objective,
-                make_phases(settings, objective, context, sampler, exits),
+                phases,
                 precision,
                 profile=objective.__dict__.get("_profile", profile),
                 seed=settings.seed,
@@ -110,6 +117,10 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
             _require_agreement(ranks, settings, fingerprints, trainer.step)
             run = Run(settings, folder, dataset, trainer, exits.pop_all())
         yield run
+
+
+def _operations(objective: Objective, phase: Phase) -> float:
+    return matmul_operations(objective, phase.batches.example())
 
 
 def _optimizer_overrides(settings: Settings) -> OptimizerOverrides:

@@ -40,7 +40,9 @@ class MappedGraphs:
         self.examples: dict[Due, list[Tensor]] = {}
         """The stacked batch, and then the stacked random numbers."""
         self.graphs: dict[Due, fx.GraphModule] = {}
-        state, rows = ([torch.stack([each.detach()] * agents) for each in own] for own in (updater.tensors(), batch.values()))
+        state, rows = (
+            [torch.stack([each.detach()] * agents) for each in own] for own in (updater.tensors(), batch.values())
+        )
         for due, (graph, self.names[due]) in updater.traces(batch).items():
             self.draws[due] = [_DRAWS[node.target.overloadpacket] for node in _random_nodes(graph)]
             noises = [node.meta["val"] for node in _random_nodes(graph)]
@@ -55,7 +57,9 @@ class StackedUpdate:
         generators: One per agent, so that each gets the noise that it would get if it trained alone.
     """
 
-    def __init__(self, mapped: MappedGraphs, updaters: Sequence[Updater], generators: Sequence[torch.Generator]) -> None:
+    def __init__(
+        self, mapped: MappedGraphs, updaters: Sequence[Updater], generators: Sequence[torch.Generator]
+    ) -> None:
         self.mapped = mapped
         self.first = updaters[0]
         self.generators = generators

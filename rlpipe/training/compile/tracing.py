@@ -12,9 +12,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from rlpipe.schema import Key
 from rlpipe.torch_private import sharing_one_fake_mode
 
-# A cold compilation costs about what it saves over this many updates of the default networks.
-WORTH_COMPILING = 10_000
-
 Update = Callable[[list[Tensor]], Sequence[Tensor]]
 """Maps a graph's inputs, other than the state, to its results."""
 
@@ -57,9 +54,7 @@ def traced(function: Callable[..., Any], state: list[Tensor], inputs: list[Tenso
     return graph
 
 
-def lowered(
-    graph: GraphModule, state: list[Tensor], inputs: list[Tensor], lower: Callable[..., Any]
-) -> Update:
+def lowered(graph: GraphModule, state: list[Tensor], inputs: list[Tensor], lower: Callable[..., Any]) -> Update:
     """Compile a traced graph, for the detached tensors in `state`."""
     with restoring(state), _as_untraceable("Inductor failed"), torch.no_grad():
         compiled = lower(graph, [*state, *inputs])

@@ -26,7 +26,9 @@ def load(path: Path) -> Callable[[list[Tensor]], list[Tensor]]:
     def run(tensors: list[Tensor]) -> list[Tensor]:
         handles = [_address(each, None) for each in torch_private.handles_of(tensors)]  # the library frees them
         inputs, outputs = (c_void_p * len(handles))(*handles), (c_void_p * count.value)()
-        _check(library.AOTInductorModelContainerRun(container, inputs, c_size_t(len(inputs)), outputs, count, None, None))
+        _check(
+            library.AOTInductorModelContainerRun(container, inputs, c_size_t(len(inputs)), outputs, count, None, None)
+        )
         return torch_private.tensors_from([_capsule(each, None, None) for each in outputs])
 
     weakref.finalize(run, library.AOTInductorModelContainerDelete, container)
