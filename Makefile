@@ -80,7 +80,7 @@ test-gpu: setup
 	RLPIPE_TEST_GPU=1 $(PYTEST) -n 2 --dist worksteal -m 'gpu and not slow' $(ARGS)
 
 test-compiled: setup
-	$(PYTEST) -n 2 --dist worksteal -m 'not gpu' -k 'test_compiled_matches_eager and inductor' $(ARGS)
+	$(PYTEST) -n 2 --dist worksteal -m 'not gpu' -k '(test_compiled_matches_eager or test_stacks_on) and inductor or compiles_again' $(ARGS)
 
 test-slow: setup
 	$(PYTEST) -m slow $(ARGS)

@@ -210,7 +210,7 @@ tdmpc_small:
 
 "*":
   d4rl-antmaze:  # an episode scores 0 or 1, so ten of them say little
-    eval: {episodes: 100, batch_size: 50, every: 50000}
+    eval: {episodes: 100, batch_size: 50, every: 100000}
   maze2d-*:
     eval: {episodes: 100, batch_size: 50}
   ogbench:  # its protocol has 50 episodes for each goal

@@ -31,7 +31,7 @@ def import_torchrl() -> None:
 
 @contextlib.contextmanager
 def without_collecting_garbage() -> Iterator[None]:
-    """Pause the cycle collector. While PyTorch is imported or compiles, it would go over the same objects many times."""
+    """Pause the cycle collector. While PyTorch loads or compiles, it would go over the same objects many times."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
 from tensordict.nn import TensorDictModuleBase
 
@@ -14,8 +16,11 @@ from rlpipe.envs.make import make_env
 from rlpipe.envs.policy_runner import PolicyRunner, TimeStep, require_policy_fit
 from rlpipe.envs.video import make_video_env, record_video
 from rlpipe.errors import RlpipeError
+from rlpipe.threads import using_threads
 
 log = logging.getLogger(__name__)
+
+_MOST_WORKERS = 8  # more would only wait for the GIL
 
 
 class EpisodeStats:
@@ -63,15 +68,27 @@ class RolloutRunner:
             env.action_space.seed(seed)
         episodes, runner = [EpisodeStats() for _ in seeds], PolicyRunner(policy, device, self.name, len(seeds))
 
-        def step(running: Sequence[int]) -> None:
-            actions = runner.act({number: latest[number] for number in running})
-            for number in running:
+        # A simulator may say that its steps are slow, share nothing and release the GIL.
+        in_threads = getattr(self.envs[0].unwrapped, "steps_in_threads", False)
+        workers = min(torch.get_num_threads(), _MOST_WORKERS) if in_threads else 1
+
+        def advance(actions: np.ndarray, numbers: Sequence[int]) -> None:
+            for number in numbers:
                 env = self.envs[number]
                 observation, reward, terminal, timeout, info = env.step(self._or_random(actions[number], env))
                 latest[number] = TimeStep(env, observation, info, float(reward))
                 episodes[number].add(float(reward), terminal or timeout, info)
 
-        return self._run_to_end(step, episodes, video)
+        def step(running: Sequence[int]) -> None:
+            actions = runner.act({number: latest[number] for number in running})
+            others = [pool.submit(advance, actions, running[first::workers]) for first in range(1, workers)]
+            advance(actions, running[::workers])
+            for each in others:
+                each.result()
+
+        # PyTorch's idle threads would spin on the cores that the simulators need.
+        with ThreadPoolExecutor(workers) as pool, using_threads(1) if in_threads else nullcontext():
+            return self._run_to_end(step, episodes, video)
 
     def require_fit(self, policy: TensorDictModuleBase) -> None:
         require_policy_fit(self.envs[0], policy, "the policy")

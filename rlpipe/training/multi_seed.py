@@ -55,8 +55,7 @@ def train_multi_seed(seeds: Sequence[SeedTrainer]) -> Generator[SeedTrainer, Non
             seed.trainer.signals = first_trainer.signals
             with seed.isolated():
                 seed.trainer.start(exits.enter_context(seed.hooks))
-        places = [seed for seed in seeds if not seed.ending]
-        stacks = exits.enter_context(closing(_stacks(places))) if places else None
+        stacks = None if all(seed.ending for seed in seeds) else exits.enter_context(closing(_stacks(seeds)))
         exits.enter_context(first_trainer.signals)
         first = min(seed.trainer.step for seed in seeds)
         progress = exits.enter_context(
@@ -69,11 +68,13 @@ def train_multi_seed(seeds: Sequence[SeedTrainer]) -> Generator[SeedTrainer, Non
                 seed.end()
                 yield seed
             if stacks:
-                _advance(stacks, places, progress)
+                _advance(stacks, seeds, progress)
 
 
 def _stacks(seeds: Sequence[SeedTrainer]) -> ParallelStacks:
-    first = seeds[0].trainer
+    """Stack the seeds that have ended too, so that a resumed group is divided, and rounds, as it did before."""
+    live = [seed.trainer for seed in seeds if not seed.ending]
+    first = live[0]
     updaters, generators = [seed.trainer.updater for seed in seeds], [seed.generator for seed in seeds]
     workers, size = 1, len(seeds)
     # An eager update spends much of its time in Python, and a sampler with state may be shared between the seeds.
@@ -85,8 +86,8 @@ def _stacks(seeds: Sequence[SeedTrainer]) -> ParallelStacks:
     except Untraceable as reason:
         raise RlpipeError(f"these seeds cannot be stacked: {reason}. Train them one at a time") from reason
     compiled = first.compile and try_compiling(lambda: stacks.compile(capture=first.capture))
-    for seed in seeds:
-        seed.trainer.compiled = compiled
+    for trainer in live:
+        trainer.compiled = compiled
     return stacks
 
 

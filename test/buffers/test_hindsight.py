@@ -5,8 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlpipe
-from helpers import arrays, fit, point_data
+from helpers import arrays, assert_identical, fit, point_data
 from recordings import frame, write_aloha
+from rlpipe.buffers.batch_loader import BatchLoader
+from rlpipe.buffers.hindsight import HindsightSampler
+from rlpipe.buffers.samplers import Sampler
+from rlpipe.buffers.windows import Windows
 from rlpipe.objectives import Goals
 
 
@@ -37,6 +41,16 @@ def test_a_later_goal_stays_in_its_episode(lengths, finals, discount):
     np.testing.assert_array_equal(
         drawn(buffer, range(len(buffer)), Goals(steps=3))["observation"], np.minimum(here + 3, end)
     )
+
+
+def test_a_block_of_batches_has_the_goals_that_each_would_get_alone():
+    table = numbered([4, 9, 30], finals=True).storage
+    sampler = HindsightSampler(Sampler(Windows(table, table.keys, {}), torch.arange(43)), {"g": Goals(discount=0.9)})
+    loader = BatchLoader({sampler: 8}, seed=3, rank=1, world_size=2)
+    for update in (0, 1, 31, 32):
+        alone = sampler.draw(8, np.random.default_rng((3, update)), update, slice(1, None, 2))
+        assert_identical(loader[update], alone)
+    assert loader.ready
 
 
 def test_the_shares_and_the_distances():

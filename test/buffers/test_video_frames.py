@@ -171,7 +171,9 @@ def test_a_video_that_is_damaged_later_is_named(data):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(("batch_size", "compiles"), [(1, True), (2, False)])
-def test_a_cpu_does_not_wait_to_compile_for_large_frames(data, tmp_path, monkeypatch, batch_size, compiles):
+def test_a_cpu_does_not_wait_to_compile_a_small_run_with_large_frames(
+    data, tmp_path, monkeypatch, batch_size, compiles
+):
     monkeypatch.setattr(resolve, "WORTH_COMPILING", 1)
     monkeypatch.setattr(resolve, "_MANY_PIXELS", 2 * 16 * 24)
     monkeypatch.setattr(resolve, "has_compiler", lambda: True)

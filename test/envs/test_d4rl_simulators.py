@@ -9,16 +9,20 @@ import h5py
 import mujoco
 import numpy as np
 import pytest
+import torch
 from gymnasium.envs.mujoco import MujocoEnv
+from tensordict.nn import TensorDictModule
 
 import rlpipe
 from helpers import need, summary, unavailable
 from rlpipe.envs.make import EnvSpec, build_env
 from rlpipe.envs.renderer import choose_renderer
+from rlpipe.envs.rollout_runner import RolloutRunner
 from rlpipe.envs.sims import d4rl as simulators
 from rlpipe.envs.sims.robotics import import_robotics
 from rlpipe.envs.video import make_video_env
 from rlpipe.tasks import TASKS
+from rlpipe.threads import using_threads
 
 CLIPPED_SPEED = 10
 RECORDINGS = [
@@ -206,6 +210,19 @@ def test_a_pickled_simulator_repeats_an_episode(task):
         env.reset(seed=3)
         steps.append([env.step(env.action_space.high)[:2] for _ in range(5)])
     np.testing.assert_equal(*steps)
+
+
+def test_antmazes_that_step_in_threads_play_the_same_episodes():
+    def ends(threads):
+        with using_threads(threads):
+            episodes = runner.run(policy, torch.device("cpu"), range(5), None)
+        assert [episode.length for episode in episodes] == [10] * 5
+        return [env.unwrapped.data.qpos.tolist() for env in runner.envs]
+
+    policy = TensorDictModule(lambda observation: observation[:, 7:15].sin(), ["observation"], ["action"])
+    spec = EnvSpec(TASKS["antmaze-umaze-v2"].env.id)
+    runner = RolloutRunner(spec, num_envs=5, max_steps=10, epsilon=0.5, video=False)
+    assert ends(3) == ends(1)
 
 
 @pytest.mark.heavy

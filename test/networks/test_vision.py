@@ -27,6 +27,18 @@ def test_a_pretrained_backbone_is_torchvisions_resnet(resnet, tmp_path, name, sa
     torch.testing.assert_close(backbone(frames), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("imagenet", [False, True])
+def test_a_backbone_has_the_gradients_of_torchvisions_own_forward_pass(imagenet):
+    torch.manual_seed(0)
+    backbone, frames = Backbone([2, 1], imagenet=imagenet).double(), torch.rand(2, 3, 20, 28, dtype=torch.float64)
+    for statistics in backbone.resnet.buffers():
+        statistics.uniform_(0.5, 1.5)
+    both = backbone(frames), backbone.resnet((frames - backbone.mean) / backbone.std)
+    torch.testing.assert_close(
+        *([maps, *torch.autograd.grad(maps.sin().sum(), backbone.parameters())] for maps in both)
+    )
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("algo", ["act", "diffusion"])
 def test_a_run_starts_from_the_weights_at_their_own_rate_and_resumes_without_them(resnet, tmp_path, algo):

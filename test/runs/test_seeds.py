@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from threading import get_ident
 from unittest import mock
 
 import pytest
@@ -27,7 +28,10 @@ from rlpipe.data.sources import Sources
 from rlpipe.objectives.bc import BC
 from rlpipe.runs.evaluate import evaluate_run
 from rlpipe.runs.folder import RunFolder
+from rlpipe.threads import using_threads
+from rlpipe.training import parallel_stacks
 from rlpipe.training.checkpoints import Checkpoints
+from rlpipe.training.stacked_update import StackedUpdate
 
 STACKED = ["awac", "bc", "bc_best", "cql", "discrete_cql", "discrete_iql", "dt", "flow", "flow_small", "fql"]
 STACKED += ["gcbc", "gciql", "hiql", "iql", "rebrac", "rlpd", "td3_bc"]
@@ -80,6 +84,36 @@ def test_each_stacked_update_equals_a_lone_one(train, caplog, algo, backend, dev
         torch.testing.assert_close(untimed(stacked), untimed(lone), rtol=1e-4, atol=1e-6)
         torch.testing.assert_close(learned(stacked), learned(lone), rtol=1e-4, atol=5e-5)
     assert untimed(group / "seed-0")[0] != untimed(group / "seed-3")[0]
+
+
+@pytest.mark.parametrize(
+    ("seeds", "threads", "megabytes", "workers", "size"),
+    [(8, 2, 4, 2, 1), (8, 2, 0.1, 2, 4), (8, 2, 1, 2, 2), (3, 2, 4, 1, 1), (5, 16, 4, 5, 1), (8, 6, 0.1, 2, 4)],
+)
+def test_seeds_are_divided_to_fill_the_cores_and_fit_their_caches(seeds, threads, megabytes, workers, size):
+    assert parallel_stacks.division(seeds, threads, int(megabytes * 2**20)) == (workers, size)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("room", [1, 10**9])
+def test_stacks_on_several_cores_learn_as_lone_seeds_and_resume_bit_for_bit(tmp_path, data, monkeypatch, backend, room):
+    threads, update = set(), StackedUpdate.update
+    monkeypatch.setattr(parallel_stacks, "_BYTES_PER_THREAD", room)
+    monkeypatch.setattr(
+        StackedUpdate, "update", lambda *each: threads.add((get_ident(), torch.get_num_threads())) or update(*each)
+    )
+    with using_threads(2):
+        fit(*NOISY, "seeds=[0,1,2,3]", "compile=true", f"out={tmp_path / 'group'}", data=data)
+        assert threads and all(ident != get_ident() and count == 1 for ident, count in threads)
+        broken = shutil.copytree(tmp_path / "group", tmp_path / "broken")
+        Checkpoints(broken / "seed-3").path(20).unlink()
+        rlpipe.fit(f"resume={broken}", data=data)
+        assert torch.get_num_threads() == 2
+    assert_identical(learned(broken / "seed-3"), learned(tmp_path / "group/seed-3"))
+    for seed in (0, 3):
+        fit(*NOISY, f"seed={seed}", f"out={tmp_path / str(seed)}", data=data)
+        stacked, lone = learned(tmp_path / f"group/seed-{seed}"), learned(tmp_path / str(seed))
+        torch.testing.assert_close(stacked, lone, rtol=1e-4, atol=5e-5)
 
 
 @pytest.mark.heavy

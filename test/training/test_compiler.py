@@ -1,5 +1,6 @@
 """The compiled update against the eager one."""
 
+import copy
 import shutil
 
 import pytest
@@ -8,10 +9,12 @@ import yaml
 
 import rlpipe
 from algorithm_cases import case
-from helpers import ONE_PER_CLASS, assert_identical, learned, losses, summary, tiny
+from helpers import ONE_PER_CLASS, assert_identical, learned, losses, point_data, summary, tiny
 from rlpipe.config import resolve
 from rlpipe.objectives.bc import BC
 from rlpipe.training.checkpoints import Checkpoints
+from rlpipe.training.compile.cost import matmul_operations
+from rlpipe.training.trainer import Trainer
 
 RUN = ("log.every=1", "checkpoint.every=11", "train.clip=1.0")
 
@@ -136,6 +139,28 @@ def test_auto_says_what_it_chose_and_records_it(train, monkeypatch, caplog, step
     assert reason in caplog.text
     assert yaml.safe_load((folder / "config.yaml").read_text())["compile"] is summary(folder)["compiled"] is choice
     assert rlpipe.fit(f"resume={folder}", "train.steps=25")["compiled"] is choice
+
+
+def test_an_updates_operations_are_counted_without_a_trace_of_it():
+    buffer = rlpipe.load(point_data(), 64)
+    objective, batch = rlpipe.make_objective("bc", buffer, hidden=[8]), dict(buffer.sample().items(True, True))
+    before = copy.deepcopy(objective.state_dict()), torch.get_rng_state()
+    first, second = 2 * 64 * batch["observation"].shape[1] * 8, 2 * 64 * 8 * batch["action"].shape[1]
+    # Each layer has a product for its output and one for its weights' gradient. The second also passes a gradient back.
+    assert matmul_operations(objective, batch) == 2 * first + 3 * second
+    assert_identical((objective.state_dict(), torch.get_rng_state()), before)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("width", "compiles"), [(4, False), (64, True)])
+def test_auto_compiles_a_short_run_whose_updates_are_costly(train, monkeypatch, width, compiles):
+    monkeypatch.setattr(resolve, "_FEWEST_UPDATES", 20)
+    monkeypatch.setattr(resolve, "_MANY_OPERATIONS", 10**6)
+    monkeypatch.setattr(Trainer, "_compile", lambda _: True)
+    options = ("algo=td3_bc", f"algo.hidden=[{width},{width}]")
+    chosen = train(*options, "compile=auto")
+    assert summary(chosen)["compiled"] is compiles
+    assert_identical(learned(chosen), learned(train(*options, name="eager")))
 
 
 def test_compile_true_without_a_compiler_is_an_error(train, monkeypatch):

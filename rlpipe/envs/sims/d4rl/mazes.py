@@ -76,6 +76,7 @@ class AntMaze(_Maze):
     metadata = {"render_modes": _MODES, "render_fps": 10}  # noqa: RUF012
     GOAL_CELLS = {"umaze": (3, 1), "medium": (6, 6), "large": (7, 9)}  # noqa: RUF012
     CELL_SIZE, WALL_HEIGHT = 4.0, 2.0
+    steps_in_threads = True
 
     def __init__(self, maze: str = "umaze", **options: Any) -> None:
         EzPickle.__init__(self, maze, **options)
