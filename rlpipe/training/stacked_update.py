@@ -68,6 +68,7 @@ class StackedUpdate:
         self.done = self.state[0]
         stacked = dict(zip(map(id, self.first.tensors()), self.state, strict=True))
         self.moments = [stacked[id(moment)] for moment in self.first.moments]
+        self.noises = {due: [each.clone() for each in own[len(mapped.keys) :]] for due, own in mapped.examples.items()}
         self.compiled: dict[Due, Update] = {}
 
     def compile(self, compiler: Compiler) -> None:
@@ -87,7 +88,7 @@ class StackedUpdate:
         due, agents, mapped = self.first.due(step), list(agents), self.mapped
         self.done.fill_(step)
         flush(self.moments, step)
-        noises = mapped.examples[due][len(mapped.keys) :]
+        noises = self.noises[due]
         for draw, noise in zip(mapped.draws[due], noises, strict=True):
             for agent in agents:
                 draw(noise[agent], generator=self.generators[agent])
