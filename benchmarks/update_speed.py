@@ -20,7 +20,7 @@ from processes import PEERS, Contender
 from rounds import Loop, machine, race, ratio, rounded, show, table
 
 import rlpipe
-from rlpipe.training.compile.cost import matmul_operations
+from rlpipe.training.update_cost import matmul_operations
 
 OURS, LIMIT = "rlpipe", "Matmul limit"
 ROUND_OPERATIONS = 5e10

@@ -43,11 +43,12 @@ class Backbone(nn.Module):
     def forward(self, frames: Tensor) -> Tensor:
         # With the channels last in memory, convolutions need no reordering, and pooling is vectorised.
         maps = ((frames - self.mean) / self.std).movedim(1, -1).contiguous().movedim(-1, 1)
-        convolution, norm, _, pool, *stages = self.resnet
-        maps = pool(_normed(convolution, norm, maps)).relu_()  # the two commute, and this order has less to do
+        layers: list[Any] = list(self.resnet)
+        convolution, norm, _, pool, *stages = layers
+        maps = pool(_normed(maps, convolution, norm)).relu_()  # the two commute, and this order has less to do
         for block in (block for stage in stages for block in stage):
-            inner = _normed(block.conv2, block.bn2, _normed(block.conv1, block.bn1, maps).relu_())
-            maps = (inner + (_normed(*block.downsample, maps) if block.downsample else maps)).relu_()
+            inner = _normed(_normed(maps, block.conv1, block.bn1).relu_(), block.conv2, block.bn2)
+            maps = (inner + (_normed(maps, *block.downsample) if block.downsample else maps)).relu_()
         return maps
 
     def load_pretrained(self, source: str, *, setting: str = "algo.pretrained") -> None:
@@ -70,7 +71,7 @@ class Backbone(nn.Module):
             raise RlpipeError(f"{source} does not hold the weights of torchvision's ResNet-18. {advice}") from error
 
 
-def _normed(convolution: Any, norm: Any, maps: Tensor) -> Tensor:
+def _normed(maps: Tensor, convolution: Any, norm: Any) -> Tensor:
     """Return `norm(convolution(maps))`. A frozen batch norm is folded into the weights, which saves two passes."""
     if isinstance(norm, nn.GroupNorm):
         return norm(convolution(maps))

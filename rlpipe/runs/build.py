@@ -29,7 +29,6 @@ from rlpipe.runs.phases import make_phases, offline_sampler
 from rlpipe.runs.run import Run
 from rlpipe.training.allocator import keeping_freed_memory
 from rlpipe.training.checkpoints import Fingerprints
-from rlpipe.training.compile.cost import matmul_operations
 from rlpipe.training.devices import choose_device, cuda_backends
 from rlpipe.training.distributed import Ranks
 from rlpipe.training.distributed_trainer import DistributedTrainer
@@ -42,6 +41,7 @@ from rlpipe.training.hooks.stopping import StopAt
 from rlpipe.training.phases import Phase
 from rlpipe.training.precision import Precision
 from rlpipe.training.trainer import Trainer
+from rlpipe.training.update_cost import matmul_operations
 from rlpipe.training.updater import OptimizerOverrides
 
 PER_SEED = {"seed", "out", "resume", "init"}

@@ -13,8 +13,8 @@ from helpers import ONE_PER_CLASS, assert_identical, learned, losses, point_data
 from rlpipe.config import resolve
 from rlpipe.objectives.bc import BC
 from rlpipe.training.checkpoints import Checkpoints
-from rlpipe.training.compile.cost import matmul_operations
 from rlpipe.training.trainer import Trainer
+from rlpipe.training.update_cost import matmul_operations
 
 RUN = ("log.every=1", "checkpoint.every=11", "train.clip=1.0")
 

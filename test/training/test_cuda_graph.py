@@ -40,7 +40,7 @@ def test_each_replay_draws_new_noise(train, device):
 
 
 def test_a_graph_needs_the_compiled_update_and_a_cpu_ignores_it(train):
-    assert resolve._should_compile(compose(["train.steps=1", "cuda.graph=true"]), capture=True, large_frames=False)
+    assert resolve._should_compile(compose(["train.steps=1", "cuda.graph=true"]), lambda: False, capture=True)
     with pytest.raises(rlpipe.RlpipeError, match="Add compile=true"):
-        resolve._should_compile(compose(["compile=false", "cuda.graph=true"]), capture=True, large_frames=False)
+        resolve._should_compile(compose(["compile=false", "cuda.graph=true"]), lambda: False, capture=True)
     assert not summary(train("cuda.graph=true"))["compiled"]

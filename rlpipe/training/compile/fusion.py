@@ -53,7 +53,7 @@ def _extend(chain: list[Any], *operators: Any) -> Any:
         nodes.append(user)
     if not user or user.target not in operators or user.kwargs or any(user.args[2:]):
         return None
-    values = [getattr(each, "meta", {}).get("val") for each in (user, *user.args[:2])]
+    values: list[Any] = [getattr(each, "meta", {}).get("val") for each in (user, *user.args[:2])]
     if any(value is None or value.dtype != torch.float32 for value in values):
         return None
     if values[0].shape != values[1].shape or not values[0].is_contiguous():
