@@ -95,6 +95,7 @@ struct Product {
   int64_t activation;
 
   // Add to a tile of `out` what the `depth` terms from `first` on contribute. After the last, apply the rest.
+  // It is USED vectors wide. A WHOLE one has all WIDTH columns, side by side in the bias and the gate too.
   template <int STEP, int USED, bool WHOLE>
   __attribute__((noinline)) void tile(const float* const* factors, const float* panel, int64_t first, int64_t depth,
                                       int64_t matrix, int64_t row, int64_t column) const {
@@ -105,9 +106,9 @@ struct Product {
     for (int64_t k = 0; k < depth; k++, panel += WIDTH)
       EACH(i, ROWS) EACH(j, USED) sums[i][j] += (STEP == 1 ? factors[i][k] : factors[0][STEP * k + i]) * vectors(panel)[j];
 
-    const int64_t rows = WHOLE ? ROWS : out.rows - row, columns = WHOLE ? WIDTH : out.columns - column;
+    const int64_t rows = out.rows - row, columns = WHOLE ? WIDTH : out.columns - column;
     const auto load = [&](const float* from, const Matrices& layout, int i, int j) {
-      if (WHOLE) return Vector(vectors(from + i * layout.row_step)[j]);
+      if (WHOLE) return Vector(vectors(from + least(i, rows - 1) * layout.row_step)[j]);
       Vector some = {};
       for (int64_t lane = 0; i < rows && lane < least(LANES, columns - j * LANES); lane++)
         some[lane] = from[i * layout.row_step + (j * LANES + lane) * layout.column_step];
@@ -146,9 +147,9 @@ struct Product {
         for (int64_t k = 0; k < depth; k++) EACH(i, ROWS) copy[STEP * k + i] = factors[i][k * step];
       factors[0] = copy;
     }
-    const bool whole = row + ROWS <= out.rows && bias.is_dense() && gate.is_dense();
+    const bool dense = bias.is_dense() && gate.is_dense();
     for (; column < end; column += WIDTH, panels += depth * WIDTH) {
-      const auto fitting = whole && end - column >= WIDTH ? &Product::tile<STEP, VECTORS, true>
+      const auto fitting = dense && end - column >= WIDTH ? &Product::tile<STEP, VECTORS, true>
                            : end - column > LANES         ? &Product::tile<STEP, VECTORS, false>
                                                           : &Product::tile<STEP, 1, false>;
       (this->*fitting)(factors, panels, first, depth, matrix, row, column);
