@@ -38,7 +38,7 @@ _CPU_OPTIONS = _OPTIONS | {
     "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-adds
     "cpp.vec_isa_ok": True,  # Inductor would spend five seconds on trying the compiler with each instruction set
     "aot_inductor.precompile_headers": False,  # that takes as long as it saves in four compilations
-    "aot_inductor.compile_wrapper_opt_level": "O0",  # it only makes calls, and optimising it takes as long as all else
+    "aot_inductor.compile_wrapper_opt_level": "O1",
     "aot_inductor.enable_line_tables": False,
 }
 _LIBRARY, _OPERATORS = "update.so", "update.json"
@@ -55,7 +55,7 @@ def lower(graph: GraphModule, inputs: list[Tensor], *, threaded: bool = False) -
         run = _library(graph, inputs, threaded=threaded)
         return lambda tensors: run(tensors + constants)
     compiled = torch_private.inductor_compile(_without_meta(graph), inputs, _OPTIONS)
-    return lambda tensors: compiled(*tensors, *constants)
+    return torch.no_grad()(lambda tensors: compiled(*tensors, *constants))
 
 
 def lower_with_torch_compile(graph: GraphModule, inputs: list[Tensor]) -> Compiled:
@@ -63,7 +63,7 @@ def lower_with_torch_compile(graph: GraphModule, inputs: list[Tensor]) -> Compil
     graph, constants = _without_constants(graph, inputs[0].device)
     compiled = torch.compile(graph.forward, fullgraph=True, dynamic=False, options={"fallback_random": True})
     compiled(*inputs, *constants)
-    return lambda tensors: compiled(*tensors, *constants)
+    return torch.no_grad()(lambda tensors: compiled(*tensors, *constants))
 
 
 def _library(graph: GraphModule, inputs: list[Tensor], *, threaded: bool) -> Compiled:

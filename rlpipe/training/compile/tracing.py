@@ -58,7 +58,7 @@ def lowered(graph: GraphModule, state: list[Tensor], inputs: list[Tensor], lower
     """Compile a traced graph, for the detached tensors in `state`."""
     with restoring(state), _as_untraceable("Inductor failed"), torch.no_grad():
         compiled = lower(graph, [*state, *inputs])
-    return torch.no_grad()(lambda batch: compiled(state + batch))
+    return lambda batch: compiled(state + batch)
 
 
 def first_line(error: BaseException) -> str:
