@@ -20,6 +20,7 @@ from processes import PEERS, Contender
 from rounds import Loop, machine, race, ratio, rounded, show, table
 
 import rlpipe
+from rlpipe.training.compile import matmul
 from rlpipe.training.update_cost import matmul_operations
 
 OURS, LIMIT = "rlpipe", "Matmul limit"
@@ -38,6 +39,8 @@ def commands(algo: str, data: Path, peers_python: str) -> dict[str, list[str]]:
     if algo in ("iql", "td3_bc"):
         found |= {"TorchRL, eager": peer("torchrl"), "TorchRL, compiled": peer("torchrl", "--compiled")}
         found["d3rlpy"] = peer("d3rlpy")
+    if algo == "iql" and matmul.is_faster():
+        found[f"{OURS}, without its matmul kernel"] = [*found[OURS], "--without-kernel"]
     if algo == "iql" and (torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()):
         found[f"{OURS}, bf16"] = [*ours, "compile=true", "amp=bf16"]
     return found

@@ -7,6 +7,9 @@ from typing import Any
 import contender
 
 import rlpipe
+from rlpipe.training.compile import matmul
+
+WITHOUT_KERNEL = "--without-kernel"
 
 
 class Obey(rlpipe.Hook):
@@ -19,6 +22,8 @@ class Obey(rlpipe.Hook):
 
 
 def main(*settings: str) -> None:
+    if settings[-1] == WITHOUT_KERNEL:
+        settings, matmul.is_faster = settings[:-1], lambda: False
     # Drawing the curves and saving come once in 10,000 updates, and no peer does either.
     quiet = ("train.steps=1000000", "online.steps=0", "eval.every=1000000", "checkpoint.every=1000000")
     with tempfile.TemporaryDirectory() as out:

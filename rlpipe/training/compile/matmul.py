@@ -50,14 +50,7 @@ INDUCTOR_OPTIONS = {"aot_inductor.custom_ops_to_c_shims": {OPERATOR: [_SHIM]}}
 def is_faster() -> bool:
     """Tell whether the kernel beats PyTorch's on this processor."""
     has_vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    import os
-
-    return (
-        not os.environ.get("NOK")
-        and sys.platform == "linux"
-        and has_vectors
-        and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
-    )
+    return sys.platform == "linux" and has_vectors and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
 
 
 def load() -> None:
