@@ -112,7 +112,7 @@ def build_runs(first: Settings, given: FitArguments, others: Iterable[Settings] 
             else:
                 resume.initialise(objective, settings, dataset)
             use_cached_features(settings, objective, context, sampler)
-            if device.type == "cpu" and pixels:
+            if device.type == "cpu" and not isinstance(sampler, ShardSampler):  # shards are there to bound memory
                 exits.enter_context(keeping_freed_memory())
             _require_agreement(ranks, settings, fingerprints, trainer.step)
             run = Run(settings, folder, dataset, trainer, exits.pop_all())

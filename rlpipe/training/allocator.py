@@ -12,7 +12,7 @@ _USUAL = {_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16}  # w
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    """glibc returns every large tensor to the system, whose page faults then take a third of an update from pixels."""
+    """glibc returns large tensors to the system, and page faults then take up to a third of the next update."""
     if platform.libc_ver()[0] != "glibc":
         yield
         return

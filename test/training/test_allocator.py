@@ -1,4 +1,4 @@
-"""Memory that an update frees stays with the process while it trains from pixels."""
+"""Memory that an update frees stays with the process while it trains."""
 
 import platform
 import resource
