@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from peers.contender import WORK
 from rounds import rounded
-from update_speed import LIMIT, OURS
+from update_speed import LIMIT, OURS, XLA_FLAGS
 
 COLOURS = {OURS: "#1f6feb", "JAX": "#8c959f", "TorchRL, eager": "#d0d7de"}
 
@@ -23,6 +23,7 @@ def main() -> None:
     axes, place, ticks, bars = figure.subplots(), 0.0, {}, {}
     for algo, found in measured["algorithms"].items():
         medians = {name: statistics.median(rates) for name, rates in found["rates"].items()}
+        medians["JAX"] = max(medians[name] for name in XLA_FLAGS)
         shown = [name for name in COLOURS if name in medians]
         ticks[place + (len(shown) - 1) / 2] = WORK[algo].title
         for name in shown:

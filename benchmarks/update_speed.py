@@ -24,6 +24,11 @@ from rlpipe.training.compile import matmul
 from rlpipe.training.update_cost import matmul_operations
 
 OURS, LIMIT = "rlpipe", "Matmul limit"
+# Which of the two is faster depends on the algorithm and on the processor.
+XLA_FLAGS = {
+    "JAX": "--xla_cpu_prefer_vector_width=512",
+    "JAX, without YNNPACK": "--xla_cpu_experimental_ynn_fusion_type=",
+}
 ROUND_OPERATIONS = 5e10
 
 
@@ -35,7 +40,8 @@ def commands(algo: str, data: Path, peers_python: str) -> dict[str, list[str]]:
     ours = [sys.executable, str(PEERS / "with_rlpipe.py"), f"algo={algo}", f"data.path={data}"]
     ours += [f"algo.hidden={list(work.hidden)}", f"train.batch_size={work.batch_size}"]
     ours += [f"algo.{name}={value}" for name, value in work.changes.items()]
-    found = {"JAX": peer("jax"), OURS: [*ours, "compile=true"], f"{OURS}, eager": [*ours, "compile=false"]}
+    found = {name: peer("jax", f"--xla-flags={flags}") for name, flags in XLA_FLAGS.items()}
+    found |= {OURS: [*ours, "compile=true"], f"{OURS}, eager": [*ours, "compile=false"]}
     if algo in ("iql", "td3_bc"):
         found |= {"TorchRL, eager": peer("torchrl"), "TorchRL, compiled": peer("torchrl", "--compiled")}
         found["d3rlpy"] = peer("d3rlpy")
@@ -94,7 +100,7 @@ def summarise(measured: dict[str, Any]) -> None:
         rates, starts = found["rates"], found["start_ups"]
         medians = {name: statistics.median(values) for name, values in rates.items()}
         peer = max((name for name in rates if not name.startswith((OURS, LIMIT))), key=medians.__getitem__)
-        speeds = [rounded(medians[OURS]), f"{peer}, {rounded(medians[peer])}"]
+        speeds = [rounded(medians[OURS]), f"{peer}: {rounded(medians[peer])}"]
         ratios = [f"{ratio(rates[OURS], rates[peer]):.2f}", f"{ratio(rates[OURS], rates[LIMIT]):.0%}"]
         rows.append(
             [WORK[algo].title, f"{found['operations'] / 1e9:.2f}", *speeds, *ratios, starts[OURS], starts[peer]]

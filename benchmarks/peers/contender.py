@@ -42,6 +42,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("algo", choices=WORK)
     parser.add_argument("data")
     parser.add_argument("--compiled", action="store_true")
+    parser.add_argument("--xla-flags", default="")
     return parser.parse_args()
 
 

@@ -16,9 +16,7 @@ from jax_algorithms import Algorithm, Batch
 State = tuple[Any, Any, list[Any]]
 """The weights, the target networks, and each stage's moments."""
 
-# The fastest of the variants tried. A flat optimiser, oneDNN and fast math gained nothing.
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_experimental_ynn_fusion_type=")
-
+# A flat optimiser, oneDNN and fast math gained nothing.
 OPTIMIZER = optax.adam(LR)
 SUBGOAL_STEPS = 25
 
@@ -69,6 +67,7 @@ def update(algorithm: Algorithm, state: State, batch: Batch, key: jax.Array, *, 
 
 def main() -> None:
     args = contender.arguments()
+    os.environ["XLA_FLAGS"] = args.xla_flags
     work, table = contender.WORK[args.algo], Table(contender.read(args.data))
     algorithm = getattr(jax_algorithms, args.algo)(table.widths["state"], table.widths["action"], work.hidden)
 
